@@ -12,15 +12,16 @@ from pathlib import Path
 
 import numpy as np
 
+from robomill.demo.contents import ACTION, CAMERA, FPS, STATE
 from robomill.demo.expert import expert_actions
 from robomill.demo.lerobot_writer import Episode, Feature, write_dataset
-from robomill.demo.simulator import FPS, MAX_STEPS, PushT
+from robomill.demo.simulator import MAX_STEPS, PushT
 
 TASK = "Push the T-shaped block onto the T-shaped target."
 FEATURES = {
-    "observation.image": Feature("image", (96, 96, 3), ("height", "width", "channels")),
-    "observation.state": Feature("float32", (2,), ("x", "y")),
-    "action": Feature("float32", (2,), ("x", "y")),
+    CAMERA: Feature("image", (96, 96, 3), ("height", "width", "channels")),
+    STATE: Feature("float32", (2,), ("x", "y")),
+    ACTION: Feature("float32", (2,), ("x", "y")),
     "next.reward": Feature("float32"),
     "next.success": Feature("bool"),
 }
@@ -67,9 +68,9 @@ def play_episode(env_seed: int) -> Episode:
         next_observation, reward, success, _, _ = env.step(action)
         rows.append(
             {
-                "observation.image": observation["pixels"],
-                "observation.state": observation["agent_pos"].astype(np.float32),
-                "action": action,
+                CAMERA: observation["pixels"],
+                STATE: observation["agent_pos"].astype(np.float32),
+                ACTION: action,
                 "next.reward": np.float32(reward),
                 "next.success": success,
             }

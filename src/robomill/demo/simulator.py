@@ -15,7 +15,6 @@ import pygame
 from gym_pusht.envs import PushTEnv
 
 ARENA_SIZE = 512  # px, the unit of every position and action
-FPS = 10
 MAX_STEPS = 300  # the time limit of gym_pusht/PushT-v0
 
 

@@ -1,0 +1,32 @@
+# What all experiments share. docs/configuration.md lists every key and its default.
+# Values at the top level are those of size=full; the entry of `sizes` that applies replaces them.
+defaults:
+  - _self_
+  - model: wan
+  - experiment: demo
+
+text:
+  encoder:
+    source: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+    folders: [text_encoder, tokenizer]
+
+codec:
+  kind: wan_vae
+  wan_vae:
+    source: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
+    folders: [vae]
+
+sizes:
+  tiny:
+    text:
+      encoder: {source: google-t5/t5-small, folders: []}
+      length: 24
+      overflow: truncate
+    codec: {kind: linear, cache_latents: false}
+    train: {precision: fp32, compile: false, ranks: 1, micro_batch: null, workers: 0}
+  small:
+    text:
+      encoder: {source: google-t5/t5-small, folders: []}
+      length: 64
+    codec: {kind: linear, cache_latents: false}
+    train: {precision: bf16, compile: true, ranks: 1, micro_batch: null, workers: 6}

@@ -1,0 +1,75 @@
+# Steps that serve every experiment on a dataset.
+
+
+rule fetch:
+    """Bring a pretrained model, or record the demo. No other job uses the network."""
+    input:
+        jobs.inputs("fetch"),
+    output:
+        jobs.receipt("fetch"),
+    log:
+        jobs.log("fetch"),
+    localrule: True
+    threads: 8
+    params:
+        spec=jobs.spec("fetch"),
+    shell:
+        RUN_STEP
+
+
+rule filter:
+    """Keep or drop each episode, and split those kept."""
+    input:
+        jobs.inputs("filter"),
+    output:
+        jobs.receipt("filter"),
+    log:
+        jobs.log("filter"),
+    params:
+        spec=jobs.spec("filter"),
+    shell:
+        RUN_STEP
+
+
+rule normalizer:
+    """Compute the statistics of the training episodes."""
+    input:
+        jobs.inputs("normalizer"),
+    output:
+        jobs.receipt("normalizer"),
+    log:
+        jobs.log("normalizer"),
+    params:
+        spec=jobs.spec("normalizer"),
+    shell:
+        RUN_STEP
+
+
+rule text_embeddings:
+    """Encode each prompt once."""
+    input:
+        jobs.inputs("text_embeddings"),
+    output:
+        jobs.receipt("text_embeddings"),
+    log:
+        jobs.log("text_embeddings"),
+    threads: 4
+    params:
+        spec=jobs.spec("text_embeddings"),
+    shell:
+        RUN_STEP
+
+
+rule codec:
+    """Fit the linear codec."""
+    input:
+        jobs.inputs("codec"),
+    output:
+        jobs.receipt("codec"),
+    log:
+        jobs.log("codec"),
+    threads: 4
+    params:
+        spec=jobs.spec("codec"),
+    shell:
+        RUN_STEP

@@ -1,0 +1,58 @@
+# Steps that run once for each shard of episodes.
+
+
+rule stage:
+    """Read and audit the episodes; write their tables and video index."""
+    input:
+        jobs.inputs("stage"),
+    output:
+        jobs.receipt("stage"),
+    log:
+        jobs.log("stage"),
+    params:
+        spec=jobs.spec("stage"),
+    shell:
+        RUN_STEP
+
+
+rule frames:
+    """Store the frames at training size."""
+    input:
+        jobs.inputs("frames"),
+    output:
+        jobs.receipt("frames"),
+    log:
+        jobs.log("frames"),
+    params:
+        spec=jobs.spec("frames"),
+    shell:
+        RUN_STEP
+
+
+rule captions:
+    """Turn the dataset's text into prompts."""
+    input:
+        jobs.inputs("captions"),
+    output:
+        jobs.receipt("captions"),
+    log:
+        jobs.log("captions"),
+    params:
+        spec=jobs.spec("captions"),
+    shell:
+        RUN_STEP
+
+
+rule latents:
+    """Encode every window with the VAE."""
+    input:
+        jobs.inputs("latents"),
+    output:
+        jobs.receipt("latents"),
+    log:
+        jobs.log("latents"),
+    threads: 4
+    params:
+        spec=jobs.spec("latents"),
+    shell:
+        RUN_STEP

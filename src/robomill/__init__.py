@@ -1,0 +1,24 @@
+"""From raw robot recordings to a trained, evaluated video world model.
+
+`open_dataset` and `load` are the Python interface; the packages beneath them are internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from robomill.errors import RobomillError
+
+if TYPE_CHECKING:
+    from robomill.inference.exported import load
+    from robomill.sources.dataset import open_dataset
+
+__all__ = ["RobomillError", "load", "open_dataset"]
+
+# Imported on first use, since every job imports this package and few need torch or a reader.
+_HOMES = {"load": "robomill.inference.exported", "open_dataset": "robomill.sources.dataset"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'robomill' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

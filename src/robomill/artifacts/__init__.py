@@ -1,0 +1,1 @@
+"""The results folder: specs, manifests, locks and training runs."""

@@ -1,0 +1,41 @@
+"""`experiments/<name>/`: links to the artifacts of an experiment's latest run."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from robomill.artifacts.locks import lock
+from robomill.artifacts.results import Results
+from robomill.files import write_link
+
+
+def link_experiment(results: Results, name: str, links: dict[str, str]) -> None:
+    """Keep just these links. One dangles until its step is done, and never shows an older run."""
+    home = results.experiment(name)
+    with lock(home):
+        for old in list(_links(home)):
+            if old.relative_to(home).as_posix() not in links:
+                old.unlink()
+                if old.parent != home and not any(old.parent.iterdir()):
+                    old.parent.rmdir()
+        for link, artifact in links.items():
+            write_link(home / link, results.folder(artifact))
+
+
+def experiments_using(results: Results) -> dict[str, list[str]]:
+    """The names of experiments, by the id of each artifact that they link."""
+    users: dict[str, list[str]] = {}
+    for home in sorted(results.experiment("").glob("[!.]*")):
+        for link in _links(home):
+            artifact = os.path.relpath(link.parent / link.readlink(), results.root)
+            users.setdefault(artifact, []).append(home.name)
+    return users
+
+
+def _links(home: Path) -> Iterator[Path]:
+    """A step with several artifacts has a folder of links."""
+    for path in home.glob("[!.]*"):
+        if path.is_symlink():
+            yield path
+        elif path.is_dir():
+            yield from _links(path)

@@ -1,0 +1,110 @@
+"""The layout of a results folder."""
+
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from robomill.artifacts.locks import lock
+from robomill.artifacts.manifest import MANIFEST, RECEIPT, read_manifest
+from robomill.artifacts.spec import STEP_VERSIONS, Spec, digest
+from robomill.config.base import plain
+from robomill.errors import RobomillError
+from robomill.files import write_json
+
+STEPS = list(STEP_VERSIONS)
+
+
+@dataclass(frozen=True)
+class Results:
+    root: Path
+
+    @classmethod
+    def holding(cls, spec_file: Path) -> "Results":
+        """The results that a spec file lies in. Specs name no place, so results can be moved."""
+        return cls(spec_file.absolute().parents[2])
+
+    def folder(self, artifact: str) -> Path:
+        return self.root / artifact
+
+    def receipt(self, artifact: str) -> Path:
+        return self.root / artifact / RECEIPT
+
+    def log(self, artifact: str) -> Path:
+        return self.root / "logs" / f"{artifact}.log"
+
+    def experiment(self, name: str) -> Path:
+        return self.root / "experiments" / name
+
+    def report_page(self, name: str) -> Path:
+        return self.experiment(name).absolute() / "report/index.html"
+
+    def planner_file(self, name: str) -> Path:
+        """Where the planner keeps what it knows between runs."""
+        return self.root / "planner" / name
+
+    def fingerprint_memo(self, source: Path) -> Path:
+        return self.planner_file(f"fingerprints/{digest(str(source))}.json")
+
+    def is_finished(self, artifact: str) -> bool:
+        return (self.root / artifact / MANIFEST).exists()
+
+    def artifacts(self, step: str) -> Iterator[str]:
+        """Ids of a step's artifacts, finished or not."""
+        pattern = "[!.]*/*s-[0-9]*/" if step == "train" else "[!.]*/"
+        for folder in sorted((self.root / step).glob(pattern)):
+            yield folder.relative_to(self.root).as_posix()
+
+    def write_spec(self, spec: Spec) -> Path:
+        """Specs are named by content and never rewritten, so no edit can reach a queued job."""
+        data = plain(spec)
+        name = spec.id.partition("/")[2].replace("/", ".")
+        path = self.root / "specs" / spec.step / f"{name}.{digest(data)}.json"
+        if not path.exists():
+            write_json(path, data)
+        return path
+
+    def settle_receipt(self, artifact: str) -> bool:
+        """Make the receipt agree with the manifest, and say whether the artifact is finished."""
+        receipt = self.receipt(artifact)
+        # In this order: a job that finishes meanwhile writes its manifest before its receipt.
+        has_receipt, finished = receipt.exists(), self.is_finished(artifact)
+        if finished and not has_receipt:
+            write_json(receipt, {"id": artifact})
+        elif has_receipt and not finished:
+            receipt.unlink(missing_ok=True)
+        return finished
+
+    def verify(self, artifact: str) -> None:
+        """Raise unless the artifact is finished and its files have their recorded sizes."""
+        folder = self.folder(artifact)
+        if not self.is_finished(artifact):
+            raise RobomillError(f"{folder} is missing. Run the same command again to rebuild it.")
+        for name, size in read_manifest(folder).files.items():
+            path = folder / name
+            if not path.exists() or path.stat().st_size != size:
+                raise RobomillError(
+                    f"{path} is missing or not the {size} bytes that were written. "
+                    f"Delete {folder} and run the same command again."
+                )
+
+    def discard(self, artifacts: Collection[str]) -> None:
+        """Move artifacts to the trash: all of them, or none if one is in use.
+
+        A training target takes its whole run along, or the run would just be resumed.
+        """
+        tops = dict.fromkeys("/".join(artifact.split("/")[:2]) for artifact in artifacts)
+        present = [top for top in tops if self.folder(top).exists()]
+        targets = [run for run in self.artifacts("train") if run.rpartition("/")[0] in tops]
+        trash = self.root / "trash" / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+        with ExitStack() as locks:
+            for artifact in present + targets:
+                locks.enter_context(lock(self.folder(artifact), wait=False))
+            # Last steps first, so that a kill leaves nothing finished on top of a discarded input.
+            for top in sorted(present, key=lambda top: -STEPS.index(top.partition("/")[0])):
+                (trash / top).parent.mkdir(parents=True, exist_ok=True)
+                self.folder(top).rename(trash / top)
+
+    def was_discarded(self, artifact: str) -> bool:
+        return any((self.root / "trash").glob(f"*/{artifact}"))

@@ -1,0 +1,80 @@
+"""The folder of a training run, which all of its targets share."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from robomill.config.base import parse, section
+from robomill.config.training import TrainLength
+from robomill.errors import ConfigError, RobomillError, some
+from robomill.files import read_json
+
+PROGRESS = "progress.json"
+METRICS = "metrics.jsonl"
+CHECKPOINT = "checkpoint"
+"""A target's link to its checkpoint."""
+
+
+@section
+class Progress:
+    """Where a checkpoint stands. Samples follow from the step, so this is the data position too."""
+
+    format: Literal[1] = 1
+    step: int
+    steps_per_epoch: int
+    parameters: int
+
+
+def read_progress(checkpoint: Path) -> Progress:
+    try:
+        return parse(Progress, read_json(checkpoint / PROGRESS))
+    except (OSError, ValueError, ConfigError) as error:
+        raise RobomillError(f"The checkpoint {checkpoint} cannot be read: {error}") from None
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / METRICS
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def tensorboard(self) -> Path:
+        return self.folder / "tensorboard"
+
+    def metrics_until(self, step: int) -> str:
+        """The lines of `metrics.jsonl` up to a step, without a last one that a kill tore."""
+        lines = self.metrics.read_text().splitlines(keepends=True) if self.metrics.exists() else []
+        whole = (line for line in lines if line.endswith("\n"))
+        return "".join(line for line in whole if json.loads(line)["step"] <= step)
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
+
+    def saved_steps(self) -> list[int]:
+        """Checkpoints are renamed into place, so each one that shows is whole."""
+        names = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def reached(self, train: TrainLength) -> int | None:
+        """The step of the target's checkpoint, or None if the run has yet to get there."""
+        saved = self.saved_steps()
+        if not saved:
+            return None
+        target = train.last_step(read_progress(self.checkpoint(saved[-1])).steps_per_epoch)
+        if target in saved:
+            return target
+        if target > saved[-1]:
+            return None
+        raise ConfigError(
+            f"train.{train.target.replace('-', '=')}: {self.folder} is already at step "
+            f"{saved[-1]} and has no checkpoint at step {target}. Ask for a kept one "
+            f"({some(saved, 24)}) or a later step, or train anew with --forcerun train."
+        )

@@ -1,0 +1,79 @@
+"""A step's spec: all that its job needs to know, and the id of what it makes."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from robomill.config.base import plain, section
+
+HASH_DIGITS = 12
+# In the order of the DAG.
+# Raise a step's version whenever the same spec would give another result. Code is not hashed.
+STEP_VERSIONS = {
+    "fetch": 1,
+    "stage": 1,
+    "frames": 1,
+    "captions": 1,
+    "filter": 1,
+    "normalizer": 1,
+    "text_embeddings": 1,
+    "codec": 1,
+    "latents": 1,
+    "preflight": 1,
+    "train": 1,
+    "evaluate": 1,
+    "export": 1,
+    "report": 1,
+}
+
+
+def digest(data: Any) -> str:
+    """A short hash of JSON data."""
+    text = json.dumps(data, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()[:HASH_DIGITS]
+
+
+@section
+class Spec:
+    format: Literal[1] = 1
+    id: str
+    """The artifact's folder within the results: `<step>/<label>-<hash>[/<target>]`."""
+    version: int
+    config: dict[str, Any]
+    inputs: dict[str, list[str]]
+    """Ids of the artifacts that it reads, by their role."""
+    after: list[str]
+    """Ids of artifacts that must be finished first, but do not shape the result."""
+
+    @property
+    def step(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
+    def upstream(self) -> list[str]:
+        read = [artifact for ids in self.inputs.values() for artifact in ids]
+        return list(dict.fromkeys(read + self.after))
+
+
+def identify(
+    step: str,
+    label: str,
+    config: Mapping[str, Any],
+    inputs: Mapping[str, Sequence[str]],
+    *,
+    after: Sequence[str] = (),
+    target: str | None = None,
+) -> Spec:
+    """The spec of a step. `label` must follow from what is hashed, or equal work gets two names."""
+    version = STEP_VERSIONS[step]
+    roles = {role: list(ids) for role, ids in inputs.items() if ids}
+    hashed = [step, version, plain(dict(config), hashed_only=True), roles]
+    folder = f"{step}/{label}-{digest(hashed)}"
+    return Spec(
+        id=f"{folder}/{target}" if target else folder,
+        version=version,
+        config=plain(dict(config)),
+        inputs=roles,
+        after=list(after),
+    )

@@ -1,0 +1,1 @@
+"""The `robomill` command."""

@@ -1,0 +1,109 @@
+"""`robomill ls` and `robomill show`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from robomill.artifacts.links import experiments_using
+from robomill.artifacts.locks import is_being_built
+from robomill.artifacts.manifest import read_manifest
+from robomill.artifacts.results import STEPS, Results
+from robomill.artifacts.run import Run
+from robomill.config.base import plain
+from robomill.config.experiment import DEFAULT_RESULTS
+from robomill.errors import RobomillError, some
+
+MAX_VALUE_LENGTH = 200
+
+
+def open_results(word: str) -> Results:
+    key, _, folder = (word or f"results={DEFAULT_RESULTS}").partition("=")
+    if key != "results":
+        raise RobomillError(f"{word!r}: name the folder as results=DIR.")
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        raise RobomillError(f"There is no folder {root.absolute()}. Name it as results=DIR.")
+    return Results(root)
+
+
+def list_artifacts(results: Results, *, as_json: bool) -> None:
+    users = experiments_using(results)
+    rows = [
+        _summary(results, artifact) | {"experiments": users.get(artifact, [])}
+        for artifact in _all_artifacts(results)
+    ]
+    if as_json:
+        print(json.dumps(rows, indent=1))
+        return
+    table = Table(
+        "id", "state", "size", "took", "finished", "experiments", box=None, pad_edge=False
+    )
+    for row in rows:
+        took = "" if row["seconds"] is None else f"{row['seconds']:.1f} s"
+        state = row["state"] + (f" (step {row['saved_step']} saved)" if row["saved_step"] else "")
+        when = (row["finished"] or "").replace("T", " ").replace("+00:00", "Z")
+        size = decimal(row["bytes"])
+        table.add_row(row["id"], state, size, took, when, ", ".join(row["experiments"]))
+    # Wide, so that no id is cut or wrapped: they are for copying.
+    Console(markup=False, highlight=False, emoji=False, width=400).print(table)
+
+
+def show_artifact(results: Results, name: str, *, as_json: bool) -> None:
+    artifact = _find(results, name)
+    folder, facts = results.folder(artifact), _summary(results, artifact)
+    facts |= {"folder": str(folder), "log": str(results.log(artifact))}
+    if results.is_finished(artifact):
+        manifest = plain(read_manifest(folder))
+        spec = manifest.pop("spec")
+        facts |= manifest | {"config": spec["config"], "inputs": spec["inputs"]}
+    if as_json:
+        print(json.dumps(facts, indent=1))
+    else:
+        print("\n".join(_outline({k: v for k, v in facts.items() if v is not None})))
+
+
+def _all_artifacts(results: Results) -> list[str]:
+    return [artifact for step in STEPS for artifact in results.artifacts(step)]
+
+
+def _summary(results: Results, artifact: str) -> dict[str, Any]:
+    folder = results.folder(artifact)
+    manifest = read_manifest(folder) if results.is_finished(artifact) else None
+    is_training = artifact.startswith("train/")
+    files = (folder.parent if is_training else folder).rglob("*")
+    saved = Run(folder.parent).saved_steps() if is_training and not manifest else []
+    return {
+        "id": artifact,
+        "state": "finished" if manifest else "running" if is_being_built(folder) else "unfinished",
+        "bytes": sum(path.lstat().st_size for path in files if path.is_file()),
+        "seconds": manifest and manifest.seconds,
+        "finished": manifest and manifest.finished,
+        "saved_step": max(saved, default=None),
+    }
+
+
+def _find(results: Results, name: str) -> str:
+    artifacts, path = _all_artifacts(results), Path(name).resolve()
+    exact = [a for a in artifacts if a == name or results.folder(a).resolve() == path]
+    matches = exact or [artifact for artifact in artifacts if name in artifact]
+    if len(matches) > 1:
+        raise RobomillError(f"{name!r} fits {len(matches)} artifacts: {some(matches)}.")
+    if not matches:
+        raise RobomillError(f"{results.root} has no artifact {name!r}. `robomill ls` lists them.")
+    return matches[0]
+
+
+def _outline(facts: dict[str, Any], indent: str = "") -> Iterator[str]:
+    for key, value in facts.items():
+        if isinstance(value, dict) and value:
+            yield f"{indent}{key}:"
+            yield from _outline(value, indent + "  ")
+        else:
+            text = json.dumps(value, ensure_ascii=False).strip('"')
+            cut = "... (--json has all)" if len(text) > MAX_VALUE_LENGTH else ""
+            yield f"{indent}{key}: {text[:MAX_VALUE_LENGTH]}{cut}"

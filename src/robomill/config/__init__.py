@@ -1,0 +1,1 @@
+"""The configuration as dataclasses: every key, its default and its checks."""

@@ -1,0 +1,147 @@
+"""Keys for reading, selecting and preparing episodes."""
+
+import re
+from dataclasses import field
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from robomill.config.base import Fraction, section
+
+IdSet = Annotated[list[NonNegativeInt], AfterValidator(lambda ids: sorted(set(ids)))]
+NormalizerMode = Literal["min_max", "quantile", "z_score"]
+AUTO = "auto"
+
+
+@section
+class DatasetConfig:
+    source: str
+    """A folder, a zipped zarr, or `demo://pusht/N` for N scripted Push-T episodes."""
+    format: str = AUTO
+    cameras: list[str] | None = None
+    """By default the source's first cameras, as many as the model takes."""
+    action: str | None = AUTO
+    state: str | None = AUTO
+    fps: PositiveFloat | None = None
+    """For formats that store no rate."""
+    episodes: IdSet | str | None = None
+    """Ids, or a half-open range `START:STOP`. Other episodes are never read."""
+    shard_size: PositiveInt = 64
+
+    def __post_init__(self) -> None:
+        if isinstance(self.episodes, str) and not re.fullmatch(r"\d+:\d+", self.episodes):
+            raise ValueError(
+                f"dataset.episodes={self.episodes!r}: give ids as [0,3] or a range as 0:50."
+            )
+
+
+@section
+class FrameSize:
+    height: PositiveInt
+    width: PositiveInt
+    fit: Literal["stretch", "crop", "pad"] = "stretch"
+
+
+@section
+class FramesConfig(FrameSize):
+    store: Literal["auto", "jpeg", "lossless", "source"] = "auto"
+    """`auto` keeps exact pictures exact, and stores those from videos as JPEG."""
+    jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 95
+
+    @property
+    def size(self) -> FrameSize:
+        return FrameSize(height=self.height, width=self.width, fit=self.fit)
+
+
+@section
+class CaptionsConfig:
+    template: str = "{task}"
+    default: str = "A robot performs a task."
+    """The whole prompt where an episode has no text."""
+
+    def __post_init__(self) -> None:
+        if "{task}" not in self.template:
+            raise ValueError(
+                f"captions.template={self.template!r} has no {{task}}, "
+                "so it would hide the dataset's text. Add {task} where the text belongs."
+            )
+
+
+@section
+class FilterConfig:
+    exclude: IdSet = field(default_factory=list)
+    min_frames: PositiveInt | None = None
+    max_frames: PositiveInt | None = None
+
+
+@section
+class SplitConfig:
+    val_fraction: Fraction = 0.1
+    seed: NonNegativeInt = 0
+
+
+@section
+class WindowConfig:
+    """The stretch of an episode that makes one sample."""
+
+    frames: PositiveInt
+    given: PositiveInt = 1
+    """Leading frames that the model sees; it predicts the rest."""
+    frame_step: PositiveInt = 1
+    """Rows from one frame to the next. The actions of all rows are kept."""
+    stride: PositiveInt = 1
+    """Rows from one window's start to the next."""
+
+    def __post_init__(self) -> None:
+        if self.given >= self.frames:
+            raise ValueError(
+                f"window.given={self.given} leaves none of window.frames={self.frames} to predict."
+            )
+
+    @property
+    def action_steps(self) -> int:
+        """Actions that lead from the first frame to the last."""
+        return (self.frames - 1) * self.frame_step
+
+    @property
+    def rows(self) -> int:
+        return self.action_steps + 1
+
+    def starts(self, episode_rows: int) -> range:
+        return range(0, episode_rows - self.rows + 1, self.stride)
+
+    def frame_rows(self, start: int) -> range:
+        return range(start, start + self.rows, self.frame_step)
+
+
+@section
+class ActionsConfig:
+    mode: Literal["absolute", "relative"] = "absolute"
+    """`relative` subtracts the state at the window's first frame."""
+    anchors: list[NonNegativeInt | None] | None = None
+    """For each action channel, the state channel to subtract; null keeps it absolute."""
+
+    def __post_init__(self) -> None:
+        if self.anchors is not None and self.mode == "absolute":
+            raise ValueError("actions.anchors acts only with actions.mode=relative.")
+
+
+@section
+class NormalizerConfig:
+    mode: NormalizerMode = "min_max"
+    tolerance: PositiveFloat = 1e-4
+    """A channel whose range is under this is constant."""
+    limit: PositiveFloat = 100.0
+    """Preflight refuses training actions that normalise to more than this."""
+
+
+@section
+class ExpectConfig:
+    """What a recipe knows of its own dataset. Preflight checks each key that is set."""
+
+    episodes: PositiveInt | None = None
+    fps: PositiveFloat | None = None
+    constant_actions: IdSet | None = None
+    constant_states: IdSet | None = None
+    constant_margin: Annotated[float, Field(gt=1)] | None = None
+    """No channel's range may lie within this factor of `normalizer.tolerance`."""

@@ -1,0 +1,48 @@
+"""The whole configuration of one experiment."""
+
+from dataclasses import field
+from typing import Literal
+
+from pydantic import NonNegativeInt
+
+from robomill.config.base import section
+from robomill.config.data import (
+    ActionsConfig,
+    CaptionsConfig,
+    DatasetConfig,
+    ExpectConfig,
+    FilterConfig,
+    FramesConfig,
+    NormalizerConfig,
+    SplitConfig,
+    WindowConfig,
+)
+from robomill.config.features import CodecConfig, TextConfig
+from robomill.config.model import AnyModelConfig
+from robomill.config.training import EvaluateConfig, SamplingConfig, TrainConfig
+
+DEFAULT_RESULTS = "results"
+
+
+@section
+class Experiment:
+    size: Literal["tiny", "small", "full"] = "full"
+    results: str = DEFAULT_RESULTS
+    seed: NonNegativeInt = 0
+    """Decides the first weights, the order of samples and their noise."""
+
+    dataset: DatasetConfig
+    expect: ExpectConfig = field(default_factory=ExpectConfig)
+    frames: FramesConfig
+    captions: CaptionsConfig = field(default_factory=CaptionsConfig)
+    filter: FilterConfig = field(default_factory=FilterConfig)
+    split: SplitConfig = field(default_factory=SplitConfig)
+    window: WindowConfig
+    actions: ActionsConfig = field(default_factory=ActionsConfig)
+    normalizer: NormalizerConfig = field(default_factory=NormalizerConfig)
+    text: TextConfig
+    codec: CodecConfig
+    model: AnyModelConfig
+    train: TrainConfig
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)

@@ -1,0 +1,88 @@
+"""What every model declares, without torch, and what it is built from."""
+
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import PlainValidator
+
+from robomill.config.base import adapter, section
+from robomill.config.features import Pretrained
+from robomill.config.samples import SampleConfig
+
+
+@section
+class Needs:
+    """What a model reads. Only the steps that give it are planned."""
+
+    cameras: int
+    actions: bool
+    text: bool
+
+
+@section
+class ModelConfig:
+    module: ClassVar[str]
+    """The dotted name of the `Model` that this configures."""
+    version: ClassVar[int]
+    """Raised by hand whenever the same config would train to another result."""
+
+    type: str
+    """The dotted name of this dataclass."""
+    weights: Pretrained | None = None
+    """Published weights to start from; by default, random ones."""
+
+    @property
+    def label(self) -> str:
+        """A short name for the run's folder."""
+        raise NotImplementedError
+
+    @property
+    def needs(self) -> Needs:
+        raise NotImplementedError
+
+    def check(self, samples: SampleConfig) -> None:
+        """Raise a ConfigError if the model cannot take such samples."""
+
+
+def parse_model(data: Any) -> ModelConfig:
+    """A model's keys, as the dataclass that their `type` names."""
+    name = data.get("type") if isinstance(data, dict) else None
+    try:
+        kind = resolve_name(str(name))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"model.type={name!r} cannot be imported: {error}.") from None
+    if not (isinstance(kind, type) and issubclass(kind, ModelConfig)):
+        raise ValueError(f"model.type={name!r} is not a subclass of ModelConfig.")
+    return adapter(kind).validate_python(data)
+
+
+AnyModelConfig = Annotated[ModelConfig, PlainValidator(parse_model)]
+
+
+@section
+class ChannelStats:
+    """One column's statistics, a value for each channel."""
+
+    min: list[float]
+    max: list[float]
+    mean: list[float]
+    std: list[float]
+    q01: list[float]
+    q99: list[float]
+    constant: list[bool]
+
+
+@section
+class Blueprint:
+    """All that is needed to build a model and feed it, with no dataset at hand."""
+
+    format: Literal[1] = 1
+    model: AnyModelConfig
+    model_version: int
+    samples: SampleConfig
+    action_stats: ChannelStats | None
+    text_channels: int | None
+
+    @property
+    def action_channels(self) -> int | None:
+        return len(self.action_stats.mean) if self.action_stats else None

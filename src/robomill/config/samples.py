@@ -1,0 +1,82 @@
+"""What the planner derives from the keys and the source: the form of one sample."""
+
+from typing import Literal
+
+from robomill.config.base import section
+from robomill.config.data import FrameSize, NormalizerMode, WindowConfig
+from robomill.errors import ConfigError
+
+
+@section
+class Streams:
+    """The dataset's own names for what the experiment reads."""
+
+    cameras: list[str]
+    action: str | None
+    state: str | None
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for name in (self.action, self.state) if name))
+
+
+@section
+class CodecShape:
+    """A causal codec: frame 0 has a latent frame of its own, then each `time_stride` share one."""
+
+    kind: Literal["linear", "wan_vae"]
+    channels: int
+    time_stride: int
+    space_stride: int
+
+    def latent_frames(self, frames: int) -> int:
+        return (frames - 1) // self.time_stride + 1
+
+
+@section
+class ClipConfig:
+    """The video of one sample."""
+
+    cameras: list[str]
+    frames: FrameSize
+    window: WindowConfig
+    codec: CodecShape
+
+    @property
+    def latent_shape(self) -> tuple[int, int, int, int]:
+        """Channels, frames, height and width of one view."""
+        return (
+            self.codec.channels,
+            self.codec.latent_frames(self.window.frames),
+            self.frames.height // self.codec.space_stride,
+            self.frames.width // self.codec.space_stride,
+        )
+
+    def check(self) -> None:
+        stride = self.codec.time_stride
+        for key, frames in [("frames", self.window.frames), ("given", self.window.given)]:
+            if (frames - 1) % stride:
+                lower = frames - (frames - 1) % stride
+                raise ConfigError(
+                    f"window.{key}={frames}: the codec takes one frame and then {stride} at a "
+                    f"time. Use {lower} or {lower + stride}."
+                )
+
+
+@section
+class ActionInput:
+    """The actions of one sample."""
+
+    column: str
+    state: str | None
+    """The column that they are relative to, if they are."""
+    anchors: list[int | None] | None
+    normalizer: NormalizerMode
+
+
+@section
+class SampleConfig:
+    """Everything between a raw observation and a model's input. Checkpoints carry it."""
+
+    clip: ClipConfig
+    actions: ActionInput | None

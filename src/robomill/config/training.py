@@ -1,0 +1,113 @@
+"""Keys for training, sampling and evaluation."""
+
+from dataclasses import field
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from robomill.config.base import Fraction, section, unhashed
+
+
+@section
+class ScheduleConfig:
+    kind: Literal["constant", "linear", "cosine"] = "constant"
+    warmup: NonNegativeInt = 0
+    length: PositiveInt | None = None
+    """Steps, warm-up included, until the rate reaches its floor. It never follows `train.steps`."""
+    floor: Fraction = 0.0
+    """The last rate, as a share of `train.lr`."""
+
+    def __post_init__(self) -> None:
+        if self.kind != "constant" and (self.length is None or self.length <= self.warmup):
+            raise ValueError(
+                f"train.schedule.length={self.length}: a {self.kind} schedule needs a length "
+                f"above train.schedule.warmup={self.warmup}."
+            )
+
+
+@section
+class TrainLength:
+    """The keys that step and checkpoint counts follow from."""
+
+    batch_size: PositiveInt
+    """Samples in one optimiser step, over all ranks."""
+    # The target is not part of a run's id, so a higher one continues the run.
+    steps: PositiveInt | None = unhashed(None)
+    epochs: PositiveInt | None = unhashed(None)
+    checkpoint_every: PositiveInt = unhashed(1000)
+    checkpoint_unit: Literal["steps", "epochs"] = unhashed("steps")
+
+    @property
+    def target(self) -> str:
+        return f"steps-{self.steps}" if self.steps else f"epochs-{self.epochs}"
+
+    def steps_per_epoch(self, windows: int) -> int:
+        return -(-windows // self.batch_size)
+
+    def last_step(self, steps_per_epoch: int) -> int:
+        return self.steps or (self.epochs or 0) * steps_per_epoch
+
+    def checkpoint_interval(self, steps_per_epoch: int) -> int:
+        return self.checkpoint_every * (steps_per_epoch if self.checkpoint_unit == "epochs" else 1)
+
+
+@section
+class TrainConfig(TrainLength):
+    lr: PositiveFloat
+    schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    weight_decay: NonNegativeFloat = 0.01
+    clip: PositiveFloat | None = 1.0
+    ema: Fraction | None = 0.999
+    text_dropout: Fraction = 0.0
+    """Share of samples that get the empty prompt, which guidance needs."""
+    precision: Literal["bf16", "fp32"] = "bf16"
+
+    # How the work is laid out.
+    device: Literal["auto", "cpu", "cuda"] = unhashed("auto")
+    ranks: PositiveInt = unhashed(1)
+    micro_batch: PositiveInt | None = unhashed(None)
+    """Samples in one forward pass; by default a rank's whole share."""
+    workers: NonNegativeInt = unhashed(4)
+    compile: bool = unhashed(False)
+
+    # How it is watched.
+    log_every: PositiveInt = unhashed(50)
+    validate_every: PositiveInt = unhashed(500)
+    validation_samples: NonNegativeInt = unhashed(128)
+
+    def __post_init__(self) -> None:
+        if (self.steps is None) == (self.epochs is None):
+            raise ValueError(
+                f"train.steps={self.steps}, train.epochs={self.epochs}: set exactly one of them."
+            )
+        if self.batch_size % (self.ranks * (self.micro_batch or 1)):
+            micro_batch = f" x train.micro_batch={self.micro_batch}" if self.micro_batch else ""
+            raise ValueError(
+                f"train.batch_size={self.batch_size} must be a multiple of "
+                f"train.ranks={self.ranks}{micro_batch}."
+            )
+
+    @property
+    def pass_size(self) -> int:
+        return self.micro_batch or self.batch_size // self.ranks
+
+
+@section
+class SamplingConfig:
+    steps: PositiveInt = 10
+    guidance: Annotated[float, Field(ge=1)] = 1.0
+    """How far to push away from the negative prompt; 1 is not at all."""
+    negative_prompt: str = ""
+
+    def __post_init__(self) -> None:
+        if self.negative_prompt and self.guidance == 1:
+            raise ValueError("sampling.negative_prompt acts only with sampling.guidance above 1.")
+
+
+@section
+class EvaluateConfig:
+    clips: Annotated[int, Field(ge=2)] = 256
+    """At least two, since the control gives each clip another's actions."""
+    videos: NonNegativeInt = 6
+    batch_size: PositiveInt = unhashed(32)

@@ -1,0 +1,1 @@
+"""Judging episodes: audit, filter, split and statistics."""

@@ -1,0 +1,74 @@
+"""Checks a dataset against what its recipe expects of it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robomill.config.data import ExpectConfig
+from robomill.config.samples import Streams
+from robomill.store.staged import Staged
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool
+    message: str
+    """What was found, beside what was asked for."""
+
+
+def check_expectations(
+    expect: ExpectConfig, staged: Staged, streams: Streams, fps: float | None, tolerance: float
+) -> Iterator[Check]:
+    """These are about the whole dataset: every readable episode, before the filter and split."""
+    if expect.episodes is not None:
+        count, unreadable = len(staged.places), len(staged.frames) - len(staged.places)
+        yield Check(
+            count == expect.episodes and not unreadable,
+            f"expect.episodes={expect.episodes}: the dataset has {count} readable episodes"
+            + (f" and {unreadable} unreadable ones" if unreadable else ""),
+        )
+    if expect.fps is not None:
+        found = f"has {fps:g} fps" if fps else "stores no rate; state it as dataset.fps"
+        yield Check(fps == expect.fps, f"expect.fps={expect.fps:g}: the dataset {found}")
+    for role, column, expected in [
+        ("action", streams.action, expect.constant_actions),
+        ("state", streams.state, expect.constant_states),
+    ]:
+        key = f"expect.constant_{role}s={expected}"
+        if column is None:
+            if expected is not None:
+                yield Check(False, f"{key}: there is no such column; name it as dataset.{role}")
+            continue
+        if expected is None and expect.constant_margin is None:
+            continue
+        ranges = _ranges(staged, column)
+        if expected is not None:
+            constant = np.flatnonzero(ranges < tolerance).tolist()
+            yield Check(
+                constant == expected,
+                f"{key}: the channels of {column} with a range under {tolerance:g} are {constant}",
+            )
+        if expect.constant_margin is not None:
+            yield _check_margin(column, ranges, tolerance, expect.constant_margin)
+
+
+def _ranges(staged: Staged, column: str) -> NDArray[np.float64]:
+    episodes = list(staged.column(column, staged.places).values())
+    widths = [values.shape[1] for values in episodes]
+    usual = max(set(widths), key=widths.count)
+    return np.ptp(np.concatenate([v for v in episodes if v.shape[1] == usual]), axis=0)
+
+
+def _check_margin(
+    column: str, ranges: NDArray[np.float64], tolerance: float, margin: float
+) -> Check:
+    """A channel near the tolerance could change sides with the next episode recorded."""
+    close = np.flatnonzero((ranges * margin > tolerance) & (ranges < tolerance * margin))
+    named = ", ".join(f"channel {channel} (range {ranges[channel]:.3g})" for channel in close)
+    return Check(
+        not close.size,
+        f"expect.constant_margin={margin:g}: of {column}, {named or 'no channel'} "
+        f"is within {margin:g}x of normalizer.tolerance={tolerance:g}",
+    )

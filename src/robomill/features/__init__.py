@@ -1,0 +1,1 @@
+"""Frozen encoders: text encoders and video codecs."""

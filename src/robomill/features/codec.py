@@ -1,0 +1,30 @@
+"""What every video codec does."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+
+class Codec(nn.Module, ABC):
+    """Causal: the latents of a clip's first frames do not depend on its later ones."""
+
+    @torch.no_grad()
+    def encode(self, video: Tensor) -> Tensor:
+        """uint8 (..., T, H, W, 3) to float32 (..., C, t, h, w), at about unit scale."""
+        pixels = video.reshape(-1, *video.shape[-4:]).float().div_(127.5).sub_(1)
+        latents = self._encode(pixels)
+        return latents.reshape(*video.shape[:-4], *latents.shape[1:])
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        pixels = self._decode(latents.reshape(-1, *latents.shape[-4:]).float())
+        video = ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+        return video.reshape(*latents.shape[:-4], *video.shape[1:])
+
+    @abstractmethod
+    def _encode(self, pixels: Tensor) -> Tensor:
+        """(N, T, H, W, 3) in [-1, 1] to (N, C, t, h, w)."""
+
+    @abstractmethod
+    def _decode(self, latents: Tensor) -> Tensor: ...

@@ -1,0 +1,70 @@
+"""File operations that a kill at any moment cannot leave half done."""
+
+import json
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+
+def read_json(path: Path) -> Any:
+    return json.loads(path.read_bytes())
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=1, allow_nan=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _draft_of(path)
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def write_link(path: Path, target: Path) -> None:
+    """Point `path` at `target`, relatively, so that the folder above both can be moved."""
+    relative = Path(os.path.relpath(target, path.parent))
+    if path.is_symlink() and path.readlink() == relative:
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _draft_of(path)
+    draft.symlink_to(relative)
+    draft.replace(path)
+
+
+def fresh_draft(folder: Path) -> Path:
+    """An empty hidden folder beside `folder`, to fill and `publish`. The caller holds a lock."""
+    draft = folder.with_name(f".{folder.name}.draft")
+    if draft.exists():
+        shutil.rmtree(draft)
+    draft.mkdir(parents=True)
+    return draft
+
+
+def publish(draft: Path, folder: Path) -> None:
+    """Put a filled draft in place, whole even after a power cut."""
+    for path in [*draft.rglob("*"), draft]:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    draft.replace(folder)
+
+
+def share(source: Path, destination: Path) -> None:
+    """Give a file that never changes a second name; across file systems, copy it."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        destination.hardlink_to(source.resolve())
+    except OSError:
+        shutil.copyfile(source, destination)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex}")

@@ -1,0 +1,48 @@
+"""Opens what a job's inputs hold."""
+
+from functools import partial
+from pathlib import Path
+
+from robomill.artifacts.job import Job
+from robomill.artifacts.manifest import read_manifest
+from robomill.config.base import Place, parse
+from robomill.config.model import Blueprint, parse_model
+from robomill.config.samples import ClipConfig, SampleConfig
+from robomill.sources.fingerprint import require_unchanged
+from robomill.sources.shard import Shard
+from robomill.store.frames import FrameStore, SourceFrames, StoredFrames
+from robomill.store.prompts import Embeddings
+from robomill.store.selection import read_stats
+from robomill.store.staged import Staged
+from robomill.transforms.images import resize
+
+
+def open_frames(job: Job, staged: Staged, clip: ClipConfig) -> FrameStore:
+    if job.has("frames"):
+        return StoredFrames(staged, job.inputs("frames"), len(clip.cameras))
+    root = Path(str(job.config("source", Place).path))
+    for folder in staged.shards:
+        shard = staged_shard(folder)
+        parts = (entry.parts[camera] for entry in shard.entries for camera in clip.cameras)
+        require_unchanged(root, {f: shard.fingerprints[f] for part in parts for f in part.files})
+    return SourceFrames(staged, root, clip.cameras, partial(resize, config=clip.frames))
+
+
+def staged_shard(folder: Path) -> Shard:
+    """What a stage artifact was made from. Its `root` is where that lay at the time."""
+    return parse(Shard, read_manifest(folder).spec.config["shard"])
+
+
+def draw_blueprint(job: Job) -> Blueprint:
+    """The blueprint of a new model, with the sizes that only the data can tell."""
+    samples = job.config("samples", SampleConfig)
+    has_text = job.has("text_embeddings")
+    return Blueprint(
+        model=parse_model(job.spec.config["model"]),
+        model_version=job.config("model_version", int),
+        samples=samples,
+        action_stats=(
+            read_stats(job.input("normalizer"))[samples.actions.column] if samples.actions else None
+        ),
+        text_channels=Embeddings(job.input("text_embeddings")).channels if has_text else None,
+    )

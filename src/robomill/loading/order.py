@@ -1,0 +1,49 @@
+"""Which samples a step sees: a function of the seed and the step, and of nothing else."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from robomill.config.training import TrainLength
+
+_SHUFFLE, _SEEDS, _DROPOUT, _FIXED = range(4)  # independent streams of random numbers
+
+
+class Draw(NamedTuple):
+    window: int
+    seed: int
+    """Decides the sample's noise."""
+    drops_text: bool = False
+
+
+class Order:
+    """An epoch shows each window once. Its last batch is filled from its own beginning."""
+
+    def __init__(self, windows: int, length: TrainLength, seed: int, text_dropout: float) -> None:
+        self.steps_per_epoch = length.steps_per_epoch(windows)
+        self._windows = windows
+        self._batch_size = length.batch_size
+        self._seed = seed
+        self._text_dropout = text_dropout
+        self._epoch = -1
+        self._shuffled = np.arange(0)
+
+    def draws(self, step: int) -> list[Draw]:
+        """The global batch of a step. The first step is 1."""
+        size = self._batch_size
+        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._shuffled = self._random(_SHUFFLE, epoch).permutation(self._windows)
+        windows = self._shuffled.take(range(batch * size, (batch + 1) * size), mode="wrap")
+        seeds = self._random(_SEEDS, step).integers(2**63, size=size)
+        drops = self._random(_DROPOUT, step).random(size) < self._text_dropout
+        return list(map(Draw, windows.tolist(), seeds.tolist(), drops.tolist()))
+
+    def _random(self, stream: int, number: int) -> np.random.Generator:
+        return np.random.default_rng([stream, number, self._seed])
+
+
+def fixed_draws(windows: list[int]) -> list[Draw]:
+    """Noise that is the same in every run and at every step, so that scores can be compared."""
+    return [Draw(w, int(np.random.default_rng([_FIXED, w]).integers(2**63))) for w in windows]

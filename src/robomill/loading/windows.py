@@ -1,0 +1,36 @@
+"""Numbers the windows of a set of episodes."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
+
+from robomill.config.data import WindowConfig
+from robomill.store.staged import Staged
+
+
+class Windows:
+    """A window is an (episode, first row), and never reaches past its episode's end."""
+
+    def __init__(self, staged: Staged, episodes: Iterable[int], config: WindowConfig) -> None:
+        self.episodes = list(episodes)
+        self._starts = [config.starts(staged.frames[episode]) for episode in self.episodes]
+        self._firsts = [0, *accumulate(map(len, self._starts))]
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, number: int) -> tuple[int, int]:
+        place = bisect_right(self._firsts, number) - 1
+        return self.episodes[place], self._starts[place][number - self._firsts[place]]
+
+    def __iter__(self) -> Iterator[tuple[int, int]]:
+        return map(self.__getitem__, range(len(self)))
+
+    def spread(self, count: int) -> list[int]:
+        return spread(len(self), count)
+
+
+def spread(total: int, count: int) -> list[int]:
+    """Up to `count` numbers, evenly over `range(total)`."""
+    count = min(count, total)
+    return [(2 * index + 1) * total // (2 * count) for index in range(count)]

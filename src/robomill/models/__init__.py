@@ -1,0 +1,1 @@
+"""The trainable models. They see batches, never datasets."""

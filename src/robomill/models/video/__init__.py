@@ -1,0 +1,1 @@
+"""The action-conditioned video world model."""

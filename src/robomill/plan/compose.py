@@ -1,0 +1,85 @@
+"""Composes an experiment from `config/` and the overrides, and checks it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from robomill.config.base import parse
+from robomill.config.experiment import Experiment
+from robomill.errors import ConfigError, suggest
+from robomill.plan.overrides import GROUPS, parse_overrides
+
+DEFAULT_EXPERIMENT = "demo"
+_PACKAGE = Path(__file__).parents[1]
+WORKFLOW = _PACKAGE / "_workflow" if (_PACKAGE / "_workflow").exists() else _PACKAGE.parents[1]
+"""Holds the Snakefile and `config/`: part of the wheel, or the checkout."""
+
+
+@dataclass(frozen=True)
+class Composed:
+    name: str
+    experiment: Experiment
+    notes: list[str]
+
+    @property
+    def results(self) -> Path:
+        return Path(self.experiment.results).expanduser()
+
+
+def compose_experiment(words: Sequence[str]) -> Composed:
+    """Later wins: `config.yaml`, the model, the recipe, their `sizes` entry, the overrides."""
+    overrides = parse_overrides(words)
+    groups = {"experiment": DEFAULT_EXPERIMENT}
+    groups |= {group: overrides.pop(group) for group in GROUPS if group in overrides}
+    try:
+        config = _load(groups)
+        sizes = config.pop("sizes")
+        config.merge_with(sizes.get(str(overrides.get("size", config.get("size"))), {}))
+        notes = _apply(config, overrides)
+        data = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise ConfigError(f"The experiment {groups['experiment']} is wrong: {error}") from None
+    return Composed(groups["experiment"], parse(Experiment, data), notes)
+
+
+def _load(groups: dict[str, str]) -> DictConfig:
+    """Recipes and models are found in robomill's `config/`, and in the working directory's."""
+    built_in, own = (WORKFLOW / "config").resolve(), Path("config").resolve()
+    for group, choice in groups.items():
+        homes = [[path.stem for path in (home / group).glob("*.yaml")] for home in {built_in, own}]
+        found = [name for names in homes for name in names]
+        if choice not in found:
+            raise ConfigError(f"There is no {group}={choice}. {suggest(choice, sorted(found))}")
+        if found.count(choice) > 1:
+            raise ConfigError(
+                f"{own / group / choice}.yaml has the name of a built-in {group}. Rename it."
+            )
+    words = [f"{group}={choice}" for group, choice in groups.items()]
+    if own.is_dir() and own != built_in:
+        words.append(f"hydra.searchpath=[{json.dumps(f'file://{own}', ensure_ascii=False)}]")
+    with initialize_config_dir(str(built_in), version_base="1.3"):
+        config = compose("config", words)
+    OmegaConf.set_struct(config, False)  # the dataclasses say which keys exist
+    return config
+
+
+def _apply(config: DictConfig, overrides: dict[str, Any]) -> list[str]:
+    """Set the overrides, and unset what the recipe says only of the values that they replace."""
+    notes = []
+    own_source = OmegaConf.select(config, "dataset.source")
+    if overrides.get("dataset.source", own_source) != own_source and config.pop("expect", None):
+        notes.append("The recipe's `expect` keys are about its own dataset, and are not checked.")
+    for target, other in [("train.steps", "train.epochs"), ("train.epochs", "train.steps")]:
+        if overrides.get(target) is not None:
+            OmegaConf.update(config, other, None)
+    for key, value in overrides.items():
+        OmegaConf.update(config, key, cast(Any, value))
+    return notes

@@ -1,0 +1,342 @@
+"""Which steps an experiment takes, and what each one's id depends on."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+from robomill.artifacts.results import Results
+from robomill.artifacts.spec import Spec
+from robomill.config.base import Place
+from robomill.config.data import ExpectConfig
+from robomill.config.features import Pretrained
+from robomill.config.samples import ActionInput, ClipConfig, CodecShape, SampleConfig
+from robomill.config.training import TrainLength
+from robomill.errors import ConfigError, some
+from robomill.plan.compose import Composed
+from robomill.plan.pretrained import PinnedModel, plan_pretrained
+from robomill.plan.source import plan_source, require_episodes
+from robomill.plan.steps import Inputs, Steps
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    results: Results
+    specs: dict[str, Spec]
+    """By id, each after all that it reads."""
+    links: dict[str, str]
+    targets: list[str]
+    notes: list[str]
+
+
+def plan_experiment(composed: Composed) -> Plan:
+    graph = _Graph(composed)
+    targets = graph.report + graph.export
+    # Preflight is otherwise only a gate to training, but a new expectation must be checked.
+    if composed.experiment.expect != ExpectConfig():
+        targets += graph.preflight
+    steps = graph.steps
+    return Plan(composed.name, graph.results, steps.specs, steps.links, targets, graph.notes)
+
+
+class _Graph:
+    """Each property plans one step when it is first needed, and gives its artifacts' ids."""
+
+    def __init__(self, composed: Composed) -> None:
+        self.name = composed.name
+        self.config = config = composed.experiment
+        self.needs = config.model.needs
+        self.results = Results(composed.results)
+        self.steps = Steps()
+        self.source = plan_source(self.steps, self.results, config.dataset, self.needs)
+        self.notes = composed.notes + self.source.notes
+        self.clip = ClipConfig(
+            cameras=self.source.streams.cameras,
+            frames=config.frames.size,
+            window=config.window,
+            codec=self._codec_shape(),
+        )
+        self.clip.check()
+        self.samples = SampleConfig(clip=self.clip, actions=self._action_input())
+        config.model.check(self.samples)
+
+    # Shards
+
+    @cached_property
+    def stage(self) -> list[str]:
+        fetched = {"source": self.source.fetch}
+        return [
+            self.steps.add(f"stage/{label}", label, {"shard": shard}, fetched)[0]
+            for label, shard in self.source.shards.items()
+        ]
+
+    @cached_property
+    def frames(self) -> list[str]:
+        config, videos = self.config.frames, self.source.listing.video_cameras
+        cameras = self.source.streams.cameras
+        if config.store == "source":
+            if not set(cameras) <= set(videos):
+                raise ConfigError(
+                    f"frames.store=source needs video files, and {some(cameras)} has none. "
+                    "Use frames.store=auto."
+                )
+            return []
+        lossy = cameras if config.store == "jpeg" else videos if config.store == "auto" else []
+        qualities = [config.jpeg_quality if camera in lossy else None for camera in cameras]
+        settings = {"size": config.size, "jpeg_qualities": qualities, "source": self._place}
+        return self._each_shard("frames", settings, {"source": self.source.fetch})
+
+    @cached_property
+    def captions(self) -> list[str]:
+        if not self.needs.text:
+            return []
+        return self._each_shard("captions", {"captions": self.config.captions}, {})
+
+    @cached_property
+    def latents(self) -> list[str]:
+        self.notes.append(self._latent_disk_need())
+        clip = replace(self.clip, window=replace(self.clip.window, given=1))
+        settings = {"clip": clip, "source": self._place}
+        return self._each_shard("latents", settings, {"codec": self.codec}, frames=self.frames)
+
+    # The dataset
+
+    @cached_property
+    def filter(self) -> list[str]:
+        config = self.config
+        require_episodes(self.source.listing, "filter.exclude", config.filter.exclude)
+        settings = {
+            "filter": config.filter,
+            "split": config.split,
+            "columns": self.source.streams.columns,
+            "min_rows": config.window.rows,
+        }
+        return self.steps.add("filter", self._episodes_label, settings, {"stage": self.stage})
+
+    @cached_property
+    def normalizer(self) -> list[str]:
+        if not self.needs.actions:
+            return []
+        config, streams = self.config, self.source.streams
+        is_relative = config.actions.mode == "relative"
+        settings = {
+            "streams": streams,
+            "anchors": config.actions.anchors,
+            "relative_window": replace(config.window, given=1) if is_relative else None,
+            "tolerance": config.normalizer.tolerance,
+        }
+        inputs = {"stage": self.stage, "filter": self.filter}
+        return self.steps.add("normalizer", config.actions.mode, settings, inputs)
+
+    @cached_property
+    def text_embeddings(self) -> list[str]:
+        if not self.needs.text:
+            return []
+        prompts = ["", self.config.captions.default]
+        return self._embed("text_embeddings", prompts, self.captions)
+
+    @cached_property
+    def negative_embedding(self) -> list[str]:
+        """Apart from the others, so that trying another negative prompt does not retrain."""
+        sampling = self.config.sampling
+        if sampling.guidance == 1:
+            return []
+        if not self.needs.text:
+            raise ConfigError(f"sampling.guidance={sampling.guidance:g} needs a model with text.")
+        return self._embed("text_embeddings-negative", [sampling.negative_prompt], [])
+
+    @cached_property
+    def codec(self) -> list[str]:
+        if self.config.codec.kind == "wan_vae":
+            return self._wan_vae.fetch
+        linear = self.config.codec.linear
+        clip = replace(self.clip, window=replace(self.clip.window, given=1, stride=1))
+        settings = {"linear": linear, "clip": clip, "source": self._place}
+        inputs = {"stage": self.stage, "filter": self.filter, "frames": self.frames}
+        return self.steps.add("codec", f"linear-{linear.channels}", settings, inputs)
+
+    # The experiment
+
+    @cached_property
+    def preflight(self) -> list[str]:
+        config = self.config
+        settings = self._model_settings | {
+            "length": {key.name: getattr(config.train, key.name) for key in fields(TrainLength)},
+            "expect": config.expect,
+            "streams": self.source.streams,
+            "fps": self.source.fps,
+            "normalizer": config.normalizer,
+        }
+        return self.steps.add("preflight", config.model.label, settings, self._training_inputs)
+
+    @cached_property
+    def train(self) -> list[str]:
+        config, schedule = self.config, self.config.train.schedule
+        if schedule.kind != "constant" and config.train.steps not in (None, schedule.length):
+            self.notes.append(
+                f"The learning rate follows train.schedule.length={schedule.length}, "
+                f"not train.steps={config.train.steps}."
+            )
+        return self.steps.add(
+            "train",
+            config.model.label,
+            self._model_settings | {"train": config.train, "seed": config.seed},
+            self._training_inputs,
+            after=self.preflight,
+            target=config.train.target,
+        )
+
+    @cached_property
+    def evaluate(self) -> list[str]:
+        config = self.config
+        settings = {
+            "evaluate": config.evaluate,
+            "sampling": config.sampling,
+            "fps": self.source.fps,
+            "source": self._place,
+        }
+        inputs = self._dataset_inputs | self._inference_inputs | {"frames": self.frames}
+        return self.steps.add("evaluate", self._run_label, settings, inputs)
+
+    @cached_property
+    def export(self) -> list[str]:
+        settings = {"sampling": self.config.sampling, "captions": self.config.captions}
+        return self.steps.add("export", self._run_label, settings, self._inference_inputs)
+
+    @cached_property
+    def report(self) -> list[str]:
+        settings = {"experiment": self.name, "source": Place(path=self.config.dataset.source)}
+        inputs = {
+            "stage": self.stage,
+            "filter": self.filter,
+            "train": self.train,
+            "evaluate": self.evaluate,
+        }
+        return self.steps.add("report", self._run_label, settings, inputs)
+
+    # What several steps share
+
+    @property
+    def _dataset_inputs(self) -> Inputs:
+        return {
+            "stage": self.stage,
+            "filter": self.filter,
+            "captions": self.captions,
+            "text_embeddings": self.text_embeddings,
+        }
+
+    @cached_property
+    def _training_inputs(self) -> Inputs:
+        inputs = self._dataset_inputs | {"normalizer": self.normalizer}
+        if self.config.codec.cache_latents:
+            inputs["latents"] = self.latents
+        else:
+            inputs |= {"frames": self.frames, "codec": self.codec}
+        if self.config.model.weights:
+            inputs["weights"] = self._pin("model.weights", self.config.model.weights).fetch
+        return inputs
+
+    @property
+    def _inference_inputs(self) -> Inputs:
+        return {
+            "train": self.train,
+            # A fitted codec comes with the checkpoint.
+            "codec": self.codec if self.config.codec.kind == "wan_vae" else [],
+            "text_embeddings": self.text_embeddings,
+            "negative": self.negative_embedding,
+        }
+
+    @property
+    def _model_settings(self) -> dict[str, object]:
+        model = self.config.model
+        return {
+            # The weights count by their content, as an input, and not by their name.
+            "model": replace(model, weights=None),
+            "model_version": model.version,
+            "samples": self.samples,
+            "source": self._place,
+        }
+
+    @property
+    def _place(self) -> Place:
+        return Place(path=self.source.root)
+
+    @property
+    def _run_label(self) -> str:
+        return f"{self.config.model.label}-{self.config.train.target}"
+
+    @property
+    def _episodes_label(self) -> str:
+        return f"{sum(len(shard.episodes) for shard in self.source.shards.values())}-episodes"
+
+    def _each_shard(
+        self, step: str, settings: dict[str, object], shared: Inputs, **own: list[str]
+    ) -> list[str]:
+        """One step for each shard. `own` inputs, like the stage, have an artifact for each."""
+        own["stage"] = self.stage
+        return [
+            self.steps.add(
+                f"{step}/{label}",
+                label,
+                settings,
+                shared | {role: ids[index : index + 1] for role, ids in own.items()},
+            )[0]
+            for index, label in enumerate(self.source.shards)
+        ]
+
+    def _embed(self, link: str, prompts: list[str], captions: list[str]) -> list[str]:
+        text = self.config.text
+        encoder = self._pin("text.encoder", text.encoder)
+        settings = {"length": text.length, "overflow": text.overflow, "prompts": prompts}
+        inputs = {"encoder": encoder.fetch, "captions": captions}
+        return self.steps.add(link, f"{encoder.label}-{text.length}", settings, inputs)
+
+    def _pin(self, key: str, model: Pretrained) -> PinnedModel:
+        return plan_pretrained(self.steps, self.results, key, model)
+
+    @cached_property
+    def _wan_vae(self) -> PinnedModel:
+        return self._pin("codec.wan_vae", self.config.codec.wan_vae)
+
+    def _action_input(self) -> ActionInput | None:
+        streams, actions = self.source.streams, self.config.actions
+        if not self.needs.actions or streams.action is None:
+            return None
+        if actions.mode == "relative" and streams.state is None:
+            raise ConfigError("actions.mode=relative needs a state. Name it as dataset.state.")
+        return ActionInput(
+            column=streams.action,
+            state=streams.state if actions.mode == "relative" else None,
+            anchors=actions.anchors,
+            normalizer=self.config.normalizer.mode,
+        )
+
+    def _codec_shape(self) -> CodecShape:
+        if self.config.codec.kind == "linear":
+            linear = self.config.codec.linear
+            return CodecShape(
+                kind="linear",
+                channels=linear.channels,
+                time_stride=linear.time_stride,
+                space_stride=linear.space_stride,
+            )
+        vae = self._wan_vae.config
+        if vae.get("_class_name") != "AutoencoderKLWan":
+            raise ConfigError(
+                f"codec.wan_vae.source={self.config.codec.wan_vae.source} holds a "
+                f"{vae.get('_class_name')}, not an AutoencoderKLWan."
+            )
+        return CodecShape(
+            kind="wan_vae",
+            channels=vae["z_dim"],
+            time_stride=2 ** sum(vae["temperal_downsample"]),
+            space_stride=2 ** (len(vae["dim_mult"]) - 1) * (vae.get("patch_size") or 1),
+        )
+
+    def _latent_disk_need(self) -> str:
+        window_bytes = 2 * math.prod(self.clip.latent_shape) * self.needs.cameras
+        need = f"Cached latents take up to {window_bytes / 1e6:.3g} MB a window"
+        entries = (entry for shard in self.source.shards.values() for entry in shard.entries)
+        windows = sum(len(self.config.window.starts(e.declared_length or 0)) for e in entries)
+        total = f", {windows * window_bytes / 1e9:.3g} GB for {windows}" if windows else ""
+        return f"{need}{total}. A larger window.stride lists fewer."

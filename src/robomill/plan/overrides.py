@@ -1,0 +1,65 @@
+"""Reads `KEY=VALUE` words."""
+
+from collections.abc import Iterable
+from dataclasses import is_dataclass
+from typing import Any, get_args, get_type_hints
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from robomill.config.experiment import Experiment
+from robomill.config.model import ModelConfig
+from robomill.errors import ConfigError, suggest
+
+GROUPS = ("experiment", "model")
+"""Keys that choose a file in `config/`."""
+
+
+def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
+    """Values by their dotted key, in Hydra's grammar. The last word for a key counts."""
+    values: dict[str, Any] = {}
+    for word in words:
+        key, equals, text = word.lstrip("+").partition("=")
+        if not equals:
+            raise ConfigError(f"{word!r} is not of the form KEY=VALUE.")
+        values.pop(key, None)
+        if key in GROUPS:
+            values[key] = text
+        elif _declared_type(key) is str:
+            values[key] = _verbatim(text)
+        else:
+            values[key] = _parse_value(key, text)
+    return values
+
+
+def _declared_type(key: str) -> Any:
+    """None for a model's keys, which only its own dataclass knows."""
+    kind: Any = Experiment
+    path: list[str] = []
+    for name in key.split("."):
+        if ModelConfig in (kind, *get_args(kind)):
+            return str if key == "model.weights.source" else None
+        hints = get_type_hints(kind) if is_dataclass(kind) else {}
+        if name not in hints:
+            choices = [".".join([*path, hint]) for hint in hints] or [".".join(path)]
+            raise ConfigError(f"{key} is not a config key. {suggest(key, choices)}")
+        kind = hints[name]
+        path.append(name)
+    return kind
+
+
+def _verbatim(text: str) -> str:
+    """Paths and prompts stay text: no commas, brackets or `${...}` mean anything in them."""
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        text = text[1:-1]
+    return text.replace("${", "\\${")
+
+
+def _parse_value(key: str, text: str) -> Any:
+    try:
+        override = OverridesParser.create().parse_override(f"{key}={text}")
+    except HydraException as error:
+        raise ConfigError(f"{key}={text} cannot be read: {str(error).splitlines()[0]}") from None
+    if override.is_sweep_override():
+        raise ConfigError(f"{key}={text} gives several values. For a list, write {key}=[A,B].")
+    return override.value()

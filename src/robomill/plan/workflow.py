@@ -1,0 +1,176 @@
+"""Presents a plan to Snakemake. The rules get their files and input functions from here."""
+
+import os
+import shlex
+import sys
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from snakemake.io import ancient
+from snakemake.ioflags import update
+from snakemake.logging import logger
+
+from robomill.artifacts.links import link_experiment
+from robomill.artifacts.results import Results
+from robomill.artifacts.run import Run
+from robomill.artifacts.spec import digest
+from robomill.config.base import parse
+from robomill.config.training import TrainConfig
+from robomill.errors import ConfigError, exiting_on_errors
+from robomill.files import read_json, write_json
+from robomill.plan.compose import compose_experiment
+from robomill.plan.graph import Plan, plan_experiment
+
+JOBS_VARIABLE = "ROBOMILL_JOBS"
+"""Names the file from which a compute node, parsing the Snakefile again, learns the specs."""
+
+
+class Jobs:
+    """The rules' view on a compute node: where each job's spec is, and nothing composed."""
+
+    def __init__(self, results: Results, specs: dict[str, str]) -> None:
+        self.results = results
+        self.specs = specs
+        self.command = shlex.join([sys.executable, "-m", "robomill.steps"])
+
+    def receipt(self, step: str) -> Any:
+        # Without the flag Snakemake deletes the receipt as the job starts, under the feet of
+        # any other run that shares the artifact.
+        return update(str(self.results.receipt(f"{step}/{{artifact}}")))
+
+    def log(self, step: str) -> str:
+        return str(self.results.log(f"{step}/{{artifact}}"))
+
+    def spec(self, step: str) -> Callable[[Any], str]:
+        return lambda wildcards: self.specs[f"{step}/{wildcards.artifact}"]
+
+    def inputs(self, step: str) -> Callable[[Any], list[Any]]:
+        return lambda wildcards: self._inputs_of(f"{step}/{wildcards.artifact}")
+
+    def targets(self, wildcards: Any) -> list[str]:
+        return []
+
+    def discard_forced(self) -> None:
+        """Only the main process does."""
+
+    def announce(self) -> None:
+        """Only the main process does."""
+
+    def _inputs_of(self, artifact: str) -> list[Any]:
+        """The main process has waited for them."""
+        return []
+
+
+class PlannedJobs(Jobs):
+    """The rules' view in the main process."""
+
+    def __init__(self, plan: Plan, workflow: Any) -> None:
+        results = plan.results
+        specs = {artifact: str(results.write_spec(spec)) for artifact, spec in plan.specs.items()}
+        super().__init__(results, specs)
+        self._plan = plan
+        self._workflow = workflow
+        self._finished = {artifact for artifact in plan.specs if results.settle_receipt(artifact)}
+
+    def targets(self, wildcards: Any) -> list[str]:
+        """The inputs of `rule all`.
+
+        Snakemake runs no hook when there is nothing to do, so the links are made here: a knob
+        that is changed back must bring its artifacts back into view.
+        """
+        with exiting_on_errors():
+            self._refuse_unkept_target()
+        if self._workflow.executor_plugin is not None and not self._workflow.dryrun:
+            link_experiment(self.results, self._plan.name, self._plan.links)
+        # A finished training hides deleted caches, unless they are asked for.
+        wanted = [*self._plan.targets, *self._named(self._workflow.dag_settings.until)]
+        return [str(self.results.receipt(artifact)) for artifact in dict.fromkeys(wanted)]
+
+    def discard_forced(self) -> None:
+        scheduled = {str(file) for job in self._workflow.dag.needrun_jobs() for file in job.output}
+        forced = [a for a in self._forced if str(self.results.receipt(a)) in scheduled]
+        with exiting_on_errors():
+            self.results.discard(forced)
+
+    def announce(self) -> None:
+        page = self.results.report_page(self._plan.name)
+        if page.exists():
+            logger.info(f"Report: {page}")
+
+    def _inputs_of(self, artifact: str) -> list[Any]:
+        """A finished step asks for nothing that is gone, and ignores the times of the rest."""
+        if artifact not in self._plan.specs:
+            sys.exit(f"{artifact} is no step of the experiment {self._plan.name} as configured.")
+        upstream = self._plan.specs[artifact].upstream
+        if artifact in self._finished and artifact not in self._forced:
+            return [ancient(str(self.results.receipt(a))) for a in upstream if a in self._finished]
+        return [str(self.results.receipt(a)) for a in upstream]
+
+    @cached_property
+    def _forced(self) -> set[str]:
+        """What is forced, and all downstream. Snakemake knows only after parsing the rules."""
+        settings = self._workflow.dag_settings
+        if settings.forceall:
+            return set(self._plan.specs)
+        named = [*settings.forcerun, *(settings.targets if settings.forcetargets else [])]
+        forced = set(self._named(named))
+        for artifact, spec in self._plan.specs.items():
+            if forced.intersection(spec.upstream):
+                forced.add(artifact)
+        return forced
+
+    def _named(self, rules_or_files: Any) -> list[str]:
+        files = {Path(name).resolve() for name in rules_or_files if "/" in str(name)}
+        return [
+            artifact
+            for artifact, spec in self._plan.specs.items()
+            if spec.step in rules_or_files
+            or (files and self.results.receipt(artifact).resolve() in files)
+        ]
+
+    def _refuse_unkept_target(self) -> None:
+        for artifact, spec in self._plan.specs.items():
+            if spec.step == "train" and artifact not in self._finished | self._forced:
+                run = Run(self.results.folder(artifact).parent)
+                run.reached(parse(TrainConfig, spec.config["train"]))
+
+
+def connect(workflow: Any, config: dict[str, Any]) -> Jobs:
+    """What the Snakefile calls, with Snakemake's own two globals."""
+    if not workflow.is_main_process:
+        listed = read_json(Path(os.environ[JOBS_VARIABLE]))
+        return Jobs(Results(Path(listed["results"])), listed["specs"])
+    with exiting_on_errors():
+        composed = compose_experiment(_words(config))
+        if {"{", "}"} & set(str(composed.results)):
+            raise ConfigError(f"results={composed.results}: Snakemake takes braces for wildcards.")
+        plan = plan_experiment(composed)
+        jobs = PlannedJobs(plan, workflow)
+    for note in plan.notes:
+        logger.warning(f"Note: {note}")
+    listed = {"results": str(plan.results.root), "specs": jobs.specs}
+    path = plan.results.planner_file(f"jobs/{digest(listed)}.json")
+    if not path.exists():
+        write_json(path, listed)
+    os.environ[JOBS_VARIABLE] = str(path.absolute())
+    return jobs
+
+
+def _words(config: dict[str, Any]) -> list[str]:
+    for key, value in config.items():
+        if key not in ("experiment", "overrides"):
+            raise ConfigError(f'--config {key}={value}: pass it as overrides="{key}={value}".')
+    overrides = config.get("overrides") or []
+    if isinstance(overrides, dict):  # Snakemake read the text as YAML, and split it at a ": "
+        overrides = " ".join(f"{key}: {value}" for key, value in overrides.items())
+    try:
+        words = overrides if isinstance(overrides, list) else shlex.split(str(overrides))
+    except ValueError as error:
+        raise ConfigError(
+            f"overrides={overrides!r}: {error}. Snakemake cuts the text at ' #'; "
+            "`robomill run` passes any text."
+        ) from None
+    chosen = [f"experiment={config['experiment']}"] if "experiment" in config else []
+    return chosen + [str(word) for word in words]

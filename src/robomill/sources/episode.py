@@ -1,0 +1,110 @@
+"""An episode, as every reader gives it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robomill.errors import EpisodeError, some
+
+Picture = NDArray[np.uint8]
+"""Height x width x 3, RGB."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    code: str
+    severity: Literal["error", "warning"]
+    """An error makes an episode unusable. With a warning it was still read right."""
+    message: str
+
+
+class Frames(ABC):
+    """One camera's pictures in one episode. Frame i belongs to row i."""
+
+    @abstractmethod
+    def read(self, indices: Sequence[int]) -> Iterator[Picture]:
+        """The frames at `indices`, which rise and lie within the episode."""
+
+    def verify(self, count: int) -> None:
+        """Raise an EpisodeError unless all `count` frames can be read."""
+        for _ in self.read(range(count)):
+            pass
+
+
+class Episode(ABC):
+    """One recording: rows of numbers, with a picture from each camera and a text for each row.
+
+    A column or camera that cannot be read right raises when it is asked for.
+    """
+
+    def __init__(self, episode_id: int, cameras: Iterable[str]) -> None:
+        self.id = episode_id
+        self.cameras = list(cameras)
+        self.findings: list[Finding] = []
+        self._opened: dict[str, Frames] = {}
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def columns(self) -> list[str]:
+        """The names that `column` takes."""
+
+    @property
+    @abstractmethod
+    def row_tasks(self) -> list[str]:
+        """Each row's text; empty where there is none."""
+
+    @abstractmethod
+    def _read_column(self, name: str) -> NDArray[Any]: ...
+
+    @abstractmethod
+    def _open_camera(self, name: str) -> Frames: ...
+
+    @property
+    def task(self) -> str:
+        """The text with which the episode starts."""
+        return self.row_tasks[0]
+
+    def column(self, name: str) -> NDArray[Any]:
+        """The column's values as they are stored, with the rows first."""
+        if name not in self.columns:
+            raise EpisodeError(
+                "missing_column",
+                f"Episode {self.id} has no column {name!r}. It has: {some(self.columns, 24)}.",
+            )
+        return self._read_column(name)
+
+    def camera(self, name: str) -> Frames:
+        if name not in self.cameras:
+            raise EpisodeError(
+                "missing_camera",
+                f"Episode {self.id} has no camera {name!r}. It has: {some(self.cameras)}.",
+            )
+        if name not in self._opened:
+            self._opened[name] = self._open_camera(name)
+        return self._opened[name]
+
+    def frames(self, camera: str, indices: Iterable[int]) -> NDArray[np.uint8]:
+        """Frames by number, in any order: T x H x W x 3."""
+        wanted = np.array(list(indices))
+        if not wanted.size or wanted.dtype.kind not in "iu":
+            raise ValueError(f"Frames are addressed by one or more integers, not by {wanted}.")
+        outside = wanted[(wanted < 0) | (wanted >= len(self))]
+        if outside.size:
+            raise IndexError(
+                f"Episode {self.id} has frames 0 to {len(self) - 1}, not {some(outside)}."
+            )
+        rising, order = np.unique(wanted, return_inverse=True)
+        return np.stack(list(self.camera(camera).read(rising.tolist())))[order]
+
+    def warn(self, code: str, message: str) -> None:
+        self.findings.append(Finding(code, "warning", message))
+
+    def __repr__(self) -> str:
+        return f"<Episode {self.id}: {len(self)} frames of {some(self.cameras)}>"

@@ -1,0 +1,140 @@
+"""Lists a LeRobot dataset, and opens its episodes."""
+
+from collections import defaultdict
+from functools import lru_cache
+from pathlib import Path
+
+from robomill.config.base import plain
+from robomill.errors import SourceError, some
+from robomill.sources.episode import Episode, Finding
+from robomill.sources.lerobot import metadata
+from robomill.sources.lerobot.episode import LeRobotEpisode
+from robomill.sources.lerobot.metadata import Info, Record, whole
+from robomill.sources.lerobot.spans import place_spans
+from robomill.sources.lerobot.tables import DataFile
+from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
+from robomill.sources.video import index_video
+
+
+class LeRobotReader(Reader):
+    name = "lerobot"
+    version = 1
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        # Neighbouring episodes share files.
+        self._data_file = lru_cache(2)(lambda name: DataFile(root / name))
+        self._video_index = lru_cache(16)(lambda name: index_video(root / name))
+        self._task_table = lru_cache(1)(lambda name: metadata.read_tasks(root / name))
+
+    @staticmethod
+    def recognises(root: Path) -> bool:
+        return (root / "meta/info.json").exists()
+
+    def listing(self) -> Listing:
+        try:
+            return self._list()
+        except KeyError as error:
+            raise SourceError(f"The metadata in {self.root / 'meta'} lacks {error}.") from None
+        except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+            raise SourceError(f"The metadata in {self.root / 'meta'} is wrong: {error}.") from None
+
+    def episode(self, entry: Entry) -> Episode:
+        shared = entry.parts[SHARED]
+        data_file, *task_file = shared.files
+        tasks = self._task_table(*task_file) if task_file else dict(shared.details["tasks"])
+        return LeRobotEpisode(entry, self._data_file(data_file), tasks, self._video_index)
+
+    def _list(self) -> Listing:
+        info = metadata.read_info(self.root)
+        episodes = metadata.read_episodes(self.root, info)
+        cameras, findings = self._camera_parts(info, episodes)
+        shared = self._shared_parts(info, episodes)
+        entries = {
+            number: Entry(
+                id=number,
+                declared_length=None if record.get("length") is None else whole(record["length"]),
+                parts={SHARED: shared[number]} | {name: cameras[name][number] for name in cameras},
+            )
+            for number, record in episodes.items()
+        }
+        return Listing(
+            format=f"lerobot_{info.version}",
+            fps=info.fps,
+            cameras=list(cameras),
+            video_cameras=[name for name in info.named("video") if name in cameras],
+            columns=info.columns,
+            entries=entries,
+            findings=findings + self._count_findings(info, shared),
+        )
+
+    def _shared_parts(self, info: Info, episodes: dict[int, Record]) -> dict[int, Part]:
+        """Each episode carries just its own tasks, so that a new task leaves the others as they
+        were. Only one whose listed tasks are not in the table depends on the whole table."""
+        table = metadata.task_file(info)
+        indices_of: dict[str, list[int]] = defaultdict(list)
+        for index, text in sorted(self._task_table(table).items()):
+            indices_of[text].append(index)
+        parts = {}
+        for number, record in episodes.items():
+            listed = record.get("tasks") or []
+            listed = [listed] if isinstance(listed, str) else [text or "" for text in listed]
+            files = [info.file_of(record)]
+            details: Record = {"fps": info.fps, "listed_tasks": listed}
+            if listed and all(text in indices_of for text in listed):
+                details["tasks"] = [[index, text] for text in listed for index in indices_of[text]]
+            else:
+                files.append(table)
+            parts[number] = Part(files=files, details=details)
+        return parts
+
+    def _camera_parts(
+        self, info: Info, episodes: dict[int, Record]
+    ) -> tuple[dict[str, dict[int, Part]], list[Finding]]:
+        cameras: dict[str, dict[int, Part]] = {}
+        findings = []
+        for name in info.named("video", "image"):
+            if info.is_depth(name):
+                findings.append(Finding("depth", "warning", f"{name} is depth, which is not read."))
+            elif name in info.named("image"):
+                cameras[name] = dict.fromkeys(episodes, Part())
+            else:
+                parts = _video_parts(info, episodes, name)
+                if any((self.root / part.files[0]).is_file() for part in parts.values()):
+                    cameras[name] = parts
+                else:
+                    message = f"meta/info.json declares the camera {name}, but it has no files."
+                    findings.append(Finding("absent_camera", "warning", message))
+        return cameras, findings
+
+    def _count_findings(self, info: Info, shared: dict[int, Part]) -> list[Finding]:
+        findings = []
+        if info.total_episodes not in (None, len(shared)):
+            message = f"meta/info.json counts {info.total_episodes} episodes, not {len(shared)}."
+            findings.append(Finding("total", "warning", message))
+        found = self.root.glob(metadata.file_pattern(info.data_path))
+        top = info.data_path.partition("/")[0]
+        names = {path.relative_to(self.root).as_posix() for path in found}
+        stray = {name for name in names if name.startswith(top)}
+        stray -= {part.files[0] for part in shared.values()}
+        if stray:
+            message = f"No listed episode uses {some(sorted(stray))}; these are not read."
+            findings.append(Finding("stray_files", "warning", message))
+        return findings
+
+
+def _video_parts(info: Info, episodes: dict[int, Record], camera: str) -> dict[int, Part]:
+    files = {number: info.file_of(record, camera) for number, record in episodes.items()}
+    if not info.shares_files:
+        return {number: Part(files=[file]) for number, file in files.items()}
+    claims = {
+        number: (
+            files[number],
+            record.get(f"videos/{camera}/from_timestamp"),
+            record.get(f"videos/{camera}/to_timestamp"),
+        )
+        for number, record in episodes.items()
+    }
+    lengths = {number: whole(record["length"]) for number, record in episodes.items()}
+    spans = place_spans(claims, lengths, info.fps)
+    return {number: Part(files=[files[number]], details=plain(spans[number])) for number in files}

@@ -1,0 +1,129 @@
+"""A LeRobot data file."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from PIL import Image
+
+from robomill.errors import EpisodeError, some
+from robomill.sources.episode import Frames, Picture
+from robomill.sources.reader import require_content
+
+
+class DataFile:
+    """Reads a column when first asked for it, and pictures only by the row group."""
+
+    def __init__(self, path: Path) -> None:
+        require_content(path)
+        self.path = path
+        with self._opened() as file:
+            schema, metadata = file.schema_arrow, file.metadata
+        self.names: list[str] = schema.names
+        self.numeric = [field.name for field in schema if _holds_numbers(field.type)]
+        sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+        self._group_starts = np.cumsum([0, *sizes])
+        self._columns: dict[str, pa.ChunkedArray] = {}
+        self._groups: dict[str, tuple[int, pa.ChunkedArray]] = {}
+
+    def rows_of(self, episode: int) -> NDArray[np.intp]:
+        """The episode's row numbers in this file, in the order of its frames."""
+        owners = self.numbers("episode_index").reshape(-1)
+        rows = np.flatnonzero(owners == episode)
+        if not rows.size:
+            raise EpisodeError(
+                "no_rows",
+                f"{self.path} has no rows of episode {episode}, "
+                f"only of: {some(f'{owner:g}' for owner in np.unique(owners))}.",
+            )
+        if "frame_index" not in self.numeric:
+            return rows
+        frames = self.numbers("frame_index", rows).reshape(-1)
+        if not np.array_equal(np.sort(frames), np.arange(len(rows))):
+            raise EpisodeError(
+                "frame_index",
+                f"{self.path}: the {len(rows)} rows of episode {episode} are not frames 0 to "
+                f"{len(rows) - 1}, so rows were lost or repeated.",
+            )
+        return rows[np.argsort(frames)]
+
+    def numbers(self, name: str, rows: NDArray[np.intp] | None = None) -> NDArray[Any]:
+        if name not in self.numeric:
+            raise EpisodeError("missing_column", f"{self.path} has no numbers named {name!r}.")
+        if name not in self._columns:
+            with self._opened() as file:
+                self._columns[name] = file.read([name])[name]
+        column = self._columns[name]
+        values = (column if rows is None else column.take(rows)).combine_chunks()
+        shape = [len(values)]
+        while not values.null_count and _is_list(values.type):
+            widths = pc.unique(pc.list_value_length(values)).to_pylist()
+            if len(widths) != 1:
+                raise EpisodeError(
+                    "ragged_column", f"{self.path}: {name} has rows of {some(widths)} values."
+                )
+            shape += widths
+            values = values.flatten()
+        if values.null_count:
+            raise EpisodeError("null_values", f"{self.path}: {name} has empty cells.")
+        return values.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
+
+    def image_bytes(self, name: str, row: int) -> bytes:
+        group = int(np.searchsorted(self._group_starts, row, side="right")) - 1
+        if name not in self._groups or self._groups[name][0] != group:
+            with self._opened() as file:
+                self._groups[name] = group, file.read_row_group(group, [name])[name]
+        cell = self._groups[name][1][row - int(self._group_starts[group])].as_py()
+        content = cell.get("bytes") if isinstance(cell, dict) else cell
+        if not isinstance(content, bytes):
+            raise EpisodeError("missing_image", f"{self.path}: row {row} of {name} has no image.")
+        return content
+
+    @contextmanager
+    def _opened(self) -> Iterator[pq.ParquetFile]:
+        try:
+            with pq.ParquetFile(self.path) as file:
+                yield file
+        except (pa.ArrowException, OSError) as error:
+            raise EpisodeError("corrupt_table", f"{self.path} cannot be read: {error}") from None
+
+
+@dataclass(frozen=True)
+class ImageFrames(Frames):
+    """Pictures that are whole image files in a column."""
+
+    file: DataFile
+    name: str
+    rows: NDArray[np.intp]
+
+    def read(self, indices: Sequence[int]) -> Iterator[Picture]:
+        for row in self.rows[list(indices)].tolist():
+            content = self.file.image_bytes(self.name, row)
+            try:
+                image = Image.open(io.BytesIO(content), formats=("PNG", "JPEG", "WEBP", "BMP"))
+                if image.mode not in ("RGB", "RGBA", "L", "P"):
+                    raise ValueError(f"its mode is {image.mode}, not 8-bit colour")
+                picture = np.asarray(image.convert("RGB"))
+            except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+                raise EpisodeError(
+                    "corrupt_image", f"{self.file.path}: row {row} of {self.name}: {error}."
+                ) from None
+            yield picture
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    while _is_list(kind):
+        kind = kind.value_type
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)

@@ -1,0 +1,91 @@
+"""What a dataset format implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from robomill.config.base import section
+from robomill.errors import EpisodeError
+from robomill.sources.episode import Episode, Finding
+
+SHARED = ""
+"""The name of the part that all of an episode's streams need."""
+
+
+@section
+class Part:
+    files: list[str] = field(default_factory=list)
+    """Relative to the dataset."""
+    details: dict[str, Any] = field(default_factory=dict)
+    """JSON data for the reader's own use."""
+
+
+@section
+class Entry:
+    """All that the metadata says of one episode, and nothing of the dataset's totals.
+
+    A reader gets nothing else to read the episode by, so an entry and its files identify it.
+    """
+
+    id: int
+    declared_length: int | None
+    parts: dict[str, Part]
+    """By camera or column, and SHARED."""
+
+    def limited_to(self, streams: Collection[str]) -> "Entry":
+        kept = {name: part for name, part in self.parts.items() if name in (SHARED, *streams)}
+        return replace(self, parts=kept)
+
+    @property
+    def files(self) -> list[str]:
+        return [name for part in self.parts.values() for name in part.files]
+
+
+@dataclass(frozen=True)
+class Listing:
+    format: str
+    fps: float | None
+    cameras: list[str]
+    video_cameras: list[str]
+    """Those of the cameras whose pictures lie in video files."""
+    columns: list[str]
+    entries: dict[int, Entry]
+    findings: list[Finding]
+
+
+class Reader(ABC):
+    name: ClassVar[str]
+    version: ClassVar[int]
+    """Raised by hand whenever the same files would be read differently."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @staticmethod
+    @abstractmethod
+    def recognises(root: Path) -> bool: ...
+
+    @abstractmethod
+    def listing(self) -> Listing:
+        """Reads the metadata only. Raises a SourceError if that cannot be done."""
+
+    @abstractmethod
+    def episode(self, entry: Entry) -> Episode:
+        """Raises an EpisodeError if the episode's rows cannot be read."""
+
+
+def require_content(path: Path) -> None:
+    """Name the plain reasons for an unreadable file before a parser trips over them."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(64)
+    except FileNotFoundError:
+        raise EpisodeError("missing_file", f"{path} is missing.") from None
+    except OSError as error:
+        raise EpisodeError("unreadable_file", f"{path}: {error.strerror}.") from None
+    if not head:
+        raise EpisodeError("empty_file", f"{path} is empty. Copy or download it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise EpisodeError("lfs_pointer", f"{path} is a Git LFS pointer. Run `git lfs pull`.")

@@ -1,0 +1,32 @@
+"""Runs one job: `python -m robomill.steps SPEC`."""
+
+import sys
+import time
+from importlib import import_module
+from pathlib import Path
+
+from robomill.artifacts.job import Job, execute
+from robomill.artifacts.spec import STEP_VERSIONS
+from robomill.errors import RobomillError, exiting_on_errors
+
+
+def main(spec_file: Path) -> None:
+    job = Job.read(spec_file)
+    execute(job, _build, in_place=job.spec.step == "train")
+
+
+def _build(job: Job) -> None:
+    spec, started = job.spec, time.monotonic()
+    if spec.version != STEP_VERSIONS[spec.step]:
+        raise RobomillError(
+            f"{spec.id} was planned by another version of robomill. Run the same command again."
+        )
+    import_module(f"robomill.steps.{spec.step}").run(job)
+    print(f"Built {spec.id} in {time.monotonic() - started:.1f} s", flush=True)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    with exiting_on_errors():
+        main(Path(sys.argv[1]))

@@ -1,0 +1,34 @@
+"""Fits the linear codec to training windows."""
+
+import math
+
+import numpy as np
+import torch
+
+from robomill.artifacts.job import Job
+from robomill.config.features import LinearCodecConfig
+from robomill.config.samples import ClipConfig
+from robomill.features.linear_codec import LinearCodec
+from robomill.loading.batches import in_lots
+from robomill.loading.inputs import open_frames
+from robomill.loading.windows import Windows
+from robomill.store.selection import episodes_of
+from robomill.store.staged import Staged
+
+PATCHES_AT_ONCE = 4096
+
+
+def run(job: Job) -> None:
+    clip, config = job.config("clip", ClipConfig), job.config("linear", LinearCodecConfig)
+    staged = Staged(job.inputs("stage"))
+    frames = open_frames(job, staged, clip)
+    windows = Windows(staged, episodes_of(job.input("filter"), "train"), clip.window)
+    patches = len(clip.cameras) * math.prod(clip.latent_shape[1:])
+    chosen = [windows[number] for number in windows.spread(math.ceil(config.patches / patches))]
+    batches = (
+        np.concatenate([frames.read(e, clip.window.frame_rows(start)) for e, start in lot])
+        for lot in in_lots(chosen, math.ceil(PATCHES_AT_ONCE / patches))
+    )
+    codec, share = LinearCodec.fit(clip.codec, map(torch.from_numpy, batches))
+    codec.save(job.out)
+    print(f"{config.channels} channels keep {share:.2%} of the variance of {len(chosen)} windows")

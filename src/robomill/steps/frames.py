@@ -1,0 +1,31 @@
+"""Stores a shard's frames at training size."""
+
+from dataclasses import replace
+
+from robomill.artifacts.job import Job
+from robomill.config.base import Place
+from robomill.config.data import FrameSize
+from robomill.loading.inputs import staged_shard
+from robomill.store.frames import camera_array
+from robomill.store.packed import write_packed
+from robomill.store.staged import Staged
+from robomill.transforms.images import resize
+
+
+def run(job: Job) -> None:
+    size = job.config("size", FrameSize)
+    qualities = job.config("jpeg_qualities", list[int | None])
+    usable = Staged(job.inputs("stage")).places
+    shard = replace(staged_shard(job.input("stage")), root=job.config("source", Place).path)
+    with shard.opened(job.inputs("source")) as (reader, entries):
+        for view, (camera, quality) in enumerate(
+            zip(shard.streams.cameras, qualities, strict=True)
+        ):
+            episodes = (reader.episode(entry) for entry in entries if entry.id in usable)
+            pictures = (
+                resize(picture, size)
+                for episode in episodes
+                for picture in episode.camera(camera).read(range(len(episode)))
+            )
+            shape = (size.height, size.width, 3)
+            write_packed(camera_array(job.out, view), pictures, shape, "uint8", quality)

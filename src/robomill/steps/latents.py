@@ -1,0 +1,38 @@
+"""Encodes every window of a shard."""
+
+import math
+import shutil
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from robomill.artifacts.job import Job
+from robomill.config.samples import ClipConfig
+from robomill.errors import RobomillError
+from robomill.features.codecs import load_codec
+from robomill.features.device import best_device
+from robomill.loading.inputs import open_frames
+from robomill.loading.windows import Windows
+from robomill.store.latents import DTYPE, write_latents
+from robomill.store.staged import Staged
+
+
+def run(job: Job) -> None:
+    clip, staged = job.config("clip", ClipConfig), Staged(job.inputs("stage"))
+    windows = list(Windows(staged, staged.places, clip.window))
+    shape = (len(clip.cameras), *clip.latent_shape)
+    need = len(windows) * math.prod(shape) * np.dtype(DTYPE).itemsize
+    free = shutil.disk_usage(job.out).free
+    message = f"{len(windows)} windows need {need / 1e6:,.1f} MB, and {free / 1e6:,.0f} MB are free"
+    if need > free:
+        raise RobomillError(f"{message}. Raise window.stride, or set codec.cache_latents=false.")
+    print(message, flush=True)
+    frames, device = open_frames(job, staged, clip), best_device()
+    codec = load_codec(clip.codec, job.input("codec")).to(device)
+
+    def encode(episode: int, start: int) -> NDArray[np.float32]:
+        video = torch.from_numpy(frames.read(episode, clip.window.frame_rows(start)))
+        return codec.encode(video.to(device)).cpu().numpy()
+
+    write_latents(job.out, windows, encode, shape)

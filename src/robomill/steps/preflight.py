@@ -1,0 +1,92 @@
+"""Checks all that can be known before a GPU is requested."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import numpy as np
+import torch
+
+from robomill.artifacts.job import Job
+from robomill.config.data import ExpectConfig, NormalizerConfig
+from robomill.config.model import Blueprint
+from robomill.config.samples import Streams
+from robomill.config.training import TrainLength
+from robomill.curate.expectations import Check, check_expectations
+from robomill.errors import RobomillError, some
+from robomill.features.codecs import load_codec
+from robomill.files import write_json
+from robomill.loading.inputs import draw_blueprint
+from robomill.loading.order import fixed_draws
+from robomill.loading.samples import Samples
+from robomill.models.model import build_model
+from robomill.store.prompts import Captions, Embeddings
+from robomill.store.selection import read_stats
+from robomill.store.staged import Staged
+from robomill.transforms.normalizer import Normalizer
+
+
+def run(job: Job) -> None:
+    blueprint, length = draw_blueprint(job), job.config("length", TrainLength)
+    checks = list(_check_data(job, blueprint))
+    if failed := [check.message for check in checks if not check.passed]:
+        raise RobomillError("\n  ".join(["Preflight failed:", *failed]))
+
+    with torch.device("meta"):
+        model = build_model(blueprint)
+    if job.has("weights"):
+        model.load_published(job.input("weights"))
+    if job.has("codec"):
+        load_codec(blueprint.samples.clip.codec, job.input("codec"))
+    samples = Samples(job, blueprint, "train")
+    batch = samples.batch(fixed_draws(samples.windows.spread(length.batch_size)))
+    if broken := [key for key, values in batch.items() if not values.isfinite().all()]:
+        raise RobomillError(f"A training batch has values that are not finite in {some(broken)}.")
+
+    steps_per_epoch = length.steps_per_epoch(len(samples.windows))
+    steps = length.last_step(steps_per_epoch)
+    counts = {
+        "parameters": sum(weight.numel() for weight in model.parameters()),
+        "windows": len(samples.windows),
+        "steps_per_epoch": steps_per_epoch,
+        "steps": steps,
+        "checkpoints": -(-steps // length.checkpoint_interval(steps_per_epoch)),
+    }
+    shapes = {key: list(values.shape) for key, values in batch.items()}
+    findings = {"batch": shapes, "checks": [asdict(check) for check in checks]}
+    write_json(job.out / "preflight.json", counts | findings)
+    print(f"{len(checks)} checks passed;", ", ".join(f"{k} {v:,}" for k, v in counts.items()))
+
+
+def _check_data(job: Job, blueprint: Blueprint) -> Iterator[Check]:
+    config = job.config("normalizer", NormalizerConfig)
+    yield from check_expectations(
+        job.config("expect", ExpectConfig),
+        Staged(job.inputs("stage")),
+        job.config("streams", Streams),
+        job.optional("fps", float),
+        config.tolerance,
+    )
+    if job.has("captions"):
+        prompts = Captions(job.inputs("captions")).prompts
+        missing = sorted(prompts - set(Embeddings(job.input("text_embeddings")).tokens))
+        yield Check(not missing, f"prompts with no embedding: {some(map(repr, missing))}")
+    if not blueprint.samples.actions:
+        return
+    for column, stats in read_stats(job.input("normalizer")).items():
+        normalizer, constant = Normalizer(stats, config.mode), np.array(stats.constant)
+        extremes = normalizer.normalise(np.array([stats.min, stats.max]))
+        # Whatever a model puts out in a constant channel, the robot must get the constant.
+        returned = normalizer.restore(extremes + 1)
+        is_safe = (extremes == 0) & (returned >= stats.min) & (returned <= stats.max)
+        yield Check(
+            bool(is_safe[:, constant].all()),
+            f"{column}: the constant channels ({some(np.flatnonzero(constant), 64)}) must "
+            "normalise to 0, and come back as their constant",
+        )
+        if column == blueprint.samples.actions.column:
+            peaks = np.abs(extremes).max(axis=0)
+            yield Check(
+                bool(peaks.max() <= config.limit),
+                f"normalizer.limit={config.limit:g}: with normalizer.mode={config.mode}, channel "
+                f"{peaks.argmax()} of {column} reaches {peaks.max():.3g}; min_max stays within 1",
+            )

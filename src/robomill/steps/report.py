@@ -1,0 +1,36 @@
+"""Gathers an experiment's results on one page."""
+
+import json
+import statistics
+
+from robomill.artifacts.job import Job
+from robomill.artifacts.run import CHECKPOINT, METRICS, read_progress
+from robomill.config.base import Place
+from robomill.evaluation.report import data_url, plot_curves, render_report
+from robomill.files import read_json
+from robomill.store.selection import read_verdicts
+from robomill.store.staged import Staged
+
+
+def run(job: Job) -> None:
+    train, evaluate = job.input("train"), job.input("evaluate")
+    records = [json.loads(line) for line in (train / METRICS).read_text().splitlines()]
+    verdicts = read_verdicts(job.input("filter"))
+    findings = Staged(job.inputs("stage")).findings()
+    render_report(
+        job.out / "index.html",
+        experiment=job.config("experiment", str),
+        source=job.config("source", Place).path,
+        run=job.spec.inputs["train"][0],
+        progress=read_progress(train / CHECKPOINT),
+        step_seconds=statistics.median(record["step_seconds"] for record in records),
+        curves=plot_curves(records),
+        scores=read_json(evaluate / "metrics.json"),
+        videos=[
+            video | {"url": data_url((evaluate / video["file"]).read_bytes(), "video/mp4")}
+            for video in read_json(evaluate / "videos.json")
+        ],
+        verdicts=verdicts,
+        dropped=[(verdict.episode, verdict.reason) for verdict in verdicts if not verdict.kept],
+        warnings=[(e, found.message) for e, found in findings if found.severity == "warning"],
+    )

@@ -1,0 +1,1 @@
+"""What the data steps write and training reads."""

@@ -1,0 +1,49 @@
+"""An episode's frames at training size: from the store, or from the source's own videos."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robomill.sources.episode import Picture
+from robomill.store.packed import PackedArray
+from robomill.store.staged import Staged
+
+
+def camera_array(folder: Path, view: int) -> Path:
+    """Cameras go by their place in the experiment's list: their names can be any text."""
+    return folder / f"camera-{view}.zarr"
+
+
+class FrameStore(Protocol):
+    def read(self, episode: int, rows: Sequence[int]) -> NDArray[np.uint8]:
+        """Views x rows x height x width x 3, for rising `rows`."""
+
+
+class StoredFrames:
+    def __init__(self, staged: Staged, shards: Sequence[Path], views: int) -> None:
+        self._places = staged.places
+        self._arrays = [
+            [PackedArray(camera_array(folder, view)) for view in range(views)] for folder in shards
+        ]
+
+    def read(self, episode: int, rows: Sequence[int]) -> NDArray[np.uint8]:
+        place = self._places[episode]
+        items = [place.first_row + row for row in rows]
+        return np.stack([array.read(items) for array in self._arrays[place.shard]])
+
+
+class SourceFrames:
+    def __init__(
+        self, staged: Staged, root: Path, cameras: list[str], resize: Callable[[Picture], Picture]
+    ) -> None:
+        shards = (staged.videos(shard, root) for shard in range(len(staged.shards)))
+        self._videos = {key: video for videos in shards for key, video in videos.items()}
+        self._cameras = cameras
+        self._resize = resize
+
+    def read(self, episode: int, rows: Sequence[int]) -> NDArray[np.uint8]:
+        videos = (self._videos[episode, camera] for camera in self._cameras)
+        return np.array([[self._resize(picture) for picture in v.read(rows)] for v in videos])

@@ -1,0 +1,68 @@
+"""Which prompt each row has, and each prompt's embedding."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from robomill.errors import RobomillError, some
+from robomill.store.packed import PackedArray, write_packed
+from robomill.store.staged import TASKS, Record, read_records
+
+CAPTIONS = TASKS.append(pa.field("prompt", pa.string()))
+DTYPE = "float16"
+
+
+def write_captions(folder: Path, captions: list[Record]) -> None:
+    pq.write_table(pa.Table.from_pylist(captions, CAPTIONS), folder / "captions.parquet")
+
+
+class Captions:
+    def __init__(self, shards: Sequence[Path]) -> None:
+        self._runs: dict[int, list[tuple[int, str]]] = defaultdict(list)
+        for folder in shards:
+            for run in read_records(folder / "captions.parquet"):
+                self._runs[run["episode"]].append((run["start"], run["prompt"]))
+
+    def at(self, episode: int, row: int) -> str:
+        runs = self._runs[episode]
+        return runs[bisect_right(runs, row, key=lambda run: run[0]) - 1][1]
+
+    @property
+    def prompts(self) -> set[str]:
+        return {prompt for runs in self._runs.values() for _, prompt in runs}
+
+
+def write_embeddings(
+    folder: Path, tokens: dict[str, int], embeddings: Iterator[NDArray[np.float16]]
+) -> None:
+    """`tokens` counts each prompt's tokens before any cut; `embeddings` follow its order."""
+    table = pa.table({"prompt": list(tokens), "tokens": list(tokens.values())})
+    pq.write_table(table, folder / "prompts.parquet")
+    first = next(embeddings)
+    write_packed(folder / "embeddings.zarr", chain([first], embeddings), first.shape, DTYPE)
+
+
+class Embeddings:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        records = read_records(folder / "prompts.parquet")
+        self.tokens: dict[str, int] = {record["prompt"]: record["tokens"] for record in records}
+        self._items = {prompt: item for item, prompt in enumerate(self.tokens)}
+        self._array = PackedArray(folder / "embeddings.zarr")
+        self.length, self.channels = self._array.item_shape
+
+    def __getitem__(self, prompt: str) -> NDArray[np.float16]:
+        """Length x channels, with zeros after the prompt's end."""
+        if prompt not in self._items:
+            raise RobomillError(
+                f"{self._folder} has no embedding of the prompt {prompt!r}. "
+                f"It has: {some(map(repr, self._items))}."
+            )
+        return self._array.read([self._items[prompt]])[0]

@@ -1,0 +1,154 @@
+"""The tables that staging writes for a shard, and a view over all shards."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from robomill.sources.episode import Finding
+from robomill.sources.video import VideoFrames
+
+Record = dict[str, Any]
+EPISODE = pa.field("episode", pa.int64())
+EPISODES = pa.schema([EPISODE, ("frames", pa.int64()), ("usable", pa.bool_())])
+FINDINGS = pa.schema([EPISODE, *((name, pa.string()) for name in ("code", "severity", "message"))])
+TASKS = pa.schema([EPISODE, ("start", pa.int64()), ("text", pa.string())])
+STAMPS = pa.list_(pa.int64())
+VIDEOS = pa.schema(
+    [
+        EPISODE,
+        ("camera", pa.string()),
+        ("file", pa.string()),
+        ("stamps", STAMPS),
+        ("keyframes", STAMPS),
+    ]
+)
+
+
+@dataclass
+class AuditedEpisode:
+    id: int
+    frames: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    columns: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    """Rows x channels."""
+    row_tasks: list[str] = field(default_factory=list)
+    videos: dict[str, VideoFrames] = field(default_factory=dict)
+
+    @property
+    def usable(self) -> bool:
+        return all(finding.severity != "error" for finding in self.findings)
+
+
+def write_staged(
+    folder: Path, episodes: Sequence[AuditedEpisode], columns: Sequence[str], root: Path
+) -> None:
+    """Only usable episodes get rows, tasks and videos."""
+    usable = [episode for episode in episodes if episode.usable]
+    tables = {
+        "episodes": pa.Table.from_pylist(
+            [{"episode": e.id, "frames": e.frames, "usable": e.usable} for e in episodes], EPISODES
+        ),
+        "findings": pa.Table.from_pylist(
+            [{"episode": e.id, **asdict(found)} for e in episodes for found in e.findings], FINDINGS
+        ),
+        "tasks": pa.Table.from_pylist([run for e in usable for run in _task_runs(e)], TASKS),
+        "videos": pa.Table.from_pylist([v for e in usable for v in _videos(e, root)], VIDEOS),
+        "rows": _rows(usable, columns),
+    }
+    for name, table in tables.items():
+        pq.write_table(table, folder / f"{name}.parquet", compression="zstd")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a usable episode lies. Its rows and its stored frames have the same numbers."""
+
+    shard: int
+    first_row: int
+    frames: int
+
+
+class Staged:
+    def __init__(self, shards: Sequence[Path]) -> None:
+        self.shards = list(shards)
+        self.frames: dict[int, int] = {}
+        """The length of every episode, usable or not."""
+        self.places: dict[int, Place] = {}
+        for shard, folder in enumerate(shards):
+            row = 0
+            for episode in read_records(folder / "episodes.parquet"):
+                self.frames[episode["episode"]] = episode["frames"]
+                if episode["usable"]:
+                    self.places[episode["episode"]] = Place(shard, row, episode["frames"])
+                    row += episode["frames"]
+
+    def findings(self) -> list[tuple[int, Finding]]:
+        return [
+            (found.pop("episode"), Finding(**found))
+            for folder in self.shards
+            for found in read_records(folder / "findings.parquet")
+        ]
+
+    def column(self, name: str, episodes: Iterable[int]) -> dict[int, NDArray[np.float64]]:
+        """Each episode's rows x channels."""
+        values = {}
+        for shard, group in groupby(episodes, key=lambda episode: self.places[episode].shard):
+            with pq.ParquetFile(self.shards[shard] / "rows.parquet") as file:
+                rows = file.read([name])[name].combine_chunks()
+            for episode in group:
+                place = self.places[episode]
+                flat = np.from_dlpack(rows.slice(place.first_row, place.frames).flatten())
+                values[episode] = flat.reshape(place.frames, -1)
+        return values
+
+    def videos(self, shard: int, root: Path) -> dict[tuple[int, str], VideoFrames]:
+        """The video index of a shard, by episode and camera."""
+        return {
+            (video["episode"], video["camera"]): VideoFrames(
+                root / video["file"], np.array(video["stamps"]), np.array(video["keyframes"])
+            )
+            for video in read_records(self.shards[shard] / "videos.parquet")
+        }
+
+
+def read_records(path: Path) -> list[Record]:
+    with pq.ParquetFile(path) as file:
+        return file.read().to_pylist()
+
+
+def _task_runs(episode: AuditedEpisode) -> list[Record]:
+    """A text holds from its `start` row until the episode's next one."""
+    texts = episode.row_tasks
+    starts = (row for row in range(len(texts)) if row == 0 or texts[row] != texts[row - 1])
+    return [{"episode": episode.id, "start": row, "text": texts[row]} for row in starts]
+
+
+def _videos(episode: AuditedEpisode, root: Path) -> list[Record]:
+    return [
+        {
+            "episode": episode.id,
+            "camera": camera,
+            "file": video.path.relative_to(root).as_posix(),
+            "stamps": video.stamps,
+            "keyframes": video.keyframes,
+        }
+        for camera, video in episode.videos.items()
+    ]
+
+
+def _rows(episodes: Sequence[AuditedEpisode], columns: Sequence[str]) -> pa.Table:
+    table = {
+        "episode_index": pa.array([e.id for e in episodes for _ in range(e.frames)], pa.int64()),
+        "frame_index": pa.array([row for e in episodes for row in range(e.frames)], pa.int64()),
+    }
+    for name in columns:
+        rows = [row for episode in episodes for row in episode.columns[name]]
+        table[name] = pa.array(rows, pa.list_(pa.float64()))
+    return pa.table(table)

@@ -1,0 +1,50 @@
+"""Records a run's figures in metrics.jsonl and TensorBoard, and shows its progress."""
+
+import json
+import os
+import time
+from datetime import timedelta
+
+from torch.utils.tensorboard import SummaryWriter
+
+from robomill.artifacts.run import Run
+from robomill.files import write_text
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Journal:
+    def __init__(self, run: Run, saved_step: int, last_step: int) -> None:
+        """What was recorded after `saved_step` belongs to steps that are about to be redone."""
+        write_text(run.metrics, run.metrics_until(saved_step))
+        self._file = run.metrics.open("a")
+        self._board = SummaryWriter(str(run.tensorboard), purge_step=saved_step + 1)
+        self._last_step = last_step
+        self._shown_at = -float("inf")
+
+    def record(self, step: int, figures: dict[str, float]) -> None:
+        self._file.write(json.dumps({"step": step, **figures}) + "\n")
+        self._file.flush()
+        for name, value in figures.items():
+            self._board.add_scalar(name, value, step)
+        is_due = time.monotonic() - self._shown_at > SECONDS_BETWEEN_LINES
+        if is_due or step == self._last_step:
+            self._shown_at = time.monotonic()
+            print(self._progress_line(step, figures), flush=True)
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that no kill loses the figures of a saved step."""
+        os.fsync(self._file.fileno())
+        self._board.flush()
+
+    def close(self) -> None:
+        self._file.close()
+        self._board.close()
+
+    def _progress_line(self, step: int, figures: dict[str, float]) -> str:
+        seconds = figures["step_seconds"]
+        losses = [f"{name} {value:.4g}" for name, value in figures.items() if "loss" in name]
+        parts = [f"step {step}/{self._last_step}", *losses, f"{1000 * seconds:.0f} ms/step"]
+        if step > 1:  # the first step's time is mostly start-up
+            parts.append(f"ETA {timedelta(seconds=round((self._last_step - step) * seconds))}")
+        return "  ".join(parts)

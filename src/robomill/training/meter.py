@@ -1,0 +1,45 @@
+"""Averages the steps between two records, without making the host wait for the GPU at each."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from robomill.errors import RobomillError
+from robomill.training.world import World
+
+
+class Meter:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self.restart()
+
+    def restart(self) -> None:
+        self._steps: list[dict[str, Tensor]] = []
+        self._waited = 0.0
+        self._started = time.perf_counter()
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - started
+
+    def add(self, figures: dict[str, Tensor]) -> None:
+        self._steps.append(figures)
+
+    def read(self, step: int) -> dict[str, float]:
+        """Means over the ranks and the steps up to `step`. All ranks raise if one is not finite."""
+        names = list(self._steps[0])
+        table = torch.stack([torch.stack(list(figures.values())) for figures in self._steps])
+        table = (self._world.total(table) / self._world.size).cpu()
+        seconds = time.perf_counter() - self._started
+        for row, column in (~table.isfinite()).nonzero().tolist():
+            raise RobomillError(
+                f"{names[column]} is {table[row, column]} at step {step - len(table) + 1 + row}. "
+                "No checkpoint was saved after it. A lower train.lr may help."
+            )
+        means = dict(zip(names, table.mean(0).tolist(), strict=True))
+        return means | {"step_seconds": seconds / len(table), "data_wait": self._waited / seconds}

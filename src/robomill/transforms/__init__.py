@@ -1,0 +1,1 @@
+"""What training and inference must do alike to raw observations."""
