@@ -17,21 +17,24 @@ sizes:
     model:
       weights: null
       width: 96
-      layers: 3
+      layers: 2
       heads: 3
       ffn_width: 192
       patch: 1
       given_as: channels
       learned_positions: true
-      flow: {predict: clean, shift: 3}
+      residual: true
+      # A narrow model learns from its conditions only at high noise: shift 3 scores 1 dB less.
+      flow: {predict: clean, shift: 20}
     train:
-      steps: 2400
+      steps: 1800
       batch_size: 16
-      lr: 2e-3
-      schedule: {kind: cosine, warmup: 100, length: 2400, floor: 0.02}
+      lr: 3e-3
+      schedule: {kind: cosine, warmup: 50, length: 1800, floor: 0.02}
       ema: 0.99
-      validate_every: 200
-      checkpoint_every: 400
+      validate_every: 150
+      checkpoint_every: 300
+    sampling: {steps: 5}
   small:
     frames: {height: 96, width: 96}
     window: {frames: 9, given: 1}
@@ -44,7 +47,8 @@ sizes:
       patch: 1
       given_as: channels
       learned_positions: true
-      flow: {predict: clean, shift: 3}
+      residual: true
+      flow: {predict: clean, shift: 10}
     train:
       steps: 6000
       batch_size: 64

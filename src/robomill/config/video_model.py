@@ -33,6 +33,8 @@ class VideoModelConfig(ModelConfig):
     flow: FlowConfig = field(default_factory=FlowConfig)
     given_as: Literal["tokens", "channels"] = "tokens"
     """Given frames as clean tokens, or, in half the time, as more channels of the noisy ones."""
+    residual: bool = False
+    """Generate the change from the last given latent, so that a still scene is the easy case."""
     learned_positions: bool = False
     """Adds a vector for each place, scaled by the actions. Models from scratch learn faster."""
     actions: bool = True

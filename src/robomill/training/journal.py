@@ -21,16 +21,18 @@ class Journal:
         self._board = SummaryWriter(str(run.tensorboard), purge_step=saved_step + 1)
         self._last_step = last_step
         self._shown_at = -float("inf")
+        self._losses: dict[str, float] = {}  # the latest of each, since validation is rarer
 
     def record(self, step: int, figures: dict[str, float]) -> None:
         self._file.write(json.dumps({"step": step, **figures}) + "\n")
         self._file.flush()
         for name, value in figures.items():
             self._board.add_scalar(name, value, step)
+        self._losses |= {name: value for name, value in figures.items() if "loss" in name}
         is_due = time.monotonic() - self._shown_at > SECONDS_BETWEEN_LINES
         if is_due or step == self._last_step:
             self._shown_at = time.monotonic()
-            print(self._progress_line(step, figures), flush=True)
+            print(self._progress_line(step, figures["step_seconds"]), flush=True)
 
     def sync(self) -> None:
         """Before a checkpoint, so that no kill loses the figures of a saved step."""
@@ -41,9 +43,8 @@ class Journal:
         self._file.close()
         self._board.close()
 
-    def _progress_line(self, step: int, figures: dict[str, float]) -> str:
-        seconds = figures["step_seconds"]
-        losses = [f"{name} {value:.4g}" for name, value in figures.items() if "loss" in name]
+    def _progress_line(self, step: int, seconds: float) -> str:
+        losses = [f"{name} {value:.4g}" for name, value in self._losses.items()]
         parts = [f"step {step}/{self._last_step}", *losses, f"{1000 * seconds:.0f} ms/step"]
         if step > 1:  # the first step's time is mostly start-up
             parts.append(f"ETA {timedelta(seconds=round((self._last_step - step) * seconds))}")

@@ -64,7 +64,8 @@ class WorldModel(Model):
         (latents,) = batch["latents"].unbind(1)
         given, future = latents[:, :, : self.given], latents[:, :, self.given :]
         network = self._network(given, batch.get("actions"), batch.get("text"))
-        return {"loss": flow_loss(network, future, batch["seed"], self.config.flow)}
+        change = future - self._baseline(given)
+        return {"loss": flow_loss(network, change, batch["seed"], self.config.flow)}
 
     def predict(self, batch: Batch, sampling: SamplingConfig) -> Batch:
         (given,) = batch["latents"].unbind(1)
@@ -73,8 +74,11 @@ class WorldModel(Model):
             against = self._network(given, batch.get("actions"), batch["negative_text"])
             network = _guided(network, against, sampling.guidance)
         flow = self.config.flow
-        future = flow_sample(network, self.future_shape, batch["seed"], flow, sampling.steps)
-        return {"latents": torch.cat([given, future], dim=2)[:, None]}
+        change = flow_sample(network, self.future_shape, batch["seed"], flow, sampling.steps)
+        return {"latents": torch.cat([given, self._baseline(given) + change], dim=2)[:, None]}
+
+    def _baseline(self, given: Tensor) -> Tensor | float:
+        return given[:, :, -1:] if self.config.residual else 0
 
     def _network(self, given: Tensor, actions: Tensor | None, text: Tensor | None) -> Network:
         """The denoiser of the future frames, for these conditions."""

@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+from support import datasets
+from support.project import CHECKOUT, Project
+
+# The tests run side by side, and bits are compared between steps run here and by Snakemake.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.setdefault("SVT_LOG", "0")  # the AV1 encoder's banner
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A dataset of four episodes, and no results yet."""
+    datasets.write_v2(tmp_path / "data")
+    return Project(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def original(tmp_path_factory):
+    """The same after one whole run of `snakemake`. Tests must not change it."""
+    project = Project(tmp_path_factory.mktemp("original"))
+    datasets.write_v2(project.data)
+    project.first_run = project.snakemake()
+    return project
+
+
+@pytest.fixture
+def finished(original, tmp_path):
+    return original.copy_to(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("ROBOMILL_TEST_DATA", CHECKOUT / "../shared/data")).resolve()
+    if not folder.is_dir():
+        pytest.skip("no real datasets: set ROBOMILL_TEST_DATA to their folder")
+    return folder

@@ -1,0 +1,79 @@
+import json
+
+import pytest
+from support import datasets
+
+from robomill.artifacts.job import Job, execute
+from robomill.artifacts.results import Results
+from robomill.artifacts.spec import identify
+from robomill.config.base import Place
+from robomill.errors import RobomillError
+from robomill.steps import stage
+
+
+def job_for(root, step="stage", place="here", **inputs):
+    spec = identify(step, "label", {"source": Place(path=place)}, inputs)
+    return Job.read(Results(root).write_spec(spec))
+
+
+def write_file(job):
+    (job.out / "file").write_text("content")
+
+
+def test_a_failed_step_leaves_nothing(tmp_path):
+    def fail(job):
+        write_file(job)
+        raise RobomillError("no")
+
+    job = job_for(tmp_path)
+    with pytest.raises(RobomillError):
+        execute(job, fail)
+    assert not list(tmp_path.rglob("file"))
+    assert not job.results.is_finished(job.spec.id)
+
+
+def test_a_finished_step_only_gets_its_receipt_back(tmp_path):
+    job = job_for(tmp_path)
+    execute(job, write_file)
+    (job.out / "done.json").unlink()
+    execute(job, lambda job: pytest.fail("built twice"))
+    assert (job.out / "done.json").exists()
+
+
+def test_a_folder_that_lost_its_manifest_is_built_anew(tmp_path):
+    job = job_for(tmp_path)
+    execute(job, write_file)
+    (job.out / "manifest.json").unlink()
+    assert not job.results.settle_receipt(job.spec.id)
+    execute(job, lambda job: None)
+    assert {path.name for path in job.out.iterdir()} == {"manifest.json", "done.json"}
+
+
+def test_a_truncated_input_is_named(tmp_path):
+    first = job_for(tmp_path)
+    execute(first, write_file)
+    (first.out / "file").write_text("con")
+    with pytest.raises(RobomillError, match=f"not the 7 bytes .* Delete {first.out}"):
+        execute(job_for(tmp_path, "frames", stage=[first.spec.id]), write_file)
+
+
+def test_an_unhashed_change_keeps_the_id_and_leaves_the_queued_spec_alone(tmp_path):
+    queued, later = job_for(tmp_path), job_for(tmp_path, place="there")
+    assert queued.spec.id == later.spec.id
+    assert Job.read(queued.spec_file).config("source", Place).path == "here"
+
+
+def test_data_that_changes_under_a_queued_job_is_refused(project):
+    plan = project.plan()
+    job = Job.read(plan.results.write_spec(plan.specs[plan.links["stage/000000-000001"]]))
+    datasets.edit_table(datasets.data_file(project.data, 0), action=lambda rows: rows[::-1])
+    with pytest.raises(RobomillError, match="changed after this job was planned"):
+        execute(job, stage.run)
+
+
+def test_manifests_say_how_each_artifact_came_about(original):
+    for artifact in original.first_run.built:
+        manifest = json.loads((original.results / artifact / "manifest.json").read_text())
+        assert (manifest["format"], manifest["spec"]["id"]) == (1, artifact)
+        assert manifest["peak_memory_bytes"] > 10**7
+        assert {"python", "robomill", "torch"} <= set(manifest["packages"])

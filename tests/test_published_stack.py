@@ -1,0 +1,66 @@
+"""The path of size=full, with small random models in place of the published ones."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import zarr
+from safetensors.torch import load_file
+from support import pretrained
+
+from robomill.features.codecs import load_codec
+from robomill.loading.inputs import draw_blueprint
+from robomill.loading.order import Draw
+from robomill.loading.samples import Samples
+from robomill.models.layers.wan_weights import from_diffusers
+
+
+@pytest.fixture
+def wan(finished):
+    """Overrides that take the VAE and the transformer from one folder, as the Hub has them."""
+    folder = finished.folder / "wan"
+    pretrained.save_wan_vae(folder / "vae")
+    pretrained.wan_transformer(16, 512).save_pretrained(folder / "transformer")
+    return [
+        *["codec.kind=wan_vae", f"codec.wan_vae.source={folder}", "window.stride=4"],
+        *[f"model.weights.source={folder}", "model.weights.folders=[transformer]"],
+        *["model.width=32", "model.layers=2", "model.ffn_width=40", "model.patch=2"],
+        *["model.given_as=tokens", "model.learned_positions=false", "model.residual=false"],
+        "model.flow.predict=velocity",
+    ]
+
+
+def test_cached_latents_are_those_of_their_windows(finished, wan):
+    live = finished.build("preflight", *wan)
+    cached = finished.build("preflight", *wan, "codec.cache_latents=true")
+    blueprint = draw_blueprint(live)
+    pixels, latents = (Samples(job, blueprint, "train") for job in (live, cached))
+    every = [Draw(window, 0) for window in range(len(pixels.windows))]
+    codec = load_codec(blueprint.samples.clip.codec, live.input("codec"))
+    expected = codec.encode(pixels.batch(every)["video"])
+    torch.testing.assert_close(latents.batch(every)["latents"], expected, atol=1e-3, rtol=1e-3)
+    assert (expected[0] - expected[1]).abs().max() > 1e-2
+
+    shard = finished.latest / "latents/000000-000001"
+    windows = pd.read_parquet(shard / "windows.parquet")
+    assert windows.to_numpy().tolist() == [[0, 0], [0, 4], [1, 0], [1, 4], [1, 8]]
+    assert zarr.open_array(shard / "latents.zarr", mode="r").shape == (5, 1, 16, 2, 2, 2)
+
+
+def test_the_filter_leaves_cached_latents_alone(finished, wan):
+    plans = [
+        finished.plan(*wan, "codec.cache_latents=true", f"filter.exclude=[{n}]") for n in (0, 1)
+    ]
+    assert plans[0].links["latents/000000-000001"] == plans[1].links["latents/000000-000001"]
+
+
+def test_the_whole_dag_runs_from_published_weights(finished, wan):
+    guided = ["sampling.guidance=2", "sampling.negative_prompt=blurry", "train.text_dropout=0.2"]
+    outcome = finished.snakemake(*wan, *guided, "codec.cache_latents=true", "train.lr=1e-6")
+    assert outcome.built_steps["latents"] == 2
+    assert outcome.output.index("GB for 12") < outcome.output.index("Built")
+    start = from_diffusers(pretrained.wan_transformer(16, 512).state_dict())
+    exported = load_file(finished.latest / "export/model.safetensors")
+    for name, weight in start.items():
+        torch.testing.assert_close(exported[f"transformer.{name}"], weight, atol=1e-4, rtol=0)
+    assert np.isfinite(finished.read("evaluate/metrics.json")["psnr"]["model"])

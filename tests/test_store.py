@@ -1,0 +1,75 @@
+import numpy as np
+import pandas as pd
+import pytest
+import simplejpeg
+import zarr
+from support import datasets
+from support.datasets import LENGTHS, TASKS, numbers_in
+
+from robomill.config.data import FrameSize
+from robomill.errors import RobomillError
+from robomill.store.packed import PackedArray, write_packed
+from robomill.transforms.images import resize
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("uint8", (6, 4, 3)), ("float16", (5, 2))])
+def test_exact_arrays_read_back_here_and_in_zarr(tmp_path, dtype, shape):
+    items = (np.random.default_rng(0).random((7, *shape)) * 255).astype(dtype)
+    write_packed(tmp_path / "a.zarr", items, shape, dtype)
+    assert np.array_equal(PackedArray(tmp_path / "a.zarr").read([6, 0, 3]), items[[6, 0, 3]])
+    assert np.array_equal(zarr.open_array(tmp_path / "a.zarr", mode="r")[2:5], items[2:5])
+
+
+def test_jpeg_arrays_read_back_here_and_in_zarr(tmp_path):
+    pictures = np.array(datasets.pictures_of(3, 4))
+    write_packed(tmp_path / "a.zarr", pictures, (64, 64, 3), "uint8", jpeg_quality=95)
+    ours = PackedArray(tmp_path / "a.zarr").read(range(4))
+    assert np.abs(ours.astype(int) - pictures).max() <= 3
+    files = zarr.open_array(tmp_path / "a.zarr", mode="r")[:]
+    assert np.array_equal([simplejpeg.decode_jpeg(file) for file in files], ours)
+
+
+def test_a_damaged_item_is_an_error(tmp_path):
+    write_packed(tmp_path / "a.zarr", np.ones((2, 9), "uint8"), (9,), "uint8")
+    with (tmp_path / "a.zarr/c.0.0").open("r+b") as file:
+        file.write(bytes(4))
+    with pytest.raises(RobomillError, match=r"Item 0 .* is damaged"):
+        PackedArray(tmp_path / "a.zarr").read([0])
+
+
+def test_exact_sources_stay_exact_and_line_up_with_the_rows(project):
+    source = datasets.write_zarr(project.folder / "replay")
+    project.build("frames", f"dataset.source={source}", "frames.height=64", "frames.width=64")
+    rows = pd.read_parquet(project.latest / "stage/000002-000003/rows.parquet")
+    frames = zarr.open_array(project.latest / "frames/000002-000003/camera-0.zarr", mode="r")[:]
+    assert numbers_in(frames) == list(zip(rows.episode_index, rows.frame_index, strict=True))
+    assert np.array_equal(frames[: LENGTHS[2]], datasets.pictures_of(2, LENGTHS[2]))
+    assert rows.action[LENGTHS[2] + 1].tolist() == [3, 1, 0.5]
+
+
+def test_captions_follow_the_template_and_a_task_that_changes(tmp_path, project):
+    root = datasets.write_v2(tmp_path / "blank", images=True, tasks=[" |  | ", "pour {it}"])
+    datasets.edit_table(datasets.data_file(root, 1), task_index=lambda v: [1] * 5 + [0] * 9)
+    (root / "meta/episodes.jsonl").write_text('{"episode_index": 1}')
+    project.build("captions", f"dataset.source={root}", "captions.template=Task: {task}.")
+    captions = pd.read_parquet(project.latest / "captions/000001-000001/captions.parquet")
+    assert captions.start.tolist() == [0, 5]
+    assert captions.prompt.tolist() == ["Task: pour {it}.", "A robot performs a task."]
+
+
+def test_embeddings_open_in_pandas_and_zarr(original):
+    prompts = pd.read_parquet(original.latest / "text_embeddings/prompts.parquet").prompt
+    assert set(prompts) == {"", "A robot performs a task.", *TASKS}
+    embeddings = zarr.open_array(original.latest / "text_embeddings/embeddings.zarr", mode="r")
+    assert embeddings.shape == (4, 24, 512)
+
+
+@pytest.mark.parametrize(
+    ("fit", "corner", "centre"), [("stretch", 255, 100), ("crop", 100, 100), ("pad", 0, 100)]
+)
+def test_fitting_a_wide_picture_to_a_square(fit, corner, centre):
+    picture = np.full((20, 80, 3), 100, np.uint8)
+    picture[:, :20] = 255
+    fitted = resize(picture, FrameSize(height=16, width=16, fit=fit))
+    assert fitted.shape == (16, 16, 3)
+    assert (fitted[0, 0, 0], fitted[8, 8, 0]) == (corner, centre)
