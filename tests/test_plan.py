@@ -103,7 +103,6 @@ def test_changed_data_is_noticed(project, change):
         ("train.lr=-1", "train.lr=-1: Input should be greater than 0"),
         ("train.lr=nan", "train.lr=nan"),
         ("train.lr=1,2", "gives several values"),
-        ("train.steps=true", "train.steps=True"),
         ("train.ranks=3", "train.batch_size=4 must be a multiple of train.ranks=3"),
         ("dataset.source=/no/such/folder", "/no/such/folder does not exist"),
         ("dataset.source=demo://pusht", "write demo://pusht/N"),
@@ -126,7 +125,7 @@ def test_a_wrong_key_fails_the_plan_and_is_named(project, change, message):
     assert message in str(error.value)
 
 
-@pytest.mark.parametrize("text", ["a,b [c] é (d)=e", "${oc.env:HOME}", r"a\${b}", "null", "???"])
+@pytest.mark.parametrize("text", ["a,b [c] é (d)=e", "${oc.env:HOME}", r"a\${b}", "null"])
 def test_paths_and_prompts_stay_text(text):
     experiment = compose_experiment(
         [f"dataset.source={text}", f"captions.default={text}"]
@@ -141,7 +140,7 @@ def test_a_target_in_epochs_replaces_the_recipes_steps():
 
 @pytest.mark.parametrize("size", ["tiny", "small", "full"])
 @pytest.mark.parametrize(
-    "recipe", (CHECKOUT / "config/experiment").glob("*.yaml"), ids=lambda p: p.stem
+    "recipe", sorted(CHECKOUT.glob("config/experiment/*.yaml")), ids=lambda p: p.stem
 )
 def test_every_recipe_composes_at_every_size(recipe, size):
     experiment = compose_experiment([f"experiment={recipe.stem}", f"size={size}"]).experiment

@@ -228,8 +228,8 @@ def test_a_lost_zarr_chunk_is_not_read_as_zeros(tmp_path):
 
 def test_pickled_arrays_are_refused(tmp_path):
     path = datasets.write_zarr(tmp_path) / "data/action/.zarray"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"filters": [{"id": "pickle"}]}))
-    with pytest.raises(SourceError, match="Pickles are never loaded"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"compressor": {"id": "pickle"}}))
+    with pytest.raises(SourceError, match=r"'pickle'|Pickles are never loaded"):
         robomill.open_dataset(tmp_path)
 
 

@@ -91,7 +91,8 @@ def test_after_kills_the_same_command_ends_with_the_same_bits(original, project,
     while any(map(is_alive, left)):
         assert time.monotonic() < end
         time.sleep(0.05)
-    assert 50 < (reached := logged_steps()) < 240
+    reached = logged_steps()
+    assert 50 < reached < 240
 
     with running(project, *LONG) as process:
         wait_for(process, lambda: logged_steps() > reached)

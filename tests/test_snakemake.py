@@ -79,6 +79,6 @@ def test_a_config_error_is_one_message(project):
 
 
 def test_text_with_a_colon_survives_snakemakes_yaml(project):
-    change = "captions.template=Do this: now {task}"
+    change = "captions.template=Do this: now #1 {task}"
     outcome = project.snakemake(change, flags=["-n"])
     assert project.plan(change).links["captions/000000-000001"] in outcome.output

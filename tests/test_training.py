@@ -52,7 +52,8 @@ def test_the_layout_does_not_change_the_training(original, finished, layout):
         assert figures(finished, key) == pytest.approx(figures(original, key), rel=1e-4)
 
 
-def test_ranks_resume_to_the_same_bits(finished, tmp_path_factory):
+@pytest.mark.slow
+def test_ranks_resume_to_the_same_bits(finished):
     layout = ["train.ranks=3", "train.batch_size=6"]  # with two, the order of a sum cannot show
     finished.build("train", *layout)
     unbroken = finished.weights()

@@ -48,10 +48,9 @@ sizes:
       given_as: channels
       learned_positions: true
       residual: true
-      flow: {predict: clean, shift: 10}
+      flow: {predict: clean, shift: 5}
     train:
-      steps: 6000
+      steps: 5000
       batch_size: 64
       lr: 1e-3
-      schedule: {kind: cosine, warmup: 200, length: 6000, floor: 0.02}
-      checkpoint_every: 2000
+      schedule: {kind: cosine, warmup: 200, length: 5000, floor: 0.02}

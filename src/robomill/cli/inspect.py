@@ -33,7 +33,7 @@ def open_results(word: str) -> Results:
 
 def list_artifacts(results: Results, *, as_json: bool) -> None:
     users = experiments_using(results)
-    rows = [
+    rows: list[dict[str, Any]] = [
         _summary(results, artifact) | {"experiments": users.get(artifact, [])}
         for artifact in _all_artifacts(results)
     ]

@@ -1,5 +1,6 @@
 """How config dataclasses are declared, checked and turned into plain data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Annotated, Any, TypeVar, dataclass_transform
@@ -11,6 +12,7 @@ from robomill.errors import ConfigError
 
 T = TypeVar("T")
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -53,11 +55,6 @@ def parse(kind: type[T], data: Any) -> T:
         return adapter(kind).validate_python(data)
     except ValidationError as error:
         raise ConfigError("\n".join(map(_describe, error.errors()))) from None
-
-
-@cache
-def adapter(kind: type[T]) -> TypeAdapter[T]:
-    return TypeAdapter(kind)
 
 
 def _describe(error: ErrorDetails) -> str:

@@ -30,7 +30,7 @@ def data_url(content: bytes, media_type: str) -> str:
 def plot_curves(records: Sequence[Record]) -> str:
     """The lines of metrics.jsonl as a picture's URL."""
     figure = Figure(figsize=(11, 3), layout="constrained")
-    charts = {
+    charts: dict[str, dict[str, str | None]] = {
         "Loss": {"loss": "training", "val_loss": "held out"},
         "Gradient norm": {"grad_norm": None},
         "Learning rate": {"lr": None},

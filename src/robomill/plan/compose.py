@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -75,11 +75,16 @@ def _apply(config: DictConfig, overrides: dict[str, Any]) -> list[str]:
     """Set the overrides, and unset what the recipe says only of the values that they replace."""
     notes = []
     own_source = OmegaConf.select(config, "dataset.source")
-    if overrides.get("dataset.source", own_source) != own_source and config.pop("expect", None):
+    is_own = _place(overrides.get("dataset.source", own_source)) == _place(own_source)
+    if not is_own and config.pop("expect", None):
         notes.append("The recipe's `expect` keys are about its own dataset, and are not checked.")
     for target, other in [("train.steps", "train.epochs"), ("train.epochs", "train.steps")]:
         if overrides.get(target) is not None:
             OmegaConf.update(config, other, None)
     for key, value in overrides.items():
-        OmegaConf.update(config, key, cast(Any, value))
+        OmegaConf.update(config, key, value)
     return notes
+
+
+def _place(source: object) -> Path:
+    return Path(str(source)).expanduser().resolve()

@@ -1,6 +1,8 @@
 """Reads `KEY=VALUE` words."""
 
-from collections.abc import Iterable
+import re
+import shlex
+from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
 from typing import Any, get_args, get_type_hints
 
@@ -13,6 +15,24 @@ from robomill.errors import ConfigError, suggest
 
 GROUPS = ("experiment", "model")
 """Keys that choose a file in `config/`."""
+
+
+def words_from_snakemake(config: Mapping[str, Any], arguments: Iterable[str]) -> list[str]:
+    """The words in Snakemake's `config`, which came from the `--config` `arguments` or a file."""
+    for key, value in config.items():
+        if key not in ("experiment", "overrides"):
+            raise ConfigError(f'--config {key}={value}: pass it as overrides="{key}={value}".')
+    overrides = config.get("overrides") or []
+    if not isinstance(overrides, list):
+        # Snakemake reads a value as YAML, which splits text at ": " and " #" and drops quotes.
+        typed = dict(argument.split("=", 1) for argument in arguments)
+        text = typed.get("overrides", str(overrides))
+        try:
+            overrides = shlex.split(text.strip('"') if re.fullmatch('"[^"]*"', text) else text)
+        except ValueError as error:
+            raise ConfigError(f"overrides={text}: {error}.") from None
+    chosen = [f"experiment={config['experiment']}"] if "experiment" in config else []
+    return chosen + [str(word) for word in overrides]
 
 
 def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
@@ -52,7 +72,7 @@ def _verbatim(text: str) -> str:
     """Paths and prompts stay text: no commas, brackets or `${...}` mean anything in them."""
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         text = text[1:-1]
-    return text.replace("${", "\\${")
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)  # OmegaConf's escapes
 
 
 def _parse_value(key: str, text: str) -> Any:

@@ -22,6 +22,7 @@ from robomill.errors import ConfigError, exiting_on_errors
 from robomill.files import read_json, write_json
 from robomill.plan.compose import compose_experiment
 from robomill.plan.graph import Plan, plan_experiment
+from robomill.plan.overrides import words_from_snakemake
 
 JOBS_VARIABLE = "ROBOMILL_JOBS"
 """Names the file from which a compute node, parsing the Snakefile again, learns the specs."""
@@ -143,7 +144,8 @@ def connect(workflow: Any, config: dict[str, Any]) -> Jobs:
         listed = read_json(Path(os.environ[JOBS_VARIABLE]))
         return Jobs(Results(Path(listed["results"])), listed["specs"])
     with exiting_on_errors():
-        composed = compose_experiment(_words(config))
+        words = words_from_snakemake(config, workflow.config_settings.config_args or [])
+        composed = compose_experiment(words)
         if {"{", "}"} & set(str(composed.results)):
             raise ConfigError(f"results={composed.results}: Snakemake takes braces for wildcards.")
         plan = plan_experiment(composed)
@@ -156,21 +158,3 @@ def connect(workflow: Any, config: dict[str, Any]) -> Jobs:
         write_json(path, listed)
     os.environ[JOBS_VARIABLE] = str(path.absolute())
     return jobs
-
-
-def _words(config: dict[str, Any]) -> list[str]:
-    for key, value in config.items():
-        if key not in ("experiment", "overrides"):
-            raise ConfigError(f'--config {key}={value}: pass it as overrides="{key}={value}".')
-    overrides = config.get("overrides") or []
-    if isinstance(overrides, dict):  # Snakemake read the text as YAML, and split it at a ": "
-        overrides = " ".join(f"{key}: {value}" for key, value in overrides.items())
-    try:
-        words = overrides if isinstance(overrides, list) else shlex.split(str(overrides))
-    except ValueError as error:
-        raise ConfigError(
-            f"overrides={overrides!r}: {error}. Snakemake cuts the text at ' #'; "
-            "`robomill run` passes any text."
-        ) from None
-    chosen = [f"experiment={config['experiment']}"] if "experiment" in config else []
-    return chosen + [str(word) for word in words]

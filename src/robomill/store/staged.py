@@ -104,7 +104,7 @@ class Staged:
                 rows = file.read([name])[name].combine_chunks()
             for episode in group:
                 place = self.places[episode]
-                flat = np.from_dlpack(rows.slice(place.first_row, place.frames).flatten())
+                flat = rows.slice(place.first_row, place.frames).flatten().to_numpy()
                 values[episode] = flat.reshape(place.frames, -1)
         return values
 

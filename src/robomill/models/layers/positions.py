@@ -1,5 +1,7 @@
 """Codes for places and times."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -11,7 +13,7 @@ Rotation = tuple[Tensor, Tensor]
 def sinusoid(values: Tensor, channels: int) -> Tensor:
     """(...) to (..., channels), cosines first."""
     half = channels // 2
-    rates = BASE ** -(torch.arange(half, device=values.device) / half)
+    rates = torch.exp(-math.log(BASE) * torch.arange(half, device=values.device) / half)
     angles = values.float()[..., None] * rates
     return torch.cat([angles.cos(), angles.sin()], dim=-1)
 
