@@ -6,7 +6,8 @@
 from robomill.plan.workflow import connect
 
 jobs = connect(workflow, config)
-RUN_STEP = "{jobs.command} {params.spec:q} 2>&1 | tee -a {log:q}"
+# Snakemake deletes a log as its job starts, so a second file keeps all attempts.
+RUN_STEP = "{jobs.command} {params.spec:q} 2>&1 | tee -a {log:q} {log:q}.all"
 
 
 rule all:

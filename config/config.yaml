@@ -1,9 +1,12 @@
 # What all experiments share. docs/configuration.md lists every key and its default.
-# Values at the top level are those of size=full; the entry of `sizes` that applies replaces them.
+# The top level holds the values of size=full, and `sizes` the presets of the others.
 defaults:
   - _self_
   - model: wan
+  - size_preset # the entry of `sizes` for the recipe's own size, which the planner puts here
   - experiment: demo
+
+size: full
 
 text:
   encoder:

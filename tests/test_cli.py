@@ -51,3 +51,8 @@ def test_show_takes_an_id_a_part_of_one_or_a_path(original):
     assert facts["inputs"]["stage"][0] == links["stage/000000-000001"]
     assert "val_fraction: 0.1" in original.robomill("show", "filter").stdout
     assert "fits 2 artifacts" in original.robomill("show", "stage", succeeds=False).output
+
+
+def test_run_refuses_a_config_that_would_drop_its_overrides(project):
+    outcome = project.robomill("run", "seed=1", "--", "--config", "experiment=demo", succeeds=False)
+    assert "would replace all overrides" in outcome.output

@@ -110,6 +110,8 @@ def test_changed_data_is_noticed(project, change):
         ("dataset.action=actoin", "Did you mean action?"),
         ("dataset.episodes=[0,7]", "does not have: 7"),
         ("dataset.episodes=2:9", "does not have: 8"),
+        ("dataset.episodes=2", "dataset.episodes=2: Input should be a valid list"),
+        ("results=", "results=''"),
         ("dataset.fps=30", "stores 10 fps"),
         ("filter.exclude=[4]", "filter.exclude names episodes that the source does not have: 4"),
         ("window.frames=6", "Use 5 or 9"),
@@ -148,13 +150,24 @@ def test_every_recipe_composes_at_every_size(recipe, size):
     assert (experiment.text.encoder.source == "google-t5/t5-small") == (size != "full")
 
 
-def test_a_recipes_expectations_are_about_its_own_dataset(project, monkeypatch):
+@pytest.fixture
+def write_recipe(project, monkeypatch):
     monkeypatch.chdir(project.folder)
-    recipe = project.folder / "config/experiment/mine.yaml"
-    recipe.parent.mkdir(parents=True)
-    recipe.write_text(
-        "# @package _global_\ndefaults: [demo]\ndataset: {source: data}\nexpect: {episodes: 100}\n"
-    )
+    path = project.folder / "config/experiment/mine.yaml"
+    path.parent.mkdir(parents=True)
+    return lambda text: path.write_text(f"# @package _global_\ndefaults: [demo]\n{text}")
+
+
+def test_a_recipes_values_hold_at_its_own_size(write_recipe):
+    write_recipe("size: small\ntrain: {lr: 1e-4}\nsizes: {tiny: {train: {batch_size: 2}}}")
+    own = compose_experiment(["experiment=mine"]).experiment
+    assert (own.train.lr, own.model.width) == (1e-4, 384)
+    tiny = compose_experiment(["experiment=mine", "size=tiny"]).experiment
+    assert (tiny.train.lr, tiny.train.batch_size, tiny.model.width) == (3e-3, 2, 96)
+
+
+def test_a_recipes_expectations_are_about_its_own_dataset(project, write_recipe):
+    write_recipe("dataset: {source: data}\nexpect: {episodes: 100}")
 
     def expected(*words):
         return compose_experiment(["experiment=mine", *words]).experiment.expect

@@ -64,17 +64,18 @@ def test_every_format_gives_the_right_frames_and_rows(tmp_path, write):
         assert not episode.findings
 
 
-def test_a_zipped_zarr_reads_like_its_folder(tmp_path):
-    archive = shutil.make_archive(tmp_path / "replay", "zip", datasets.write_zarr(tmp_path / "z"))
-    assert errors_of(archive) == {}
+@pytest.mark.parametrize(("root", "base"), [("z", "."), (".", "z")])
+def test_a_zipped_zarr_reads_like_its_folder(tmp_path, root, base):
+    datasets.write_zarr(tmp_path / "z")
+    assert errors_of(shutil.make_archive(tmp_path / "replay", "zip", tmp_path / root, base)) == {}
 
 
 def test_float_pictures_from_0_to_1_are_scaled(tmp_path):
     pictures = zarr.open_array(datasets.write_zarr(tmp_path, dtype="float32") / "data/img")
-    pictures[:] = pictures[:] / 255
-    assert np.array_equal(
-        robomill.open_dataset(tmp_path)[1].frames("img", [2])[0], datasets.picture(1, 2)
-    )
+    expected = pictures[12:26]
+    expected[0], expected[1], expected[2, 0] = 0, 255, 255
+    pictures[12:26] = expected / 254.9999
+    assert np.array_equal(robomill.open_dataset(tmp_path)[1].frames("img", range(14)), expected)
 
 
 @pytest.mark.parametrize(
@@ -164,10 +165,16 @@ def test_a_fault_costs_only_its_episode(project, code):
     "change",
     [
         lambda root: edit_rows(root, timestamp=lambda v: [1.2 * t for t in v]),
+        lambda root: edit_rows(root, timestamp=lambda v: [None, *v[1:]]),
         lambda root: refilm(root, 14, fps=60),
         lambda root: refilm(root, 15),
     ],
-    ids=["drifting timestamps", "wrong rate in the video", "one frame too many"],
+    ids=[
+        "drifting timestamps",
+        "a null timestamp",
+        "wrong rate in the video",
+        "one frame too many",
+    ],
 )
 def test_plain_oddities_are_read_right_with_a_warning(project, change):
     change(project.data)
@@ -186,7 +193,26 @@ def edit_episodes(root, column, change):
     datasets.edit_table(root / EPISODE_TABLE, **{column: change})
 
 
+def drop_times(root, episodes=(0, 1, 2, 3)):
+    table = pq.read_table(root / EPISODE_TABLE).take(list(episodes))
+    times = [name for name in table.column_names if name.endswith("timestamp")]
+    pq.write_table(table.drop_columns(times), root / EPISODE_TABLE)
+
+
 V3_CASES = {
+    "no times": (drop_times, {}),
+    "no times, and an episode not listed": (
+        lambda root: drop_times(root, [0, 2, 3]),
+        {0: "frame_count", 2: "frame_count"},
+    ),
+    "a lost first frame": (
+        lambda root: refilm_shared(root, lost=(0,), stamps=[*range(1, 42)]),
+        dict.fromkeys(range(3), "frame_count"),
+    ),
+    "a null video pointer": (
+        lambda root: edit_episodes(root, f"videos/{CAMERA}/file_index", lambda v: [*v[:3], None]),
+        {3: "missing_camera"},
+    ),
     "a gap in the clock at a join": (
         lambda root: refilm_shared(root, stamps=[*range(12), *range(13, 43)]),
         {},
@@ -226,11 +252,32 @@ def test_a_lost_zarr_chunk_is_not_read_as_zeros(tmp_path):
     assert errors_of(tmp_path) == {0: "missing_file"}
 
 
-def test_pickled_arrays_are_refused(tmp_path):
-    path = datasets.write_zarr(tmp_path) / "data/action/.zarray"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"compressor": {"id": "pickle"}}))
-    with pytest.raises(SourceError, match=r"'pickle'|Pickles are never loaded"):
-        robomill.open_dataset(tmp_path)
+@pytest.mark.parametrize(
+    "change",
+    [{"compressor": {"id": "pickle"}}, {"compressor": {"id": "unknown"}}, {"shape": [4, 2]}],
+)
+def test_a_pickled_or_unreadable_array_is_left_out_aloud(tmp_path, change):
+    path = datasets.write_zarr(tmp_path) / "data/state/.zarray"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    dataset = robomill.open_dataset(tmp_path)
+    assert dataset[0].columns == ["action"]
+    assert "data/state" in dataset.findings[0].message
+    assert errors_of(tmp_path) == {}
+
+
+def test_damaged_bytes_never_crash_the_audit(project):
+    reader, random = open_reader(str(project.data)), np.random.default_rng(0)
+    entry = reader.listing().entries[1]
+    streams = Streams(cameras=[CAMERA], action="action", state="observation.state")
+    for path in (data_file(project.data, 1), video_file(project.data, 1)):
+        whole, unusable = path.read_bytes(), 0
+        for _ in range(150):
+            damaged = np.frombuffer(whole, np.uint8).copy()
+            damaged[random.integers(len(whole), size=2)] = random.integers(256, size=2)
+            path.write_bytes(damaged)
+            unusable += not audit(open_reader(str(project.data)), entry, streams).usable
+        path.write_bytes(whole)
+        assert unusable
 
 
 @pytest.mark.parametrize(

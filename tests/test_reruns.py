@@ -102,8 +102,8 @@ CASES = {
     "deleted caches": (delete(*CACHES, "preflight"), NOTHING, None),
     "deleted receipts": (delete_receipts, NOTHING, None),
     "a deleted cache that evaluation needs": (
-        delete("frames", "codec", "normalizer", "evaluate", "report"),
-        Counter(frames=2, evaluate=1, report=1),
+        delete("frames", "codec", "normalizer", "evaluate"),
+        Counter(frames=2, evaluate=1),
         None,
     ),
     "how training is laid out and watched": (

@@ -4,6 +4,8 @@ import os
 import shutil
 from collections import Counter
 
+import pytest
+
 from robomill.artifacts.locks import lock
 
 
@@ -37,11 +39,25 @@ def test_forcerun_redoes_the_step_and_all_after_it(original, finished):
     assert list(finished.results.glob("trash/*/train/*/checkpoints/step-00000006"))
 
 
-def test_forcing_discards_nothing_in_a_dry_run_or_past_until(finished):
+def test_a_dry_run_or_a_touch_discards_nothing(finished):
     assert finished.snakemake(flags=["-n", "-R", "normalizer"]).scheduled_steps["train"] == 1
-    outcome = finished.snakemake(flags=["-R", "normalizer", "--until", "normalizer"])
-    assert outcome.built_steps == Counter(normalizer=1)
-    assert [path.name for path in finished.results.glob("trash/*/*")] == ["normalizer"]
+    finished.snakemake(flags=["--touch", "--forceall"])
+    assert not (finished.results / "trash").exists()
+
+
+@pytest.mark.parametrize(
+    ("step", "also_discarded", "left_to_do"),
+    [
+        ("normalizer", {"preflight"}, set()),
+        ("train", {"evaluate", "export", "report"}, {"evaluate", "export", "report"}),
+    ],
+)
+def test_forcing_until_a_step_leaves_nothing_stale_and_spares_training(
+    finished, step, also_discarded, left_to_do
+):
+    assert list(finished.snakemake(flags=["-R", step, "--until", step]).built_steps) == [step]
+    assert {path.name for path in finished.results.glob("trash/*/*")} == {step, *also_discarded}
+    assert set(finished.snakemake(flags=["-n"]).scheduled_steps) == left_to_do
 
 
 def test_forcing_refuses_an_artifact_in_use(finished):

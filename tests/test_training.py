@@ -109,8 +109,8 @@ def test_a_damaged_checkpoint_is_named(finished):
     path = (finished.latest / "train/checkpoint/optimizer.safetensors").resolve()
     path.write_bytes(path.read_bytes()[:-100])
     outcome = finished.snakemake("train.steps=7", succeeds=False)
-    assert f"{path} is damaged" in outcome.output
-    assert f"Delete {path.parent}" in outcome.output
+    assert f"{path} cannot be read" in outcome.output
+    assert f"Delete {path.parent}, {path.parents[2]}/steps-6." in outcome.output
 
 
 def test_progress_is_shown_and_logged_to_tensorboard(original):

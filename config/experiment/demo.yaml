@@ -8,13 +8,3 @@ size: tiny
 
 dataset:
   source: demo://pusht/192
-
-# size=full: Wan2.1 1.3B, fine-tuned from its published weights.
-frames: {height: 256, width: 256}
-window: {frames: 17, given: 1}
-train:
-  steps: 5000
-  batch_size: 8
-  lr: 2e-5
-  schedule: {kind: constant, warmup: 200}
-  compile: true

@@ -1,5 +1,6 @@
 # @package _global_
 # A video world model on the Wan transformer: given frames, actions and text in, video out.
+# At size=full it is Wan2.1 1.3B, fine-tuned from its published weights.
 model:
   type: robomill.config.video_model.VideoModelConfig
   weights:
@@ -9,6 +10,14 @@ model:
   layers: 30
   heads: 12
   ffn_width: 8960
+frames: {height: 256, width: 256}
+window: {frames: 17, given: 1}
+train:
+  steps: 5000
+  batch_size: 8
+  lr: 2e-5
+  schedule: {kind: constant, warmup: 200}
+  compile: true
 
 sizes:
   tiny:

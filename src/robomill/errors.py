@@ -36,7 +36,7 @@ def exiting_on_errors() -> Iterator[None]:
     """Around a program's work: ends it with the message alone."""
     try:
         yield
-    except RobomillError as error:
+    except (RobomillError, OSError) as error:  # such as a full disk, or a folder that is a file
         sys.exit(f"Error: {error}")
 
 

@@ -42,11 +42,11 @@ def states(episode, length):
     return np.array([[episode / 2, frame / 2] for frame in range(length)], np.float32)
 
 
-def write_video(path, pictures, codec="libx264", stamps=None, fps=FPS):
+def write_video(path, pictures, codec="libx264", stamps=None, fps=FPS, options=None, muxing=None):
     path.parent.mkdir(parents=True, exist_ok=True)
-    options = {"g": "2", "preset": "12"} if codec == "libsvtav1" else {"g": "8", "bf": "2"}
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, rate=fps, options=options)
+    usual = {"g": "2", "preset": "12"} if codec == "libsvtav1" else {"g": "8", "bf": "2"}
+    with av.open(str(path), "w", options=muxing) as container:
+        stream = container.add_stream(codec, rate=fps, options=options or usual)
         stream.width, stream.height, stream.pix_fmt = SIDE, SIDE, "yuv420p"
         for number, pixels in enumerate(pictures):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")

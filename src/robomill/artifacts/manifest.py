@@ -62,12 +62,6 @@ def read_manifest(folder: Path) -> Manifest:
         ) from None
 
 
-def contents(folder: Path) -> list[str]:
-    """The files of a folder, relative to it, without an artifact's own bookkeeping."""
-    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return sorted(name for name in names if name not in (MANIFEST, RECEIPT))
-
-
 def _peak_memory() -> int:
     whose = (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)
     peak = max(resource.getrusage(who).ru_maxrss for who in whose)

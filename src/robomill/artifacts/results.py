@@ -1,19 +1,14 @@
 """The layout of a results folder."""
 
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 
-from robomill.artifacts.locks import lock
 from robomill.artifacts.manifest import MANIFEST, RECEIPT, read_manifest
 from robomill.artifacts.spec import STEP_VERSIONS, Spec, digest
 from robomill.config.base import plain
 from robomill.errors import RobomillError
 from robomill.files import write_json
-
-STEPS = list(STEP_VERSIONS)
 
 
 @dataclass(frozen=True)
@@ -44,17 +39,15 @@ class Results:
         """Where the planner keeps what it knows between runs."""
         return self.root / "planner" / name
 
-    def fingerprint_memo(self, source: Path) -> Path:
-        return self.planner_file(f"fingerprints/{digest(str(source))}.json")
-
     def is_finished(self, artifact: str) -> bool:
         return (self.root / artifact / MANIFEST).exists()
 
-    def artifacts(self, step: str) -> Iterator[str]:
-        """Ids of a step's artifacts, finished or not."""
-        pattern = "[!.]*/*s-[0-9]*/" if step == "train" else "[!.]*/"
-        for folder in sorted((self.root / step).glob(pattern)):
-            yield folder.relative_to(self.root).as_posix()
+    def artifacts(self, *steps: str) -> Iterator[str]:
+        """Ids of these steps' artifacts, or of all: finished or not, in the DAG's order."""
+        for step in steps or STEP_VERSIONS:
+            pattern = "[!.]*/*s-[0-9]*/" if step == "train" else "[!.]*/"  # steps-N, epochs-N
+            for folder in sorted((self.root / step).glob(pattern)):
+                yield folder.relative_to(self.root).as_posix()
 
     def write_spec(self, spec: Spec) -> Path:
         """Specs are named by content and never rewritten, so no edit can reach a queued job."""
@@ -88,23 +81,3 @@ class Results:
                     f"{path} is missing or not the {size} bytes that were written. "
                     f"Delete {folder} and run the same command again."
                 )
-
-    def discard(self, artifacts: Collection[str]) -> None:
-        """Move artifacts to the trash: all of them, or none if one is in use.
-
-        A training target takes its whole run along, or the run would just be resumed.
-        """
-        tops = dict.fromkeys("/".join(artifact.split("/")[:2]) for artifact in artifacts)
-        present = [top for top in tops if self.folder(top).exists()]
-        targets = [run for run in self.artifacts("train") if run.rpartition("/")[0] in tops]
-        trash = self.root / "trash" / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-        with ExitStack() as locks:
-            for artifact in present + targets:
-                locks.enter_context(lock(self.folder(artifact), wait=False))
-            # Last steps first, so that a kill leaves nothing finished on top of a discarded input.
-            for top in sorted(present, key=lambda top: -STEPS.index(top.partition("/")[0])):
-                (trash / top).parent.mkdir(parents=True, exist_ok=True)
-                self.folder(top).rename(trash / top)
-
-    def was_discarded(self, artifact: str) -> bool:
-        return any((self.root / "trash").glob(f"*/{artifact}"))

@@ -12,6 +12,7 @@ from robomill.files import read_json
 
 PROGRESS = "progress.json"
 METRICS = "metrics.jsonl"
+CHECKPOINTS = "checkpoints"
 CHECKPOINT = "checkpoint"
 """A target's link to its checkpoint."""
 
@@ -26,11 +27,24 @@ class Progress:
     parameters: int
 
 
+def damaged(path: Path, error: Exception) -> RobomillError:
+    """The error for an unreadable file of a checkpoint, or of an export."""
+    folder = path.parent.resolve()
+    if folder.parent.name != CHECKPOINTS:
+        return RobomillError(f"{path} cannot be read: {error}")
+    links = folder.parents[1].glob(f"*/{CHECKPOINT}")
+    targets = [link.parent for link in links if link.resolve() == folder]
+    return RobomillError(
+        f"{folder / path.name} cannot be read: {error}\nDelete {some([folder, *targets])}. "
+        "The same command then trains on from the checkpoint before it."
+    )
+
+
 def read_progress(checkpoint: Path) -> Progress:
     try:
         return parse(Progress, read_json(checkpoint / PROGRESS))
     except (OSError, ValueError, ConfigError) as error:
-        raise RobomillError(f"The checkpoint {checkpoint} cannot be read: {error}") from None
+        raise damaged(checkpoint / PROGRESS, error) from None
 
 
 @dataclass(frozen=True)
@@ -43,7 +57,7 @@ class Run:
 
     @property
     def checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
+        return self.folder / CHECKPOINTS
 
     @property
     def tensorboard(self) -> Path:

@@ -12,7 +12,7 @@ from rich.table import Table
 from robomill.artifacts.links import experiments_using
 from robomill.artifacts.locks import is_being_built
 from robomill.artifacts.manifest import read_manifest
-from robomill.artifacts.results import STEPS, Results
+from robomill.artifacts.results import Results
 from robomill.artifacts.run import Run
 from robomill.config.base import plain
 from robomill.config.experiment import DEFAULT_RESULTS
@@ -35,7 +35,7 @@ def list_artifacts(results: Results, *, as_json: bool) -> None:
     users = experiments_using(results)
     rows: list[dict[str, Any]] = [
         _summary(results, artifact) | {"experiments": users.get(artifact, [])}
-        for artifact in _all_artifacts(results)
+        for artifact in results.artifacts()
     ]
     if as_json:
         print(json.dumps(rows, indent=1))
@@ -56,7 +56,7 @@ def list_artifacts(results: Results, *, as_json: bool) -> None:
 def show_artifact(results: Results, name: str, *, as_json: bool) -> None:
     artifact = _find(results, name)
     folder, facts = results.folder(artifact), _summary(results, artifact)
-    facts |= {"folder": str(folder), "log": str(results.log(artifact))}
+    facts |= {"folder": str(folder), "log": f"{results.log(artifact)}.all"}
     if results.is_finished(artifact):
         manifest = plain(read_manifest(folder))
         spec = manifest.pop("spec")
@@ -65,10 +65,6 @@ def show_artifact(results: Results, name: str, *, as_json: bool) -> None:
         print(json.dumps(facts, indent=1))
     else:
         print("\n".join(_outline({k: v for k, v in facts.items() if v is not None})))
-
-
-def _all_artifacts(results: Results) -> list[str]:
-    return [artifact for step in STEPS for artifact in results.artifacts(step)]
 
 
 def _summary(results: Results, artifact: str) -> dict[str, Any]:
@@ -88,7 +84,7 @@ def _summary(results: Results, artifact: str) -> dict[str, Any]:
 
 
 def _find(results: Results, name: str) -> str:
-    artifacts, path = _all_artifacts(results), Path(name).resolve()
+    artifacts, path = list(results.artifacts()), Path(name).resolve()
     exact = [a for a in artifacts if a == name or results.folder(a).resolve() == path]
     matches = exact or [artifact for artifact in artifacts if name in artifact]
     if len(matches) > 1:

@@ -5,10 +5,13 @@ import json
 import snakemake.cli
 
 from robomill.artifacts.results import Results
+from robomill.errors import ConfigError
 from robomill.plan.compose import WORKFLOW, compose_experiment
 
 
 def run_experiment(overrides: list[str], snakemake_arguments: list[str]) -> None:
+    if any(word.partition("=")[0] in ("--config", "-C") for word in snakemake_arguments):
+        raise ConfigError("--config would replace all overrides. Put KEY=VALUE before the `--`.")
     composed = compose_experiment(overrides)
     # Snakemake reads the value as YAML, in which a JSON list keeps any text whole.
     config = f"overrides={json.dumps(overrides, ensure_ascii=False)}"

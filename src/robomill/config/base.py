@@ -1,5 +1,6 @@
 """How config dataclasses are declared, checked and turned into plain data."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
@@ -12,6 +13,7 @@ from robomill.errors import ConfigError
 
 T = TypeVar("T")
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
 adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
@@ -58,7 +60,8 @@ def parse(kind: type[T], data: Any) -> T:
 
 
 def _describe(error: ErrorDetails) -> str:
-    key = ".".join(str(part) for part in error["loc"])
+    # Within a union, pydantic adds the name of each type that it tried.
+    key = ".".join(str(part) for part in error["loc"] if not re.search(r"\[|^str$", str(part)))
     match error["type"]:
         case "unexpected_keyword_argument":
             return f"{key} is not a config key. docs/configuration.md lists them."

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from robomill.config.base import Fraction, section
+from robomill.config.base import Fraction, Name, section
 
 IdSet = Annotated[list[NonNegativeInt], AfterValidator(lambda ids: sorted(set(ids)))]
 NormalizerMode = Literal["min_max", "quantile", "z_score"]
@@ -15,7 +15,7 @@ AUTO = "auto"
 
 @section
 class DatasetConfig:
-    source: str
+    source: Name
     """A folder, a zipped zarr, or `demo://pusht/N` for N scripted Push-T episodes."""
     format: str = AUTO
     cameras: list[str] | None = None

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import NonNegativeInt
 
-from robomill.config.base import section
+from robomill.config.base import Name, section
 from robomill.config.data import (
     ActionsConfig,
     CaptionsConfig,
@@ -26,8 +26,8 @@ DEFAULT_RESULTS = "results"
 
 @section
 class Experiment:
-    size: Literal["tiny", "small", "full"] = "full"
-    results: str = DEFAULT_RESULTS
+    size: Literal["tiny", "small", "full"]
+    results: Name = DEFAULT_RESULTS
     seed: NonNegativeInt = 0
     """Decides the first weights, the order of samples and their noise."""
 
@@ -46,3 +46,7 @@ class Experiment:
     train: TrainConfig
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
+
+    def __post_init__(self) -> None:
+        if not self.model.needs.text and (self.train.text_dropout or self.sampling.guidance != 1):
+            raise ValueError("train.text_dropout and sampling.guidance need a model with text.")

@@ -5,12 +5,12 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from robomill.config.base import section
+from robomill.config.base import Name, section
 
 
 @section
 class Pretrained:
-    source: str
+    source: Name
     """A Hugging Face repository or a local folder."""
     revision: str = "main"
     folders: list[str] = field(default_factory=list)

@@ -30,7 +30,13 @@ class TextEncoder:
         self._model = model.to(best_device()).eval()
 
     def count_tokens(self, prompt: str) -> int:
-        return len(self._tokenizer(prompt).input_ids)
+        ids = self._tokenizer(prompt).input_ids
+        if unknown := ids.count(self._tokenizer.unk_token_id):
+            print(
+                f"Warning: the tokenizer of text.encoder cannot spell {unknown} parts of "
+                f"{prompt[:200]!r}. Prompts that differ only there get one embedding."
+            )
+        return len(ids)
 
     @torch.no_grad()
     def encode(self, prompt: str) -> NDArray[np.float16]:

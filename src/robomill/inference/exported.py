@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from robomill.artifacts.manifest import contents
+from robomill.artifacts.manifest import MANIFEST, RECEIPT
 from robomill.config.base import parse, plain, section
 from robomill.config.data import CaptionsConfig
 from robomill.config.training import SamplingConfig
 from robomill.errors import RobomillError, some
 from robomill.features.device import best_device
-from robomill.files import read_json, share, write_json
+from robomill.files import read_json, write_json
 from robomill.inference.predictor import Predictor
 from robomill.store.prompts import Embeddings
 from robomill.training.checkpoint import BLUEPRINT, CODEC, WEIGHTS, best_weights, read_blueprint
@@ -40,13 +40,11 @@ def write_export(
     out: Path, checkpoint: Path, settings: ExportSettings, folders: Mapping[str, Path]
 ) -> None:
     """`folders` are the CODEC, and the PROMPTS and NEGATIVE where the model has them."""
-    # Copied, not shared: an export is the user's to change, and must not reach into the run.
     shutil.copyfile(best_weights(checkpoint), out / WEIGHTS)
     shutil.copyfile(checkpoint / BLUEPRINT, out / BLUEPRINT)
     write_json(out / SETTINGS, plain(settings))
     for name, folder in folders.items():
-        for file in contents(folder):
-            share(folder / file, out / name / file)
+        shutil.copytree(folder, out / name, ignore=shutil.ignore_patterns(MANIFEST, RECEIPT))
 
 
 class ExportedModel:

@@ -21,10 +21,14 @@ def open_frames(job: Job, staged: Staged, clip: ClipConfig) -> FrameStore:
     if job.has("frames"):
         return StoredFrames(staged, job.inputs("frames"), len(clip.cameras))
     root = Path(str(job.config("source", Place).path))
-    for folder in staged.shards:
-        shard = staged_shard(folder)
-        parts = (entry.parts[camera] for entry in shard.entries for camera in clip.cameras)
-        require_unchanged(root, {f: shard.fingerprints[f] for part in parts for f in part.files})
+    videos = {
+        name: shard.fingerprints[name]
+        for shard in map(staged_shard, staged.shards)
+        for entry in shard.entries
+        for camera in clip.cameras
+        for name in entry.parts[camera].files
+    }
+    require_unchanged(job.results, root, videos)
     return SourceFrames(staged, root, clip.cameras, partial(resize, config=clip.frames))
 
 

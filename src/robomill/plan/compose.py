@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -35,14 +36,11 @@ class Composed:
 
 
 def compose_experiment(words: Sequence[str]) -> Composed:
-    """Later wins: `config.yaml`, the model, the recipe, their `sizes` entry, the overrides."""
     overrides = parse_overrides(words)
     groups = {"experiment": DEFAULT_EXPERIMENT}
     groups |= {group: overrides.pop(group) for group in GROUPS if group in overrides}
     try:
-        config = _load(groups)
-        sizes = config.pop("sizes")
-        config.merge_with(sizes.get(str(overrides.get("size", config.get("size"))), {}))
+        config = _load_at_size(groups, overrides.get("size"))
         notes = _apply(config, overrides)
         data = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -50,7 +48,21 @@ def compose_experiment(words: Sequence[str]) -> Composed:
     return Composed(groups["experiment"], parse(Experiment, data), notes)
 
 
-def _load(groups: dict[str, str]) -> DictConfig:
+def _load_at_size(groups: dict[str, str], size: object) -> DictConfig:
+    """A recipe is written for its own size, and there its values win over the size's preset.
+    At any other size the preset wins, or `size=tiny` could not make every recipe tiny."""
+    config = _load(groups, {})
+    size = size or config.size
+    preset = config.sizes.get(str(size), {})
+    if size == config.size:
+        config = _load(groups, preset)
+    else:
+        config.merge_with(preset)
+    del config["sizes"]
+    return config
+
+
+def _load(groups: dict[str, str], preset: Any) -> DictConfig:
     """Recipes and models are found in robomill's `config/`, and in the working directory's."""
     built_in, own = (WORKFLOW / "config").resolve(), Path("config").resolve()
     for group, choice in groups.items():
@@ -65,6 +77,7 @@ def _load(groups: dict[str, str]) -> DictConfig:
     words = [f"{group}={choice}" for group, choice in groups.items()]
     if own.is_dir() and own != built_in:
         words.append(f"hydra.searchpath=[{json.dumps(f'file://{own}', ensure_ascii=False)}]")
+    ConfigStore.instance().store("size_preset", preset)
     with initialize_config_dir(str(built_in), version_base="1.3"):
         config = compose("config", words)
     OmegaConf.set_struct(config, False)  # the dataclasses say which keys exist

@@ -31,7 +31,7 @@ class Plan:
 
 def plan_experiment(composed: Composed) -> Plan:
     graph = _Graph(composed)
-    targets = graph.report + graph.export
+    targets = graph.evaluate + graph.export + graph.report
     # Preflight is otherwise only a gate to training, but a new expectation must be checked.
     if composed.experiment.expect != ExpectConfig():
         targets += graph.preflight
@@ -141,8 +141,11 @@ class _Graph:
         sampling = self.config.sampling
         if sampling.guidance == 1:
             return []
-        if not self.needs.text:
-            raise ConfigError(f"sampling.guidance={sampling.guidance:g} needs a model with text.")
+        if not self.config.train.text_dropout and not self.config.model.weights:
+            self.notes.append(
+                "With train.text_dropout=0 the model never learns to do without its prompt, "
+                f"which sampling.guidance={sampling.guidance:g} relies on."
+            )
         return self._embed("text_embeddings-negative", [sampling.negative_prompt], [])
 
     @cached_property
@@ -172,10 +175,10 @@ class _Graph:
     @cached_property
     def train(self) -> list[str]:
         config, schedule = self.config, self.config.train.schedule
-        if schedule.kind != "constant" and config.train.steps not in (None, schedule.length):
+        if schedule.kind != "constant" and config.train.steps != schedule.length:
             self.notes.append(
                 f"The learning rate follows train.schedule.length={schedule.length}, "
-                f"not train.steps={config.train.steps}."
+                f"not the target, {config.train.target}."
             )
         return self.steps.add(
             "train",

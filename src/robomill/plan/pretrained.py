@@ -47,8 +47,7 @@ def _pin_folder(
             f"{key}.folders names the subfolders to use; [] is the folder itself."
         )
     names = sorted(path.relative_to(root).as_posix() for path in paths)
-    memo = results.fingerprint_memo(root)
-    files = LocalFiles(root=str(root), fingerprints=fingerprints(root, names, memo))
+    files = LocalFiles(root=str(root), fingerprints=fingerprints(results, root, names))
     return files, read_json(config)
 
 

@@ -41,17 +41,20 @@ def plan_source(steps: Steps, results: Results, dataset: DatasetConfig, needs: N
     else:
         reader = open_reader(dataset.source, dataset.format)
         listing, fetch = reader.listing(), []
-    streams = Streams(
-        cameras=_cameras(listing, dataset.cameras, needs.cameras),
-        action=_column(listing, "action", dataset.action, required=needs.actions),
-        state=_column(listing, "state", dataset.state, required=False),
-    )
+    notes = [finding.message for finding in listing.findings]
+    try:
+        streams = Streams(
+            cameras=_cameras(listing, dataset.cameras, needs.cameras),
+            action=_column(listing, "action", dataset.action, required=needs.actions),
+            state=_column(listing, "state", dataset.state, required=False),
+        )
+    except ConfigError as error:  # the notes may say why something is not there
+        raise ConfigError("\n".join([str(error), *notes])) from None
     if None not in (dataset.fps, listing.fps) and dataset.fps != listing.fps:
         raise ConfigError(
             f"dataset.fps={dataset.fps:g}, but the source stores {listing.fps:g} fps. "
             "Leave it unset; window.frame_step lowers the rate."
         )
-    notes = [finding.message for finding in listing.findings]
     if dataset.cameras is None and len(listing.cameras) > len(streams.cameras):
         notes.append(
             f"Using {some(streams.cameras)} of {len(listing.cameras)} cameras; "
@@ -94,10 +97,8 @@ def _plan_demo(steps: Steps, source: str) -> tuple[Listing, list[str]]:
 def _cameras(listing: Listing, named: list[str] | None, count: int) -> list[str]:
     if named is None:
         if len(listing.cameras) < count:
-            reasons = "".join(f" {finding.message}" for finding in listing.findings)
             raise ConfigError(
-                f"The model takes {count} camera(s), but dataset.source has "
-                f"{len(listing.cameras)}.{reasons}"
+                f"The model takes {count} camera(s), but dataset.source has {len(listing.cameras)}."
             )
         return listing.cameras[:count]
     for name in named:
@@ -146,7 +147,7 @@ def _shards(
     known: dict[str, str | None] = {}
     if reader:
         files = (name for entry in entries for name in entry.files)
-        known = fingerprints(reader.root, files, results.fingerprint_memo(reader.root))
+        known = fingerprints(results, reader.root, files)
     shards = {}
     for _, group in groupby(entries, key=lambda entry: entry.id // size):
         members = list(group)

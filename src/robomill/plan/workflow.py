@@ -16,6 +16,7 @@ from robomill.artifacts.links import link_experiment
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import Run
 from robomill.artifacts.spec import digest
+from robomill.artifacts.trash import discard
 from robomill.config.base import parse
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError, exiting_on_errors
@@ -82,20 +83,25 @@ class PlannedJobs(Jobs):
         that is changed back must bring its artifacts back into view.
         """
         with exiting_on_errors():
-            self._refuse_unkept_target()
-        if self._workflow.executor_plugin is not None and not self._workflow.dryrun:
-            link_experiment(self.results, self._plan.name, self._plan.links)
+            self._check_training()
+            if self._workflow.executor_plugin is not None and not self._workflow.dryrun:
+                link_experiment(self.results, self._plan.name, self._plan.links)
         # A finished training hides deleted caches, unless they are asked for.
         wanted = [*self._plan.targets, *self._named(self._workflow.dag_settings.until)]
         return [str(self.results.receipt(artifact)) for artifact in dict.fromkeys(wanted)]
 
     def discard_forced(self) -> None:
+        if self._workflow.touch:
+            return
         scheduled = {str(file) for job in self._workflow.dag.needrun_jobs() for file in job.output}
         forced = [a for a in self._forced if str(self.results.receipt(a)) in scheduled]
         with exiting_on_errors():
-            self.results.discard(forced)
+            if trash := discard(self.results, forced):
+                logger.warning(f"Moved what is forced, and what was made from it, to {trash}")
 
     def announce(self) -> None:
+        # Again, since another run of this experiment may have begun meanwhile.
+        link_experiment(self.results, self._plan.name, self._plan.links)
         page = self.results.report_page(self._plan.name)
         if page.exists():
             logger.info(f"Report: {page}")
@@ -131,11 +137,15 @@ class PlannedJobs(Jobs):
             or (files and self.results.receipt(artifact).resolve() in files)
         ]
 
-    def _refuse_unkept_target(self) -> None:
-        for artifact, spec in self._plan.specs.items():
-            if spec.step == "train" and artifact not in self._finished | self._forced:
-                run = Run(self.results.folder(artifact).parent)
-                run.reached(parse(TrainConfig, spec.config["train"]))
+    def _check_training(self) -> None:
+        """Refuse a target that its run has passed with no checkpoint."""
+        train = self._plan.links["train"]
+        if train in self._finished | self._forced:
+            return
+        config = parse(TrainConfig, self._plan.specs[train].config["train"])
+        Run(self.results.folder(train).parent).reached(config)
+        if self._finished.issuperset(self._plan.targets):
+            logger.warning(f"Note: {train} is gone, but not needed. --forcerun train redoes it.")
 
 
 def connect(workflow: Any, config: dict[str, Any]) -> Jobs:

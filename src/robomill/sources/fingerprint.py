@@ -8,6 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from robomill.artifacts.results import Results
+from robomill.artifacts.spec import digest
 from robomill.errors import SourceError, some
 from robomill.files import read_json, write_json
 
@@ -32,8 +34,9 @@ def fingerprint(path: Path) -> str | None:
         raise SourceError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def fingerprints(root: Path, names: Iterable[str], memo: Path) -> dict[str, str | None]:
-    """Fingerprints by name. `memo` spares reading the files that nothing has touched since."""
+def fingerprints(results: Results, root: Path, names: Iterable[str]) -> dict[str, str | None]:
+    """Fingerprints by name. A memo in the results spares reading files that nothing has touched."""
+    memo = results.planner_file(f"fingerprints/{digest(str(root))}.json")
     known: dict[str, list[Any]] = read_json(memo) if memo.exists() else {}
 
     def look_up(name: str) -> list[Any]:
@@ -57,9 +60,10 @@ def fingerprints(root: Path, names: Iterable[str], memo: Path) -> dict[str, str 
     return {name: found[name][1] for name in wanted}
 
 
-def require_unchanged(root: Path, planned: dict[str, str | None]) -> None:
+def require_unchanged(results: Results, root: Path, planned: dict[str, str | None]) -> None:
     """A job must not put other data under the id that was planned."""
-    changed = [name for name, value in planned.items() if fingerprint(root / name) != value]
+    found = fingerprints(results, root, planned)
+    changed = [name for name in planned if found[name] != planned[name]]
     if changed:
         raise SourceError(
             f"{root} changed after this job was planned: {some(changed)}. "

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby, pairwise, product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from robomill.errors import EpisodeError, RobomillError, SourceError
-from robomill.sources.episode import Episode, Frames, Picture
+from robomill.sources.episode import Episode, Finding, Frames, Picture
 from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
 
 if TYPE_CHECKING:
@@ -22,10 +22,16 @@ if TYPE_CHECKING:
 
     Array = zarr.Array[Any]
 
+ROUNDING = 1e-3  # how far, as a share of white, a float pixel may stray outside its range
+
 
 class ReplayZarrReader(Reader):
     name = "replay_zarr"
     version = 1
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self._arrays: dict[str, Array] = {}
 
     @staticmethod
     def recognises(root: Path) -> bool:
@@ -36,19 +42,25 @@ class ReplayZarrReader(Reader):
     def listing(self) -> Listing:
         try:
             with _reading(f"{self.root}/meta/episode_ends"):
-                ends = np.asarray(self._safe(self._group["meta/episode_ends"])[:]).tolist()
-            arrays = self.arrays
+                ends = np.asarray(self.array("meta/episode_ends")[:]).tolist()
         except EpisodeError as error:
             raise SourceError(str(error)) from None
         spans = list(pairwise([0, *ends]))
         if not spans or any(not isinstance(stop, int) or stop < start for start, stop in spans):
             raise SourceError(f"{self.root}/meta/episode_ends is not a list of rising row counts.")
-        for name, array in arrays.items():
-            if array.shape[0] < ends[-1]:
-                raise SourceError(
-                    f"{self.root}/data/{name} has {array.shape[0]} rows, "
-                    f"but meta/episode_ends reaches {ends[-1]}."
-                )
+        arrays, findings = {}, []
+        for name in sorted(
+            path.name for path in self._top.joinpath("data").iterdir() if path.is_dir()
+        ):
+            try:
+                array = self.array(f"data/{name}")
+                if array.shape[0] < ends[-1]:
+                    message = f"{self.root}/data/{name} has {array.shape[0]} of {ends[-1]} rows."
+                    raise EpisodeError("no_rows", message)
+                arrays[name] = array
+            except EpisodeError as error:
+                findings.append(Finding("unread_array", "warning", f"{error} It is left out."))
+        layouts = {name: _layout(array) for name, array in arrays.items()}
         cameras = [name for name, array in arrays.items() if _is_camera(array)]
         return Listing(
             format=self.name,
@@ -56,48 +68,49 @@ class ReplayZarrReader(Reader):
             cameras=cameras,
             video_cameras=[],
             columns=[name for name in arrays if name not in cameras],
-            entries={number: self._entry(number, *span) for number, span in enumerate(spans)},
-            findings=[],
+            entries={n: self._entry(n, *span, layouts) for n, span in enumerate(spans)},
+            findings=findings,
         )
 
     def episode(self, entry: Entry) -> Episode:
         return ReplayEpisode(self, entry)
 
-    @cached_property
-    def arrays(self) -> dict[str, "Array"]:
-        with _reading(f"{self.root}/data"):
-            found = dict(cast("zarr.Group", self._group["data"]).arrays())
-        numeric = (name for name, array in found.items() if array.dtype.kind in "biuf")
-        return {name: self._safe(found[name]) for name in sorted(numeric) if found[name].ndim}
-
-    @cached_property
-    def _group(self) -> "zarr.Group":
+    def array(self, path: str) -> "Array":
         import zarr  # here, so that jobs that read no zarr source run without it
 
-        store = zarr.storage.ZipStore(self.root, mode="r") if self.root.is_file() else self.root
-        return zarr.open_group(store, mode="r", use_consolidated=False)
-
-    def _safe(self, node: Any) -> "Array":
-        if '"pickle"' in _layout(node) or '"numcodecs.pickle"' in _layout(node):
-            raise SourceError(f"{self.root}/{node.path} is pickled. Pickles are never loaded.")
-        return node
+        if path not in self._arrays:
+            with _reading(f"{self.root}/{path}"):
+                if isinstance(self._top, zipfile.Path):
+                    store = zarr.storage.ZipStore(self.root, mode="r")
+                    array = zarr.open_array(store, path=self._top.at + path, mode="r")
+                else:
+                    array = zarr.open_array(self.root, path=path, mode="r")
+                if array.dtype.kind not in "biuf" or not array.ndim or "pickle" in _layout(array):
+                    raise ValueError("it is no plain array of numbers")
+            self._arrays[path] = array
+        return self._arrays[path]
 
     @cached_property
-    def _layouts(self) -> dict[str, str]:
-        return {name: _layout(array) for name, array in self.arrays.items()}
+    def _top(self) -> Path | zipfile.Path:
+        """A zip may hold the replay buffer's folder, or only what is in it."""
+        if not self.root.is_file():
+            return self.root
+        top = zipfile.Path(self.root)
+        folders = [top, *(path for path in top.iterdir() if path.is_dir())]
+        return next((path for path in folders if (path / "meta/episode_ends").exists()), top)
 
-    def _entry(self, number: int, start: int, stop: int) -> Entry:
+    def _entry(self, number: int, start: int, stop: int, layouts: dict[str, str]) -> Entry:
         zipped = self.root.is_file()
         parts = {SHARED: Part(files=["."] if zipped else [], details={"rows": [start, stop]})}
-        for name, array in self.arrays.items():
-            files = [] if zipped else _chunk_files(array, start, stop)
-            parts[name] = Part(files=files, details={"layout": self._layouts[name]})
+        for name, layout in layouts.items():
+            files = [] if zipped else _chunk_files(self.array(f"data/{name}"), start, stop)
+            parts[name] = Part(files=files, details={"layout": layout})
         return Entry(id=number, declared_length=stop - start, parts=parts)
 
 
 class ReplayEpisode(Episode):
     def __init__(self, reader: ReplayZarrReader, entry: Entry) -> None:
-        self._arrays = {name: reader.arrays[name] for name in entry.parts if name != SHARED}
+        self._arrays = {n: reader.array(f"data/{n}") for n in entry.parts if n != SHARED}
         super().__init__(entry.id, (n for n, array in self._arrays.items() if _is_camera(array)))
         self._root = reader.root
         self._parts = entry.parts
@@ -123,7 +136,8 @@ class ReplayEpisode(Episode):
 
     def _open_camera(self, name: str) -> Frames:
         self._require_chunks(name)
-        return ArrayFrames(self._arrays[name], self._start, f"{self._root}/data/{name}")
+        rows = range(self._start, self._stop)
+        return ArrayFrames(self._arrays[name], rows, f"{self._root}/data/{name}")
 
     def _require_chunks(self, name: str) -> None:
         for file in self._parts[name].files:
@@ -138,29 +152,36 @@ class ReplayEpisode(Episode):
 @dataclass(frozen=True)
 class ArrayFrames(Frames):
     array: "Array"
-    start: int
+    rows: range
     where: str
 
     def read(self, indices: Sequence[int]) -> Iterator[Picture]:
         # A call costs milliseconds, so read a chunk, or 32 small ones, at a time.
         block = max(self.array.chunks[0], 32)
-        for _, group in groupby((self.start + i for i in indices), key=lambda row: row // block):
+        for _, group in groupby((self.rows[i] for i in indices), key=lambda row: row // block):
             rows = list(group)
             with _reading(self.where):
                 pictures = np.asarray(self.array[rows[0] : rows[-1] + 1])
             for row in rows:
                 yield self._as_bytes(pictures[row - rows[0]])
 
+    @cached_property
+    def _white(self) -> int:
+        """Floats run to 1 or to 255. The episode's first picture that is not black tells which."""
+        with _reading(self.where):
+            peaks = (float(np.asarray(self.array[row]).max()) for row in self.rows)
+            peak = next((peak for peak in peaks if peak > 0), 0.0)
+        return 1 if self.array.dtype.kind == "f" and peak <= 1 + ROUNDING else 255
+
     def _as_bytes(self, picture: NDArray[Any]) -> Picture:
         if picture.dtype == np.uint8:
             return picture
-        low, high = picture.min(), picture.max()
-        if not (low >= 0 and high <= 255):
+        low, high, white = picture.min(), picture.max(), self._white
+        if not (low >= -ROUNDING * white and high <= (1 + ROUNDING) * white):
             raise EpisodeError(
-                "pixel_range", f"{self.where} has pixels from {low} to {high}, outside 0 to 255."
+                "pixel_range", f"{self.where} has pixels of {low} to {high}, not of 0 to {white}."
             )
-        is_unit_scale = high <= 1 and (picture % 1).any()
-        return np.rint(picture * 255 if is_unit_scale else picture).astype(np.uint8)
+        return np.rint(picture if white == 255 else picture * 255).astype(np.uint8)
 
 
 def _is_camera(array: "Array") -> bool:
@@ -187,4 +208,4 @@ def _reading(where: str) -> Iterator[None]:
     except (RobomillError, MemoryError):
         raise
     except Exception as error:  # each compressor fails in its own way
-        raise EpisodeError("corrupt_array", f"{where} cannot be read: {error!r}") from None
+        raise EpisodeError("corrupt_array", f"{where} cannot be read: {error}.") from None

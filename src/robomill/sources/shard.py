@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import field
 from pathlib import Path
 
+from robomill.artifacts.job import Job
 from robomill.config.base import section, unhashed
 from robomill.config.samples import Streams
 from robomill.sources.dataset import READERS
@@ -24,14 +25,13 @@ class Shard:
     fingerprints: dict[str, str | None] = field(default_factory=dict)
 
     @contextmanager
-    def opened(self, fetched: list[Path]) -> Iterator[tuple[Reader, list[Entry]]]:
-        """`fetched` holds the fetch step's folder, if that is where the source lies."""
+    def opened(self, job: Job) -> Iterator[tuple[Reader, list[Entry]]]:
         if self.root is None:
-            reader = READERS[self.reader](*fetched)
+            reader = READERS[self.reader](job.input("source"))
             listed = reader.listing().entries
             yield reader, [listed[episode] for episode in self.episodes]
             return
         root = Path(self.root)
-        require_unchanged(root, self.fingerprints)
+        require_unchanged(job.results, root, self.fingerprints)
         yield READERS[self.reader](root), self.entries
-        require_unchanged(root, self.fingerprints)  # a recorder may have been at work meanwhile
+        require_unchanged(job.results, root, self.fingerprints)  # a recorder may be at work

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -16,6 +17,8 @@ from robomill.sources.reader import require_content
 if TYPE_CHECKING:
     from av import VideoFrame, VideoStream
     from av.container import InputContainer
+
+INTRA_CODED = 1  # FFmpeg's AV_PICTURE_TYPE_I
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,7 @@ class VideoFrames(Frames):
                 stamp, keyframe = int(self.stamps[index]), int(self.keyframes[index])
                 follows = index > 0 and position == self.stamps[index - 1]
                 if position is None or (keyframe > position and not follows):
-                    container.seek(keyframe, stream=stream)
-                    decoded = container.decode(stream)
+                    decoded = _decode_from(container, stream, keyframe, stamp)
                 frame = next((f for f in decoded if f.pts is not None and f.pts >= stamp), None)
                 if frame is None or frame.pts != stamp or frame.is_corrupt:
                     raise EpisodeError(
@@ -58,8 +60,26 @@ class VideoFrames(Frames):
                 yield frame
 
 
+def _decode_from(
+    container: "InputContainer", stream: "VideoStream", keyframe: int, stamp: int
+) -> Iterator["VideoFrame"]:
+    """Frames from `stamp` or earlier. A seek can land late, and some keyframes only begin a
+    gradual refresh, so it backs off until the first frame is early enough and stands alone."""
+    second = round(1 / (stream.time_base or 1))
+    beginning = min(keyframe, 0)
+    for start in (keyframe, keyframe - second, keyframe - 10 * second, beginning):
+        container.seek(max(start, beginning), stream=stream)
+        frames = container.decode(stream)
+        first = next(frames, None)
+        if first is None or first.pts is None or first.pts > stamp:
+            continue
+        if first.pict_type == INTRA_CODED or start <= beginning:
+            return chain([first], frames)
+    return iter(())
+
+
 def index_video(path: Path) -> tuple[VideoFrames, NDArray[np.float64]]:
-    """All frames of a file, and their seconds since the first. Nothing is decoded."""
+    """All frames of a file, and their times in seconds. Nothing is decoded."""
     with _opened(path) as (container, stream):
         packets = [
             (packet.pts, packet.is_keyframe, packet.is_discard)
@@ -74,7 +94,7 @@ def index_video(path: Path) -> tuple[VideoFrames, NDArray[np.float64]]:
             "corrupt_video", f"{path} has no frames, no first keyframe, or two frames at one time."
         )
     keyframes = keys[np.searchsorted(keys, stamps, side="right") - 1]
-    return VideoFrames(path, stamps, keyframes), (stamps - stamps[0]) * tick
+    return VideoFrames(path, stamps, keyframes), stamps.astype(np.float64) * tick
 
 
 @contextmanager
@@ -84,13 +104,15 @@ def _opened(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
 
     require_content(path)
     try:
-        with av.open(str(path.absolute())) as container:
-            if not container.streams.video:
-                raise EpisodeError("corrupt_video", f"{path} holds no video.")
-            stream = container.streams.video[0]
+        with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+            stream = next(iter(container.streams.video), None)
+            if stream is None or stream.codec_context is None:
+                raise EpisodeError("corrupt_video", f"{path} holds no video in a known codec.")
+            if container.format.name == "avi" and stream.codec_context.has_b_frames:
+                raise EpisodeError(
+                    "video_clock", f"{path} is AVI, which keeps no times for B-frames. Use MP4."
+                )
             stream.codec_context.thread_count = 1
-            # By default decoders paint over damage.
-            stream.codec_context.options = {"err_detect": "explode"}
             yield container, stream
     except av.FFmpegError as error:
         raise EpisodeError("corrupt_video", f"{path} does not decode: {error.strerror}.") from None

@@ -19,7 +19,7 @@ def run(job: Job) -> None:
         case LocalFiles(root=root, fingerprints=fingerprints):
             for name in fingerprints:  # copied, since their owner may write to them again
                 shutil.copyfile(Path(root, name), job.out / Path(name).name)
-            require_unchanged(Path(root), fingerprints)
+            require_unchanged(job.results, Path(root), fingerprints)
         case DemoRecording() as recording:
             _record(recording, job.out, job.threads)
 

@@ -17,7 +17,7 @@ def run(job: Job) -> None:
     qualities = job.config("jpeg_qualities", list[int | None])
     usable = Staged(job.inputs("stage")).places
     shard = replace(staged_shard(job.input("stage")), root=job.config("source", Place).path)
-    with shard.opened(job.inputs("source")) as (reader, entries):
+    with shard.opened(job) as (reader, entries):
         for view, (camera, quality) in enumerate(
             zip(shard.streams.cameras, qualities, strict=True)
         ):

@@ -8,7 +8,7 @@ from robomill.store.staged import write_staged
 
 def run(job: Job) -> None:
     shard = job.config("shard", Shard)
-    with shard.opened(job.inputs("source")) as (reader, entries):
+    with shard.opened(job) as (reader, entries):
         episodes = [audit(reader, entry, shard.streams) for entry in entries]
     write_staged(job.out, episodes, shard.streams.columns, reader.root)
     for episode in episodes:

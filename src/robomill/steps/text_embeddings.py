@@ -9,6 +9,7 @@ from robomill.artifacts.job import Job
 from robomill.artifacts.locks import lock
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.spec import Spec
+from robomill.artifacts.trash import was_discarded
 from robomill.errors import ConfigError, RobomillError
 from robomill.store.prompts import Captions, Embeddings, write_embeddings
 
@@ -39,7 +40,7 @@ def run(job: Job) -> None:
 
 def _earlier(job: Job, locks: ExitStack) -> Iterator[Embeddings]:
     results = job.results
-    if results.was_discarded(job.spec.id):  # whoever forces the step wants it computed
+    if was_discarded(results, job.spec.id):  # whoever forces the step wants it computed
         return
     for artifact in results.artifacts(job.spec.step):
         if not results.is_finished(artifact):
@@ -63,7 +64,7 @@ def _check_lengths(tokens: dict[str, int], length: int, overflow: str) -> None:
     longest = max(long, key=tokens.__getitem__)
     message = (
         f"{len(long)} prompts are over text.length={length} tokens; "
-        f"the longest has {tokens[longest]}: {longest!r}."
+        f"the longest has {tokens[longest]}: {longest[:200]!r}."
     )
     if overflow == "error":
         raise ConfigError(f"{message} Raise it, or set text.overflow=truncate.")

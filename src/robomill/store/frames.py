@@ -28,6 +28,8 @@ class StoredFrames:
         self._arrays = [
             [PackedArray(camera_array(folder, view)) for view in range(views)] for folder in shards
         ]
+        for arrays, rows in zip(self._arrays, staged.shard_rows, strict=True):
+            arrays[0].require_length(rows)
 
     def read(self, episode: int, rows: Sequence[int]) -> NDArray[np.uint8]:
         place = self._places[episode]

@@ -38,6 +38,8 @@ class StoredLatents:
         for episode, place in staged.places.items():
             self._first_item[episode] = place.shard, counts[place.shard]
             counts[place.shard] += len(window.starts(place.frames))
+        for array, count in zip(self._arrays, counts, strict=True):
+            array.require_length(count)
 
     def read(self, episode: int, start: int) -> NDArray[np.float32]:
         shard, first = self._first_item[episode]

@@ -59,6 +59,14 @@ class PackedArray:
         self._dtype = np.dtype(metadata["attributes"]["item_dtype"])
         self.item_shape: tuple[int, ...] = tuple(metadata["attributes"]["item_shape"])
 
+    def require_length(self, count: int) -> None:
+        """Items are found by counting, so an array must fit the tables that it was made from."""
+        if count != self._count:
+            raise RobomillError(
+                f"{self._path.parent} has {self._count} items, and its shard now has {count}. "
+                f"Delete {self._path.parents[1]} and run the same command again."
+            )
+
     def __len__(self) -> int:
         return self._count
 

@@ -81,6 +81,7 @@ class Staged:
         self.frames: dict[int, int] = {}
         """The length of every episode, usable or not."""
         self.places: dict[int, Place] = {}
+        self.shard_rows: list[int] = []
         for shard, folder in enumerate(shards):
             row = 0
             for episode in read_records(folder / "episodes.parquet"):
@@ -88,6 +89,7 @@ class Staged:
                 if episode["usable"]:
                     self.places[episode["episode"]] = Place(shard, row, episode["frames"])
                     row += episode["frames"]
+            self.shard_rows.append(row)
 
     def findings(self) -> list[tuple[int, Finding]]:
         return [

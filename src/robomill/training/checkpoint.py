@@ -10,12 +10,12 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from robomill.artifacts.job import Job
-from robomill.artifacts.run import PROGRESS, Progress
+from robomill.artifacts.run import PROGRESS, Progress, damaged
 from robomill.artifacts.spec import Spec
 from robomill.config.base import parse, plain
 from robomill.config.model import Blueprint
 from robomill.config.samples import CodecShape
-from robomill.errors import ConfigError, RobomillError
+from robomill.errors import ConfigError
 from robomill.features.codec import Codec
 from robomill.features.linear_codec import LinearCodec
 from robomill.files import fresh_draft, publish, read_json, write_json
@@ -75,7 +75,7 @@ def read_blueprint(folder: Path) -> Blueprint:
     try:
         return parse(Blueprint, read_json(folder / BLUEPRINT))
     except (OSError, ValueError, ConfigError) as error:
-        raise RobomillError(f"{folder / BLUEPRINT} cannot be read: {error}") from None
+        raise damaged(folder / BLUEPRINT, error) from None
 
 
 def codec_folder(job: Job, shape: CodecShape, checkpoint: Path) -> Path:
@@ -97,4 +97,4 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
     try:
         return load_file(path)
     except (OSError, SafetensorError) as error:
-        raise RobomillError(f"{path} is damaged: {error}") from None
+        raise damaged(path, error) from None

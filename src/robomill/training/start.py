@@ -5,9 +5,7 @@ from pathlib import Path
 import torch
 
 from robomill.artifacts.job import Job
-from robomill.artifacts.run import Run
 from robomill.config.training import TrainConfig
-from robomill.errors import RobomillError
 from robomill.features.codecs import load_codec
 from robomill.loading.inputs import draw_blueprint
 from robomill.models.model import Model, build_model
@@ -15,21 +13,7 @@ from robomill.training.checkpoint import TrainingState, codec_folder, read_bluep
 from robomill.training.ema import Ema
 
 
-def starting_state(job: Job, run: Run, saved_step: int, device: torch.device) -> TrainingState:
-    if not saved_step:
-        return _new_state(job, None, device)
-    checkpoint = run.checkpoint(saved_step)
-    try:
-        state = _new_state(job, checkpoint, device)
-        state.load(checkpoint)
-    except RobomillError as error:
-        raise RobomillError(
-            f"{error}\nDelete {checkpoint} to resume from the checkpoint before it."
-        ) from None
-    return state
-
-
-def _new_state(job: Job, checkpoint: Path | None, device: torch.device) -> TrainingState:
+def starting_state(job: Job, checkpoint: Path | None, device: torch.device) -> TrainingState:
     """A checkpoint's own statistics and fitted codec count, not those of a rebuilt cache."""
     config = job.config("train", TrainConfig)
     blueprint = read_blueprint(checkpoint) if checkpoint else draw_blueprint(job)
@@ -44,7 +28,10 @@ def _new_state(job: Job, checkpoint: Path | None, device: torch.device) -> Train
         folder = codec_folder(job, shape, checkpoint) if checkpoint else job.input("codec")
         codec = load_codec(shape, folder).to(device)
     ema = None if config.ema is None else Ema(model, config.ema)
-    return TrainingState(model, ema, _adamw(model, config), codec)
+    state = TrainingState(model, ema, _adamw(model, config), codec)
+    if checkpoint:
+        state.load(checkpoint)
+    return state
 
 
 def _adamw(model: Model, config: TrainConfig) -> torch.optim.AdamW:

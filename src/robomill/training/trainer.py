@@ -1,5 +1,6 @@
 """The training loop, for every model."""
 
+import math
 from collections import defaultdict
 from contextlib import AbstractContextManager, closing, nullcontext
 
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import Progress, Run
 from robomill.config.training import TrainConfig
+from robomill.errors import RobomillError
 from robomill.loading.batches import in_lots, training_batches
 from robomill.loading.order import Order, fixed_draws
 from robomill.loading.samples import Samples
@@ -28,7 +30,8 @@ class Trainer:
         self.config = config = job.config("train", TrainConfig)
         self.run = Run(job.out.parent)
         self.saved_step = max(self.run.saved_steps(), default=0)
-        self.state = starting_state(job, self.run, self.saved_step, world.device)
+        checkpoint = self.run.checkpoint(self.saved_step) if self.saved_step else None
+        self.state = starting_state(job, checkpoint, world.device)
         model = self.state.model
         self.samples = Samples(job, model.blueprint, "train")
         self.held_out = Samples(job, model.blueprint, "val")
@@ -105,7 +108,10 @@ class Trainer:
             for name, value in self._losses(model, self.held_out.batch(lot)).items():
                 totals[name] += value * (len(lot) if share else 0)
         self.state.model.train()
-        return {f"val_{k}": self.world.total(v).item() / len(draws) for k, v in totals.items()}
+        means = {f"val_{k}": self.world.total(v).item() / len(draws) for k, v in totals.items()}
+        if not all(map(math.isfinite, means.values())):
+            raise RobomillError(f"Validation gave {means}. A lower train.lr may help.")
+        return means
 
     def _losses(self, model: nn.Module, batch: Batch) -> dict[str, Tensor]:
         device = self.world.device

@@ -42,8 +42,8 @@ def join_world(train: TrainConfig) -> Iterator[World]:
     if train.device == "cuda" or (train.device == "auto" and gpus):
         if gpus < int(os.environ["LOCAL_WORLD_SIZE"]):
             raise ConfigError(
-                f"train.ranks={train.ranks} needs as many GPUs, and this machine shows {gpus}. "
-                "Lower it, or set train.device=cpu."
+                f"train.device={train.device} needs a GPU for each of train.ranks={train.ranks}, "
+                f"and this machine shows {gpus}. train.device=cpu needs none."
             )
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)

@@ -82,7 +82,9 @@ class LeRobotEpisode(Episode):
         part = self._parts[name]
         if not part.files:
             if name not in self._file.names:
-                raise EpisodeError("missing_column", f"{self._file.path} has no column {name!r}.")
+                raise EpisodeError(
+                    "missing_camera", f"Episode {self.id} has no video and no column of {name}."
+                )
             return ImageFrames(self._file, name, self._rows)
         video, seconds = self._index_video(part.files[0])
         span = parse(Span, part.details) if part.details else None
@@ -97,7 +99,11 @@ class LeRobotEpisode(Episode):
     def _check_clock(self) -> None:
         if "timestamp" not in self.columns:
             return
-        seconds = self.column("timestamp").reshape(-1).astype(np.float64)
+        try:
+            seconds = self.column("timestamp").reshape(-1).astype(np.float64)
+        except EpisodeError as error:
+            self.warn("timestamps", f"{error} Row i gets frame i.")
+            return
         drift = np.abs(seconds - seconds[0] - np.arange(len(seconds)) / self._fps).max()
         if drift * self._fps >= 0.5:
             self.warn(

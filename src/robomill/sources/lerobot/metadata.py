@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -46,13 +47,16 @@ class Info:
         details = feature.get("info") or feature.get("video_info") or {}
         return bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
 
-    def file_of(self, episode: Record, camera: str | None = None) -> str:
-        """The episode's data file, or the video file of one of its cameras."""
+    def file_of(self, episode: Record, camera: str | None = None) -> str | None:
+        """The episode's data file, or the video file of one of its cameras, if it has one."""
         number = whole(episode["episode_index"])
-        chunk, file = number // self.chunks_size, 0
+        chunk: int | None = number // self.chunks_size
+        file: int | None = 0
         if self.shares_files:
             prefixes = (f"videos/{camera}/",) if camera else ("data/", "data_")
             chunk, file = (_pointer(episode, prefixes, key) for key in ("chunk", "file"))
+        if chunk is None or file is None:
+            return None
         template = self.video_path if camera else self.data_path
         name = template.format(
             episode_index=number,
@@ -115,13 +119,18 @@ def read_tasks(path: Path) -> dict[int, str]:
     tasks: dict[int, str] = {}
     for record in _records(path) if path.exists() else []:
         # pandas writes an unnamed index under the second name.
-        text = record["task"] if "task" in record else record["__index_level_0__"]
-        if not isinstance(text, str | None):
-            raise SourceError(f"{path} has the task {text!r}, which is not text.")
+        text = text_of(record["task"] if "task" in record else record["__index_level_0__"])
         index = whole(record["task_index"])
-        if tasks.setdefault(index, text or "") != (text or ""):
+        if tasks.setdefault(index, text) != text:
             raise SourceError(f"{path} has two texts for task_index {index}.")
     return tasks
+
+
+def text_of(task: Any) -> str:
+    # JSON can hold half of an emoji, which no later file could.
+    if not isinstance(task, str | None) or re.search("[\ud800-\udfff]", task or ""):
+        raise ValueError(f"the task {task!a} is not text")
+    return task or ""
 
 
 def whole(value: Any) -> int:
@@ -137,10 +146,11 @@ def file_pattern(template: str) -> str:
     return "/".join(["*"] * (len(path.parts) - 1) + [f"[!.]*{path.suffix}"])
 
 
-def _pointer(episode: Record, prefixes: tuple[str, ...], key: str) -> int:
+def _pointer(episode: Record, prefixes: tuple[str, ...], key: str) -> int | None:
     """A chunk or file number. A dataset that is one file may leave these columns out."""
-    values = (episode.get(f"{prefix}{key}_index") for prefix in prefixes)
-    return whole(next((value for value in values if value is not None), 0))
+    names = (f"{prefix}{key}_index" for prefix in prefixes)
+    value = next((episode[name] for name in names if name in episode), 0)
+    return None if value is None else whole(value)
 
 
 def _records(path: Path) -> list[Record]:

@@ -10,7 +10,7 @@ from robomill.sources.episode import Episode, Finding
 from robomill.sources.lerobot import metadata
 from robomill.sources.lerobot.episode import LeRobotEpisode
 from robomill.sources.lerobot.metadata import Info, Record, whole
-from robomill.sources.lerobot.spans import place_spans
+from robomill.sources.lerobot.spans import Claim, place_spans
 from robomill.sources.lerobot.tables import DataFile
 from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
 from robomill.sources.video import index_video
@@ -78,8 +78,11 @@ class LeRobotReader(Reader):
         parts = {}
         for number, record in episodes.items():
             listed = record.get("tasks") or []
-            listed = [listed] if isinstance(listed, str) else [text or "" for text in listed]
-            files = [info.file_of(record)]
+            listed = list(map(metadata.text_of, [listed] if isinstance(listed, str) else listed))
+            data_file = info.file_of(record)
+            if data_file is None:
+                raise SourceError(f"{self.root / 'meta'} gives episode {number} no data file.")
+            files = [data_file]
             details: Record = {"fps": info.fps, "listed_tasks": listed}
             if listed and all(text in indices_of for text in listed):
                 details["tasks"] = [[index, text] for text in listed for index in indices_of[text]]
@@ -100,7 +103,7 @@ class LeRobotReader(Reader):
                 cameras[name] = dict.fromkeys(episodes, Part())
             else:
                 parts = _video_parts(info, episodes, name)
-                if any((self.root / part.files[0]).is_file() for part in parts.values()):
+                if any((self.root / f).is_file() for part in parts.values() for f in part.files):
                     cameras[name] = parts
                 else:
                     message = f"meta/info.json declares the camera {name}, but it has no files."
@@ -124,17 +127,15 @@ class LeRobotReader(Reader):
 
 
 def _video_parts(info: Info, episodes: dict[int, Record], camera: str) -> dict[int, Part]:
-    files = {number: info.file_of(record, camera) for number, record in episodes.items()}
-    if not info.shares_files:
-        return {number: Part(files=[file]) for number, file in files.items()}
-    claims = {
-        number: (
-            files[number],
-            record.get(f"videos/{camera}/from_timestamp"),
-            record.get(f"videos/{camera}/to_timestamp"),
-        )
-        for number, record in episodes.items()
+    """An episode whose pointers are null gets no file."""
+    claims = {}
+    for number, record in episodes.items():
+        start, stop = (record.get(f"videos/{camera}/{end}_timestamp") for end in ("from", "to"))
+        seconds = None if start is None or stop is None else (float(start), float(stop))
+        if file := info.file_of(record, camera):
+            claims[number] = Claim(file, whole(record.get("length") or 0), seconds)
+    spans = place_spans(claims, info.fps) if info.shares_files else {}
+    return dict.fromkeys(episodes, Part()) | {
+        number: Part(files=[claim.file], details=plain(spans.get(number, {})))
+        for number, claim in claims.items()
     }
-    lengths = {number: whole(record["length"]) for number, record in episodes.items()}
-    spans = place_spans(claims, lengths, info.fps)
-    return {number: Part(files=[files[number]], details=plain(spans[number])) for number in files}

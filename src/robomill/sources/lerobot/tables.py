@@ -26,10 +26,9 @@ class DataFile:
         require_content(path)
         self.path = path
         with self._opened() as file:
-            schema, metadata = file.schema_arrow, file.metadata
-        self.names: list[str] = schema.names
-        self.numeric = [field.name for field in schema if _holds_numbers(field.type)]
-        sizes = [metadata.row_group(i).num_rows for i in range(metadata.num_row_groups)]
+            self.names: list[str] = file.schema_arrow.names
+            self.numeric = [field.name for field in file.schema_arrow if _holds_numbers(field.type)]
+            sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
         self._group_starts = np.cumsum([0, *sizes])
         self._columns: dict[str, pa.ChunkedArray] = {}
         self._groups: dict[str, tuple[int, pa.ChunkedArray]] = {}
@@ -60,7 +59,7 @@ class DataFile:
             raise EpisodeError("missing_column", f"{self.path} has no numbers named {name!r}.")
         if name not in self._columns:
             with self._opened() as file:
-                self._columns[name] = file.read([name])[name]
+                self._columns[name] = _whole(file.read([name])[name], self._group_starts[-1])
         column = self._columns[name]
         values = (column if rows is None else column.take(rows)).combine_chunks()
         shape = [len(values)]
@@ -80,7 +79,8 @@ class DataFile:
         group = int(np.searchsorted(self._group_starts, row, side="right")) - 1
         if name not in self._groups or self._groups[name][0] != group:
             with self._opened() as file:
-                self._groups[name] = group, file.read_row_group(group, [name])[name]
+                cells = file.read_row_group(group, [name])[name]
+                self._groups[name] = group, _whole(cells, file.metadata.row_group(group).num_rows)
         cell = self._groups[name][1][row - int(self._group_starts[group])].as_py()
         content = cell.get("bytes") if isinstance(cell, dict) else cell
         if not isinstance(content, bytes):
@@ -92,7 +92,7 @@ class DataFile:
         try:
             with pq.ParquetFile(self.path) as file:
                 yield file
-        except (pa.ArrowException, OSError) as error:
+        except (pa.ArrowException, OSError, KeyError, ValueError) as error:
             raise EpisodeError("corrupt_table", f"{self.path} cannot be read: {error}") from None
 
 
@@ -117,6 +117,12 @@ class ImageFrames(Frames):
                     "corrupt_image", f"{self.file.path}: row {row} of {self.name}: {error}."
                 ) from None
             yield picture
+
+
+def _whole(column: pa.ChunkedArray, rows: int) -> pa.ChunkedArray:
+    if len(column) != rows:
+        raise ValueError(f"a column has {len(column)} of its {rows} rows")
+    return column
 
 
 def _is_list(kind: pa.DataType) -> bool:

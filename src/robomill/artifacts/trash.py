@@ -1,0 +1,52 @@
+"""Forcing a step moves what it replaces to `trash/`. Nothing is deleted."""
+
+import shutil
+from collections.abc import Collection
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+
+from robomill.artifacts.locks import lock
+from robomill.artifacts.manifest import read_manifest
+from robomill.artifacts.results import Results
+
+
+def discard(results: Results, forced: Collection[str]) -> Path | None:
+    """Move the artifacts and what was made from them: all, or none if one is in use."""
+    doomed = _with_dependents(results, forced)
+    if not doomed:
+        return None
+    trash = results.root / "trash" / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+    folders = dict.fromkeys(map(_own_folder, doomed))
+    with ExitStack() as locks:
+        for name in {*doomed, *folders}:
+            locks.enter_context(lock(results.folder(name), wait=False))
+        # Last steps first, so that a kill leaves nothing finished on top of a discarded input.
+        for name in reversed(folders):
+            (trash / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(results.folder(name), trash / name)
+    return trash
+
+
+def was_discarded(results: Results, artifact: str) -> bool:
+    return any(results.root.glob(f"trash/*/{artifact}"))
+
+
+def _with_dependents(results: Results, forced: Collection[str]) -> list[str]:
+    """A step that is redone may come out otherwise, so what read it must go too, in whatever
+    experiment. Only a training is too dear for that: it goes if it is itself forced."""
+    folders = set(map(_own_folder, forced))
+    doomed: dict[str, None] = {}
+    for artifact in results.artifacts() if forced else []:
+        if _own_folder(artifact) in folders:
+            doomed[artifact] = None
+        elif doomed and results.is_finished(artifact) and not artifact.startswith("train/"):
+            upstream = read_manifest(results.folder(artifact)).spec.upstream
+            if any(source in doomed for source in upstream):
+                doomed[artifact] = None
+    return list(doomed)
+
+
+def _own_folder(artifact: str) -> str:
+    """For a training target its whole run, which would otherwise just be resumed."""
+    return "/".join(artifact.split("/")[:2])

@@ -1,0 +1,44 @@
+"""Seeking, in videos as different encoders and muxers leave them."""
+
+import numpy as np
+import pytest
+from support import datasets
+
+from robomill.errors import EpisodeError
+from robomill.sources.video import index_video
+
+FRAMES = 70
+OPEN_GOP = "open-gop=1:keyint=12:min-keyint=12:bframes=3:b-adapt=0:scenecut=0"
+KINDS = {
+    "open GOP": {"options": {"x264-params": OPEN_GOP}},
+    "intra refresh": {"options": {"x264-params": "intra-refresh=1:keyint=12:scenecut=0:bframes=0"}},
+    "no edit list": {"options": {"g": "2"}, "muxing": {"use_editlist": "0"}},
+    "fragments": {"muxing": {"movflags": "frag_keyframe+empty_moov"}},
+    "hours in": {"stamps": range(300_000, 300_000 + FRAMES)},
+    "hevc": {"codec": "libx265", "options": {"x265-params": "log-level=none:keyint=12"}},
+    "vp9": {"codec": "libvpx-vp9", "options": {"g": "12", "cpu-used": "8"}},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
+def test_a_seek_to_any_frame_gives_what_a_plain_decode_does(tmp_path, kind):
+    datasets.write_video(tmp_path / "a.mp4", datasets.pictures_of(1, FRAMES), fps=30, **kind)
+    video, _ = index_video(tmp_path / "a.mp4")
+    plain = np.array(list(video.read(range(FRAMES))))
+    assert datasets.numbers_in(plain) == [(1, frame) for frame in range(FRAMES)]
+    for frame in range(FRAMES):
+        wanted = [frame, *range(frame + 1, FRAMES, 20)]
+        assert np.array_equal(list(video.read(wanted)), plain[wanted]), frame
+
+
+def test_a_video_with_no_true_times_is_refused(tmp_path):
+    datasets.write_video(tmp_path / "a.avi", datasets.pictures_of(1, 20))
+    with pytest.raises(EpisodeError, match="no times for B-frames"):
+        index_video(tmp_path / "a.avi")
+
+
+def test_a_tag_in_another_encoding_does_no_harm(tmp_path):
+    path = tmp_path / "a.mp4"
+    datasets.write_video(path, datasets.pictures_of(1, 4))
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"L\xe0vf"))
+    assert len(index_video(path)[1]) == 4
