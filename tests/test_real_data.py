@@ -1,4 +1,4 @@
-"""Public datasets as their authors saved them. CONTRIBUTING.md says where they are looked for."""
+"""Public datasets as their authors saved them. docs/development.md says where they are looked for."""
 
 import av
 import numpy as np
