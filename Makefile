@@ -8,7 +8,7 @@ demo: setup
 	@$(BIN)/robomill run experiment=demo
 
 test: setup
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: setup
 	$(BIN)/pytest -m slow

@@ -72,7 +72,8 @@ def is_alive(process):
 
 def test_after_kills_the_same_command_ends_with_the_same_bits(original, project, tmp_path_factory):
     unbroken = original.copy_to(tmp_path_factory.mktemp("unbroken"))
-    unbroken.snakemake(*LONG)
+    unbroken.build("evaluate", *LONG)
+    unbroken.build("export", *LONG)
 
     def found(pattern):
         return list(project.results.glob(pattern))

@@ -1,6 +1,5 @@
 """Which steps an experiment takes, and what each one's id depends on."""
 
-import math
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -9,11 +8,11 @@ from robomill.artifacts.spec import Spec
 from robomill.config.base import Place
 from robomill.config.data import ExpectConfig
 from robomill.config.features import Pretrained
-from robomill.config.samples import ActionInput, ClipConfig, CodecShape, SampleConfig
 from robomill.config.training import TrainLength
 from robomill.errors import ConfigError, some
 from robomill.plan.compose import Composed
 from robomill.plan.pretrained import PinnedModel, plan_pretrained
+from robomill.plan.samples import derive_samples, latent_disk_need
 from robomill.plan.source import plan_source, require_episodes
 from robomill.plan.steps import Inputs, Steps
 
@@ -50,15 +49,12 @@ class _Graph:
         self.steps = Steps()
         self.source = plan_source(self.steps, self.results, config.dataset, self.needs)
         self.notes = composed.notes + self.source.notes
-        self.clip = ClipConfig(
-            cameras=self.source.streams.cameras,
-            frames=config.frames.size,
-            window=config.window,
-            codec=self._codec_shape(),
-        )
-        self.clip.check()
-        self.samples = SampleConfig(clip=self.clip, actions=self._action_input())
-        config.model.check(self.samples)
+        self.vae = None
+        if config.codec.kind == "wan_vae":
+            self.vae = self._pin("codec.wan_vae", config.codec.wan_vae)
+        vae_config = self.vae.config if self.vae else None
+        self.samples = derive_samples(config, self.source.streams, vae_config)
+        self.clip = self.samples.clip
 
     # Shards
 
@@ -94,7 +90,7 @@ class _Graph:
 
     @cached_property
     def latents(self) -> list[str]:
-        self.notes.append(self._latent_disk_need())
+        self.notes.append(latent_disk_need(self.clip, self.source))
         clip = replace(self.clip, window=replace(self.clip.window, given=1))
         settings = {"clip": clip, "source": self._place}
         return self._each_shard("latents", settings, {"codec": self.codec}, frames=self.frames)
@@ -150,8 +146,8 @@ class _Graph:
 
     @cached_property
     def codec(self) -> list[str]:
-        if self.config.codec.kind == "wan_vae":
-            return self._wan_vae.fetch
+        if self.vae:
+            return self.vae.fetch
         linear = self.config.codec.linear
         clip = replace(self.clip, window=replace(self.clip.window, given=1, stride=1))
         settings = {"linear": linear, "clip": clip, "source": self._place}
@@ -244,7 +240,7 @@ class _Graph:
         return {
             "train": self.train,
             # A fitted codec comes with the checkpoint.
-            "codec": self.codec if self.config.codec.kind == "wan_vae" else [],
+            "codec": self.vae.fetch if self.vae else [],
             "text_embeddings": self.text_embeddings,
             "negative": self.negative_embedding,
         }
@@ -296,50 +292,3 @@ class _Graph:
 
     def _pin(self, key: str, model: Pretrained) -> PinnedModel:
         return plan_pretrained(self.steps, self.results, key, model)
-
-    @cached_property
-    def _wan_vae(self) -> PinnedModel:
-        return self._pin("codec.wan_vae", self.config.codec.wan_vae)
-
-    def _action_input(self) -> ActionInput | None:
-        streams, actions = self.source.streams, self.config.actions
-        if not self.needs.actions or streams.action is None:
-            return None
-        if actions.mode == "relative" and streams.state is None:
-            raise ConfigError("actions.mode=relative needs a state. Name it as dataset.state.")
-        return ActionInput(
-            column=streams.action,
-            state=streams.state if actions.mode == "relative" else None,
-            anchors=actions.anchors,
-            normalizer=self.config.normalizer.mode,
-        )
-
-    def _codec_shape(self) -> CodecShape:
-        if self.config.codec.kind == "linear":
-            linear = self.config.codec.linear
-            return CodecShape(
-                kind="linear",
-                channels=linear.channels,
-                time_stride=linear.time_stride,
-                space_stride=linear.space_stride,
-            )
-        vae = self._wan_vae.config
-        if vae.get("_class_name") != "AutoencoderKLWan":
-            raise ConfigError(
-                f"codec.wan_vae.source={self.config.codec.wan_vae.source} holds a "
-                f"{vae.get('_class_name')}, not an AutoencoderKLWan."
-            )
-        return CodecShape(
-            kind="wan_vae",
-            channels=vae["z_dim"],
-            time_stride=2 ** sum(vae["temperal_downsample"]),
-            space_stride=2 ** (len(vae["dim_mult"]) - 1) * (vae.get("patch_size") or 1),
-        )
-
-    def _latent_disk_need(self) -> str:
-        window_bytes = 2 * math.prod(self.clip.latent_shape) * self.needs.cameras
-        need = f"Cached latents take up to {window_bytes / 1e6:.3g} MB a window"
-        entries = (entry for shard in self.source.shards.values() for entry in shard.entries)
-        windows = sum(len(self.config.window.starts(e.declared_length or 0)) for e in entries)
-        total = f", {windows * window_bytes / 1e9:.3g} GB for {windows}" if windows else ""
-        return f"{need}{total}. A larger window.stride lists fewer."

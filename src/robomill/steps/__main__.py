@@ -7,10 +7,12 @@ from pathlib import Path
 
 from robomill.artifacts.job import Job, execute
 from robomill.artifacts.spec import STEP_VERSIONS
+from robomill.artifacts.startup import collect_garbage_rarely
 from robomill.errors import RobomillError, exiting_on_errors
 
 
 def main(spec_file: Path) -> None:
+    collect_garbage_rarely()
     job = Job.read(spec_file)
     execute(job, _build, in_place=job.spec.step == "train")
 

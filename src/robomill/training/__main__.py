@@ -10,21 +10,27 @@ from pathlib import Path
 from robomill.artifacts.job import Job
 from robomill.artifacts.locks import lock
 from robomill.artifacts.run import Run
+from robomill.artifacts.startup import collect_garbage_as_usual, collect_garbage_rarely
 from robomill.config.training import TrainConfig
 from robomill.errors import exiting_on_errors
-from robomill.training.trainer import Trainer
-from robomill.training.world import join_world
 
 
 def main(spec_file: Path, launcher: int) -> None:
     threading.Thread(target=_die_with, args=[launcher], daemon=True).start()
+    collect_garbage_rarely()
+    # Only now, since importing torch takes seconds that the two lines above must cover.
+    from robomill.training.trainer import Trainer
+    from robomill.training.world import join_world
+
     job = Job.read(spec_file)
     with join_world(job.config("train", TrainConfig)) as world:
         # The launcher's lock dies with it, a moment before its ranks do. This one covers that.
         checkpoints = Run(job.out.parent).checkpoints
         with lock(checkpoints) if world.leads else nullcontext():
             world.meet()
-            Trainer(job, world).train()
+            trainer = Trainer(job, world)
+            collect_garbage_as_usual()
+            trainer.train()
 
 
 def _die_with(launcher: int) -> None:

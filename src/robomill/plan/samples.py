@@ -1,0 +1,70 @@
+"""Derives the form of a sample from the keys, the source and the codec."""
+
+import math
+from typing import Any
+
+from robomill.config.experiment import Experiment
+from robomill.config.features import CodecConfig
+from robomill.config.samples import ActionInput, ClipConfig, CodecShape, SampleConfig, Streams
+from robomill.errors import ConfigError
+from robomill.plan.source import Source
+
+
+def derive_samples(
+    config: Experiment, streams: Streams, vae: dict[str, Any] | None
+) -> SampleConfig:
+    """`vae` is the Wan VAE's `config.json`, if that is the codec."""
+    clip = ClipConfig(
+        cameras=streams.cameras,
+        frames=config.frames.size,
+        window=config.window,
+        codec=_codec_shape(config.codec, vae),
+    )
+    clip.check()
+    samples = SampleConfig(clip=clip, actions=_action_input(config, streams))
+    config.model.check(samples)
+    return samples
+
+
+def latent_disk_need(clip: ClipConfig, source: Source) -> str:
+    window_bytes = 2 * math.prod(clip.latent_shape) * len(clip.cameras)  # float16
+    need = f"Cached latents take up to {window_bytes / 1e6:.3g} MB a window"
+    entries = (entry for shard in source.shards.values() for entry in shard.entries)
+    windows = sum(len(clip.window.starts(entry.declared_length or 0)) for entry in entries)
+    total = f", {windows * window_bytes / 1e9:.3g} GB for {windows}" if windows else ""
+    return f"{need}{total}. A larger window.stride lists fewer."
+
+
+def _action_input(config: Experiment, streams: Streams) -> ActionInput | None:
+    if not config.model.needs.actions or streams.action is None:
+        return None
+    is_relative = config.actions.mode == "relative"
+    if is_relative and streams.state is None:
+        raise ConfigError("actions.mode=relative needs a state. Name it as dataset.state.")
+    return ActionInput(
+        column=streams.action,
+        state=streams.state if is_relative else None,
+        anchors=config.actions.anchors,
+        normalizer=config.normalizer.mode,
+    )
+
+
+def _codec_shape(codec: CodecConfig, vae: dict[str, Any] | None) -> CodecShape:
+    if vae is None:
+        return CodecShape(
+            kind="linear",
+            channels=codec.linear.channels,
+            time_stride=codec.linear.time_stride,
+            space_stride=codec.linear.space_stride,
+        )
+    if vae.get("_class_name") != "AutoencoderKLWan":
+        raise ConfigError(
+            f"codec.wan_vae.source={codec.wan_vae.source} holds a {vae.get('_class_name')}, "
+            "not an AutoencoderKLWan."
+        )
+    return CodecShape(
+        kind="wan_vae",
+        channels=vae["z_dim"],
+        time_stride=2 ** sum(vae["temperal_downsample"]),
+        space_stride=2 ** (len(vae["dim_mult"]) - 1) * (vae.get("patch_size") or 1),
+    )
