@@ -1,4 +1,4 @@
-"""Public datasets as their authors saved them. docs/development.md says where they are looked for."""
+"""Public datasets as their authors saved them, from the folder in ROBOMILL_TEST_DATA."""
 
 import av
 import numpy as np

@@ -33,7 +33,7 @@ sizes:
       given_as: channels
       learned_positions: true
       residual: true
-      # A narrow model learns from its conditions only at high noise: shift 3 scores 1 dB less.
+      # At low noise the input gives the answer away, and little is learnt of the actions.
       flow: {predict: clean, shift: 20}
     train:
       steps: 1800
