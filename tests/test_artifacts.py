@@ -1,11 +1,14 @@
 import json
+import resource
 
 import pytest
 from support import datasets
 
 from robomill.artifacts.job import Job, execute
+from robomill.artifacts.locks import is_being_built, lock_all
 from robomill.artifacts.results import Results
 from robomill.artifacts.spec import identify
+from robomill.artifacts.trash import discard
 from robomill.config.base import Place
 from robomill.errors import RobomillError
 from robomill.steps import stage
@@ -77,3 +80,19 @@ def test_manifests_say_how_each_artifact_came_about(original):
         assert (manifest["format"], manifest["spec"]["id"]) == (1, artifact)
         assert manifest["peak_memory_bytes"] > 10**7
         assert {"python", "robomill", "torch"} <= set(manifest["packages"])
+
+
+def test_a_job_can_hold_more_inputs_than_the_usual_limit_of_open_files(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        with lock_all([tmp_path / str(shard) for shard in range(300)]):
+            assert is_being_built(tmp_path / "299")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_forcing_a_target_that_is_not_there_still_discards_its_run(tmp_path):
+    (tmp_path / "train/run-0/checkpoints").mkdir(parents=True)
+    trash = discard(Results(tmp_path), ["train/run-0/steps-5"])
+    assert (trash / "train/run-0/checkpoints").is_dir()

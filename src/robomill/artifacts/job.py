@@ -4,12 +4,11 @@ import os
 import shutil
 import time
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from robomill.artifacts.locks import lock
+from robomill.artifacts.locks import lock, lock_all
 from robomill.artifacts.manifest import write_manifest
 from robomill.artifacts.results import Results
 from robomill.artifacts.spec import Spec
@@ -68,9 +67,8 @@ def execute(job: Job, build: Callable[[Job], None], *, in_place: bool = False) -
 
 def _build(job: Job, build: Callable[[Job], None], in_place: bool) -> None:
     started = time.monotonic()
-    with ExitStack() as readers:
+    with lock_all([job.results.folder(artifact) for artifact in job.spec.upstream], shared=True):
         for artifact in job.spec.upstream:
-            readers.enter_context(lock(job.results.folder(artifact), shared=True))
             job.results.verify(artifact)
         if in_place:
             job.out.mkdir(parents=True, exist_ok=True)

@@ -1,11 +1,14 @@
 """Locks beside folders. The kernel frees them when their holder dies, however it dies."""
 
 import fcntl
-from collections.abc import Iterator
-from contextlib import contextmanager
+import resource
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from robomill.errors import RobomillError
+
+SPARE_FILES = 1024
 
 
 class HeldError(RobomillError):
@@ -25,6 +28,23 @@ def lock(folder: Path, *, shared: bool = False, wait: bool = True) -> Iterator[N
                 raise HeldError(f"{folder} is in use by a running job.") from None
             print(f"Waiting for another job that holds {folder}", flush=True)
             fcntl.flock(file, mode)
+        yield
+
+
+@contextmanager
+def lock_all(
+    folders: Collection[Path], *, shared: bool = False, wait: bool = True
+) -> Iterator[None]:
+    """Each lock is an open file, and a large dataset has more shards than the usual limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = len(folders) + SPARE_FILES
+    if 0 <= soft < wanted:  # a negative limit is none
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard)
+        )
+    with ExitStack() as locks:
+        for folder in folders:
+            locks.enter_context(lock(folder, shared=shared, wait=wait))
         yield
 
 

@@ -2,25 +2,25 @@
 
 import shutil
 from collections.abc import Collection
-from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
-from robomill.artifacts.locks import lock
+from robomill.artifacts.locks import lock_all
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
+from robomill.artifacts.spec import STEP_VERSIONS
 
 
 def discard(results: Results, forced: Collection[str]) -> Path | None:
     """Move the artifacts and what was made from them: all, or none if one is in use."""
     doomed = _with_dependents(results, forced)
-    if not doomed:
+    names = (_own_folder(artifact) for artifact in [*forced, *doomed])
+    present = {name for name in names if results.folder(name).exists()}
+    if not present:
         return None
+    folders = sorted(present, key=lambda name: list(STEP_VERSIONS).index(name.partition("/")[0]))
     trash = results.root / "trash" / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
-    folders = dict.fromkeys(map(_own_folder, doomed))
-    with ExitStack() as locks:
-        for name in {*doomed, *folders}:
-            locks.enter_context(lock(results.folder(name), wait=False))
+    with lock_all([results.folder(name) for name in {*doomed, *folders}], wait=False):
         # Last steps first, so that a kill leaves nothing finished on top of a discarded input.
         for name in reversed(folders):
             (trash / name).parent.mkdir(parents=True, exist_ok=True)
