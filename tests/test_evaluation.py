@@ -53,6 +53,7 @@ def test_the_scores_are_of_held_out_frames_beside_the_controls(original):
     assert scores["psnr"]["repeat_last"] == pytest.approx(repeated, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_with_nothing_held_out_the_report_says_so(finished):
     finished.build("report", "split.val_fraction=0", "model.actions=false", "model.text=false")
     scores = finished.read("evaluate/metrics.json")

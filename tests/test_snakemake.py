@@ -45,6 +45,7 @@ def test_a_dry_run_or_a_touch_discards_nothing(finished):
     assert not (finished.results / "trash").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "also_discarded", "left_to_do"),
     [

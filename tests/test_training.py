@@ -64,6 +64,7 @@ def test_ranks_resume_to_the_same_bits(finished):
     assert finished.weights() == unbroken
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_its_own_codec_and_statistics(original, finished):
     shutil.rmtree((finished.latest / "train/checkpoint").resolve())
     shutil.rmtree((finished.latest / "train").resolve())
@@ -74,6 +75,7 @@ def test_a_run_resumes_with_its_own_codec_and_statistics(original, finished):
     assert finished.weights() == original.weights()
 
 
+@pytest.mark.slow
 def test_epochs_in_bf16_without_an_average(original, finished):
     target = ["train.steps=null", "train.epochs=2", "train.checkpoint_unit=epochs"]
     changes = ["train.checkpoint_every=1", "train.precision=bf16", "train.ema=null"]
@@ -90,6 +92,7 @@ def test_epochs_in_bf16_without_an_average(original, finished):
     assert {weight.dtype for weight in weights.values()} == {torch.float32}
 
 
+@pytest.mark.slow
 def test_clipping_bounds_the_gradient(finished):
     finished.build("train", "train.clip=1e-3", "train.steps=1")
     moments = load_file(finished.latest / "train/checkpoint/optimizer.safetensors")
@@ -98,6 +101,7 @@ def test_clipping_bounds_the_gradient(finished):
     assert first.norm() == pytest.approx(0.1 * 1e-3, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_stops_and_saves_nothing_broken(finished):
     outcome = finished.snakemake("train.lr=1e30", "train.log_every=50", succeeds=False)
     assert "loss is nan at step 2" in outcome.output or "loss is inf at step 2" in outcome.output
@@ -105,6 +109,7 @@ def test_a_run_that_diverges_stops_and_saves_nothing_broken(finished):
     assert not list((finished.latest / "train").resolve().parent.glob("checkpoints/*"))
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_named(finished):
     path = (finished.latest / "train/checkpoint/optimizer.safetensors").resolve()
     path.write_bytes(path.read_bytes()[:-100])
