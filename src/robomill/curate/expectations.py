@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from robomill.config.data import ExpectConfig
 from robomill.config.samples import Streams
+from robomill.curate.filter import odd_widths
 from robomill.store.staged import Staged
 
 
@@ -55,10 +56,9 @@ def check_expectations(
 
 
 def _ranges(staged: Staged, column: str) -> NDArray[np.float64]:
-    episodes = list(staged.column(column, staged.places).values())
-    widths = [values.shape[1] for values in episodes]
-    usual = max(set(widths), key=widths.count)
-    return np.ptp(np.concatenate([v for v in episodes if v.shape[1] == usual]), axis=0)
+    episodes = staged.column(column, staged.places)
+    odd = odd_widths(column, episodes)
+    return np.ptp(np.concatenate([rows for e, rows in episodes.items() if e not in odd]), axis=0)
 
 
 def _check_margin(

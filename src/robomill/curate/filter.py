@@ -1,8 +1,11 @@
 """Decides which episodes are kept, and on which side of the split."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from statistics import mode
+
+import numpy as np
+from numpy.typing import NDArray
 
 from robomill.config.data import FilterConfig, SplitConfig
 from robomill.errors import RobomillError
@@ -20,7 +23,8 @@ def judge(
     for episode, reason in _objections(staged, rules, min_rows):
         reasons.setdefault(episode, reason)
     for name in columns:
-        reasons |= _odd_widths(staged, name, [e for e in staged.places if e not in reasons])
+        left = [episode for episode in staged.places if episode not in reasons]
+        reasons |= odd_widths(name, staged.column(name, left))
     kept = [episode for episode in staged.frames if episode not in reasons]
     if not kept:
         shown = [f"  episode {episode}: {reasons[episode]}" for episode in sorted(reasons)[:8]]
@@ -61,9 +65,10 @@ def _objections(staged: Staged, rules: FilterConfig, min_rows: int) -> Iterator[
             yield episode, f"{frames} frames, but one window spans {min_rows}"
 
 
-def _odd_widths(staged: Staged, name: str, episodes: Sequence[int]) -> dict[int, str]:
-    widths = {e: values.shape[1] for e, values in staged.column(name, episodes).items()}
-    usual = max(Counter(widths.values()).items(), key=lambda item: item[1], default=(0, 0))[0]
+def odd_widths(name: str, column: dict[int, NDArray[np.float64]]) -> dict[int, str]:
+    """The episodes in which a column has an unusual number of channels, each with that said."""
+    widths = {episode: values.shape[1] for episode, values in column.items()}
+    usual = mode(widths.values()) if widths else 0
     return {
         episode: f"{name} has {width} channels, where most episodes have {usual}"
         for episode, width in widths.items()
