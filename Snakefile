@@ -6,8 +6,12 @@
 from robomill.plan.workflow import connect
 
 jobs = connect(workflow, config)
-# Snakemake deletes a log as its job starts, so a second file keeps all attempts.
-RUN_STEP = "{jobs.command} {params.spec:q} 2>&1 | tee -a {log:q} {log:q}.all"
+# Snakemake deletes a log as its job starts, so a second file keeps all attempts. The shell and tee
+# must outlive Slurm's SIGTERM, or the job would end before its training has saved.
+RUN_STEP = (
+    "trap : TERM; {params.command} {params.spec:q} 2>&1"
+    " | (trap '' TERM; tee -a {log:q} {log:q}.all)"
+)
 
 
 rule all:
@@ -21,7 +25,7 @@ include: "rules/experiment.smk"
 
 
 onstart:
-    jobs.discard_forced()
+    jobs.start()
 
 
 onsuccess:

@@ -26,10 +26,19 @@ sizes:
       length: 24
       overflow: truncate
     codec: {kind: linear, cache_latents: false}
-    train: {precision: fp32, compile: false, ranks: 1, micro_batch: null, workers: 0}
+    train: {precision: fp32, compile: false, recompute: none, micro_batch: null, workers: 0}
+    parallel: &one_rank {ranks: null, shard_size: 1, unsharded: [], context: 1}
+    resources:
+      <<: &one_node {nodes: 1, cpus: null, memory_gb: null, nodelist: null, save_seconds: null}
+      gpus: 0
+      time: 30m
+      inference_time: 30m
+      model_memory_gb: 3
   small:
     text:
       encoder: {source: google-t5/t5-small, folders: []}
       length: 64
     codec: {kind: linear, cache_latents: false}
-    train: {precision: bf16, compile: true, ranks: 1, micro_batch: null, workers: 6}
+    train: {precision: bf16, compile: true, recompute: none, micro_batch: null, workers: 6}
+    parallel: *one_rank
+    resources: {<<: *one_node, gpus: 1, time: 1h, inference_time: 30m, model_memory_gb: 12}

@@ -12,6 +12,7 @@ rule fetch:
     localrule: True
     threads: 8
     params:
+        command=jobs.command("fetch"),
         spec=jobs.spec("fetch"),
     shell:
         RUN_STEP
@@ -25,7 +26,9 @@ rule filter:
         jobs.receipt("filter"),
     log:
         jobs.log("filter"),
+    localrule: True
     params:
+        command=jobs.command("filter"),
         spec=jobs.spec("filter"),
     shell:
         RUN_STEP
@@ -39,7 +42,13 @@ rule normalizer:
         jobs.receipt("normalizer"),
     log:
         jobs.log("normalizer"),
+    conda:
+        jobs.conda("normalizer")
+    threads: jobs.threads("normalizer")
+    resources:
+        **jobs.resources("normalizer"),
     params:
+        command=jobs.command("normalizer"),
         spec=jobs.spec("normalizer"),
     shell:
         RUN_STEP
@@ -53,8 +62,13 @@ rule text_embeddings:
         jobs.receipt("text_embeddings"),
     log:
         jobs.log("text_embeddings"),
-    threads: 4
+    conda:
+        jobs.conda("text_embeddings")
+    threads: jobs.threads("text_embeddings")
+    resources:
+        **jobs.resources("text_embeddings"),
     params:
+        command=jobs.command("text_embeddings"),
         spec=jobs.spec("text_embeddings"),
     shell:
         RUN_STEP
@@ -68,8 +82,13 @@ rule codec:
         jobs.receipt("codec"),
     log:
         jobs.log("codec"),
-    threads: 4
+    conda:
+        jobs.conda("codec")
+    threads: jobs.threads("codec")
+    resources:
+        **jobs.resources("codec"),
     params:
+        command=jobs.command("codec"),
         spec=jobs.spec("codec"),
     shell:
         RUN_STEP

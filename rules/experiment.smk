@@ -9,7 +9,13 @@ rule preflight:
         jobs.receipt("preflight"),
     log:
         jobs.log("preflight"),
+    conda:
+        jobs.conda("preflight")
+    threads: jobs.threads("preflight")
+    resources:
+        **jobs.resources("preflight"),
     params:
+        command=jobs.command("preflight"),
         spec=jobs.spec("preflight"),
     shell:
         RUN_STEP
@@ -23,8 +29,13 @@ rule train:
         jobs.receipt("train"),
     log:
         jobs.log("train"),
-    threads: 8
+    conda:
+        jobs.conda("train")
+    threads: jobs.threads("train")
+    resources:
+        **jobs.resources("train"),
     params:
+        command=jobs.command("train"),
         spec=jobs.spec("train"),
     shell:
         RUN_STEP
@@ -38,8 +49,13 @@ rule evaluate:
         jobs.receipt("evaluate"),
     log:
         jobs.log("evaluate"),
-    threads: 8
+    conda:
+        jobs.conda("evaluate")
+    threads: jobs.threads("evaluate")
+    resources:
+        **jobs.resources("evaluate"),
     params:
+        command=jobs.command("evaluate"),
         spec=jobs.spec("evaluate"),
     shell:
         RUN_STEP
@@ -53,7 +69,13 @@ rule export:
         jobs.receipt("export"),
     log:
         jobs.log("export"),
+    conda:
+        jobs.conda("export")
+    threads: jobs.threads("export")
+    resources:
+        **jobs.resources("export"),
     params:
+        command=jobs.command("export"),
         spec=jobs.spec("export"),
     shell:
         RUN_STEP
@@ -67,7 +89,9 @@ rule report:
         jobs.receipt("report"),
     log:
         jobs.log("report"),
+    localrule: True
     params:
+        command=jobs.command("report"),
         spec=jobs.spec("report"),
     shell:
         RUN_STEP

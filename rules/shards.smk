@@ -9,7 +9,13 @@ rule stage:
         jobs.receipt("stage"),
     log:
         jobs.log("stage"),
+    conda:
+        jobs.conda("stage")
+    threads: jobs.threads("stage")
+    resources:
+        **jobs.resources("stage"),
     params:
+        command=jobs.command("stage"),
         spec=jobs.spec("stage"),
     shell:
         RUN_STEP
@@ -23,7 +29,13 @@ rule frames:
         jobs.receipt("frames"),
     log:
         jobs.log("frames"),
+    conda:
+        jobs.conda("frames")
+    threads: jobs.threads("frames")
+    resources:
+        **jobs.resources("frames"),
     params:
+        command=jobs.command("frames"),
         spec=jobs.spec("frames"),
     shell:
         RUN_STEP
@@ -37,7 +49,9 @@ rule captions:
         jobs.receipt("captions"),
     log:
         jobs.log("captions"),
+    localrule: True
     params:
+        command=jobs.command("captions"),
         spec=jobs.spec("captions"),
     shell:
         RUN_STEP
@@ -51,8 +65,13 @@ rule latents:
         jobs.receipt("latents"),
     log:
         jobs.log("latents"),
-    threads: 4
+    conda:
+        jobs.conda("latents")
+    threads: jobs.threads("latents")
+    resources:
+        **jobs.resources("latents"),
     params:
+        command=jobs.command("latents"),
         spec=jobs.spec("latents"),
     shell:
         RUN_STEP

@@ -42,7 +42,7 @@ def test_the_average_follows_closely_at_first(step, average):
 
 @pytest.mark.parametrize(
     "layout",
-    [["train.micro_batch=1", "train.workers=2"], ["train.ranks=2", "train.micro_batch=1"]],
+    [["train.micro_batch=1", "train.workers=2"], ["parallel.ranks=2", "train.micro_batch=1"]],
     ids=["accumulation and workers", "two ranks"],
 )
 def test_the_layout_does_not_change_the_training(original, finished, layout):
@@ -54,7 +54,7 @@ def test_the_layout_does_not_change_the_training(original, finished, layout):
 
 @pytest.mark.slow
 def test_ranks_resume_to_the_same_bits(finished):
-    layout = ["train.ranks=3", "train.batch_size=6"]  # with two, the order of a sum cannot show
+    layout = ["parallel.ranks=3", "train.batch_size=6"]  # with two, the order of a sum cannot show
     finished.build("train", *layout)
     unbroken = finished.weights()
     checkpoint = (finished.latest / "train/checkpoint").resolve()

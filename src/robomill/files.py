@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import uuid
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(path)
+    draft = _unique_draft(path)
     with draft.open("w", encoding="utf-8") as file:
         file.write(text)
         file.flush()
@@ -32,14 +33,18 @@ def write_link(path: Path, target: Path) -> None:
     if path.is_symlink() and path.readlink() == relative:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = _draft_of(path)
+    draft = _unique_draft(path)
     draft.symlink_to(relative)
     draft.replace(path)
 
 
+def draft_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.draft")
+
+
 def fresh_draft(folder: Path) -> Path:
     """An empty hidden folder beside `folder`, to fill and `publish`. The caller holds a lock."""
-    draft = folder.with_name(f".{folder.name}.draft")
+    draft = draft_of(folder)
     if draft.exists():
         shutil.rmtree(draft)
     draft.mkdir(parents=True)
@@ -49,12 +54,28 @@ def fresh_draft(folder: Path) -> Path:
 def publish(draft: Path, folder: Path) -> None:
     """Put a filled draft in place, whole even after a power cut."""
     for path in [*draft.rglob("*"), draft]:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        flush(path)
     draft.replace(folder)
+
+
+def flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def remove(folder: Path) -> None:
+    """It is hidden first, so that half a folder never shows under its name."""
+    draft = fresh_draft(folder)
+    folder.replace(draft)
+    shutil.rmtree(draft)
+
+
+def timestamp() -> str:
+    """A name that sorts by time."""
+    return datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
 
 
 def share(source: Path, destination: Path) -> None:
@@ -66,5 +87,5 @@ def share(source: Path, destination: Path) -> None:
         shutil.copyfile(source, destination)
 
 
-def _draft_of(path: Path) -> Path:
+def _unique_draft(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex}")

@@ -26,6 +26,8 @@ class Job:
     spec: Spec
     results: Results
     out: Path
+    copies: Path | None = None
+    """Holds links, by id, to the inputs that have a copy on the node's disk."""
 
     @classmethod
     def read(cls, spec_file: Path) -> "Job":
@@ -43,7 +45,7 @@ class Job:
         return role in self.spec.inputs
 
     def inputs(self, role: str) -> list[Path]:
-        return [self.results.folder(artifact) for artifact in self.spec.inputs.get(role, [])]
+        return [self._nearest(artifact) for artifact in self.spec.inputs.get(role, [])]
 
     def input(self, role: str) -> Path:
         (folder,) = self.inputs(role)
@@ -53,6 +55,11 @@ class Job:
     def threads(self) -> int:
         """The cores that Snakemake granted."""
         return int(os.environ.get("OMP_NUM_THREADS") or os.cpu_count() or 1)
+
+    def _nearest(self, artifact: str) -> Path:
+        if self.copies and (self.copies / artifact).exists():
+            return self.copies / artifact
+        return self.results.folder(artifact)
 
 
 def execute(job: Job, build: Callable[[Job], None], *, in_place: bool = False) -> None:

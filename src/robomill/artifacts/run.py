@@ -1,6 +1,7 @@
 """The folder of a training run, which all of its targets share."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -8,10 +9,11 @@ from typing import Literal
 from robomill.config.base import parse, section
 from robomill.config.training import TrainLength
 from robomill.errors import ConfigError, RobomillError, some
-from robomill.files import read_json
+from robomill.files import read_json, timestamp, write_json
 
 PROGRESS = "progress.json"
 METRICS = "metrics.jsonl"
+ORIGIN = "origin.json"
 CHECKPOINTS = "checkpoints"
 CHECKPOINT = "checkpoint"
 """A target's link to its checkpoint."""
@@ -25,6 +27,9 @@ class Progress:
     step: int
     steps_per_epoch: int
     parameters: int
+    shards: int = 1
+    scheduled: bool = True
+    """False for the trial and for a save on being stopped, which the next checkpoint replaces."""
 
 
 def damaged(path: Path, error: Exception) -> RobomillError:
@@ -62,6 +67,29 @@ class Run:
     @property
     def tensorboard(self) -> Path:
         return self.folder / "tensorboard"
+
+    @property
+    def attempts(self) -> Path:
+        return self.folder / "attempts"
+
+    @property
+    def diagnostics(self) -> Path:
+        return self.folder / "diagnostics"
+
+    @property
+    def origin(self) -> str | None:
+        """When this training began. It tells a forced run from the one before, in S3 and W&B."""
+        path = self.folder / ORIGIN
+        return read_json(path)["origin"] if path.exists() else None
+
+    def set_origin(self, origin: str | None = None) -> None:
+        write_json(self.folder / ORIGIN, {"format": 1, "origin": origin or timestamp()})
+
+    def target_steps(self, steps_per_epoch: int) -> list[int]:
+        """Of all targets that a job has begun, finished or not."""
+        matches = (re.fullmatch(r"(steps|epochs)-(\d+)", p.name) for p in self.folder.iterdir())
+        names = (match.groups() for match in matches if match)
+        return [int(count) * (steps_per_epoch if unit == "epochs" else 1) for unit, count in names]
 
     def metrics_until(self, step: int) -> str:
         """The lines of `metrics.jsonl` up to a step, without a last one that a kill tore."""

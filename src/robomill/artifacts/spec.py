@@ -34,6 +34,11 @@ def digest(data: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:HASH_DIGITS]
 
 
+def own_folder(artifact: str) -> str:
+    """The id, or for a training's target that of its whole run."""
+    return "/".join(artifact.split("/")[:2])
+
+
 @section
 class Spec:
     format: Literal[1] = 1
@@ -64,6 +69,7 @@ def identify(
     *,
     after: Sequence[str] = (),
     target: str | None = None,
+    unhashed: Mapping[str, Any] | None = None,
 ) -> Spec:
     """The spec of a step. `label` must follow from what is hashed, or equal work gets two names."""
     version = STEP_VERSIONS[step]
@@ -73,7 +79,7 @@ def identify(
     return Spec(
         id=f"{folder}/{target}" if target else folder,
         version=version,
-        config=plain(dict(config)),
+        config=plain({**config, **(unhashed or {})}),
         inputs=roles,
         after=list(after),
     )

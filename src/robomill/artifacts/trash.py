@@ -2,24 +2,24 @@
 
 import shutil
 from collections.abc import Collection
-from datetime import UTC, datetime
 from pathlib import Path
 
 from robomill.artifacts.locks import lock_all
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
-from robomill.artifacts.spec import STEP_VERSIONS
+from robomill.artifacts.spec import STEP_VERSIONS, own_folder
+from robomill.files import timestamp
 
 
 def discard(results: Results, forced: Collection[str]) -> Path | None:
     """Move the artifacts and what was made from them: all, or none if one is in use."""
     doomed = _with_dependents(results, forced)
-    names = (_own_folder(artifact) for artifact in [*forced, *doomed])
+    names = (own_folder(artifact) for artifact in [*forced, *doomed])
     present = {name for name in names if results.folder(name).exists()}
     if not present:
         return None
     folders = sorted(present, key=lambda name: list(STEP_VERSIONS).index(name.partition("/")[0]))
-    trash = results.root / "trash" / datetime.now(UTC).strftime("%Y%m%dT%H%M%S.%fZ")
+    trash = results.root / "trash" / timestamp()
     with lock_all([results.folder(name) for name in {*doomed, *folders}], wait=False):
         # Last steps first, so that a kill leaves nothing finished on top of a discarded input.
         for name in reversed(folders):
@@ -35,18 +35,13 @@ def was_discarded(results: Results, artifact: str) -> bool:
 def _with_dependents(results: Results, forced: Collection[str]) -> list[str]:
     """A step that is redone may come out otherwise, so what read it must go too, in whatever
     experiment. Only a training is too dear for that: it goes if it is itself forced."""
-    folders = set(map(_own_folder, forced))
+    folders = set(map(own_folder, forced))
     doomed: dict[str, None] = {}
     for artifact in results.artifacts() if forced else []:
-        if _own_folder(artifact) in folders:
+        if own_folder(artifact) in folders:
             doomed[artifact] = None
         elif doomed and results.is_finished(artifact) and not artifact.startswith("train/"):
             upstream = read_manifest(results.folder(artifact)).spec.upstream
             if any(source in doomed for source in upstream):
                 doomed[artifact] = None
     return list(doomed)
-
-
-def _own_folder(artifact: str) -> str:
-    """For a training target its whole run, which would otherwise just be resumed."""
-    return "/".join(artifact.split("/")[:2])

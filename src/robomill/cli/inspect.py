@@ -1,7 +1,11 @@
 """`robomill ls` and `robomill show`."""
 
 import json
+import os
+import shutil
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +13,14 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from robomill.artifacts.attempts import Ending, last_ending
 from robomill.artifacts.links import experiments_using
 from robomill.artifacts.locks import is_being_built
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import Run
+from robomill.cluster.queue import QueuedJob, queued_jobs
+from robomill.cluster.slurm import SlurmError
 from robomill.config.base import plain
 from robomill.config.experiment import DEFAULT_RESULTS
 from robomill.errors import RobomillError, some
@@ -32,10 +39,11 @@ def open_results(word: str) -> Results:
 
 
 def list_artifacts(results: Results, *, as_json: bool) -> None:
-    users = experiments_using(results)
+    users, queue = experiments_using(results), _queue(results)
+    begun = list(results.artifacts())
     rows: list[dict[str, Any]] = [
-        _summary(results, artifact) | {"experiments": users.get(artifact, [])}
-        for artifact in results.artifacts()
+        _summary(results, artifact, queue) | {"experiments": users.get(artifact, [])}
+        for artifact in dict.fromkeys([*begun, *queue])
     ]
     if as_json:
         print(json.dumps(rows, indent=1))
@@ -45,17 +53,25 @@ def list_artifacts(results: Results, *, as_json: bool) -> None:
     )
     for row in rows:
         took = "" if row["seconds"] is None else f"{row['seconds']:.1f} s"
-        state = row["state"] + (f" (step {row['saved_step']} saved)" if row["saved_step"] else "")
+        details = [
+            row["job"] and f"job {row['job']}",
+            row["ending"] and str(Ending(**row["ending"])),
+            row["saved_step"] and f"step {row['saved_step']} saved",
+        ]
+        state = row["state"] + (f" ({', '.join(filter(None, details))})" if any(details) else "")
         when = (row["finished"] or "").replace("T", " ").replace("+00:00", "Z")
         size = decimal(row["bytes"])
         table.add_row(row["id"], state, size, took, when, ", ".join(row["experiments"]))
     # Wide, so that no id is cut or wrapped: they are for copying.
     Console(markup=False, highlight=False, emoji=False, width=400).print(table)
+    for row in rows:
+        if row["state"] == "failed":
+            print(f"\n{row['id']}: {row['ending']['message']}")
 
 
 def show_artifact(results: Results, name: str, *, as_json: bool) -> None:
     artifact = _find(results, name)
-    folder, facts = results.folder(artifact), _summary(results, artifact)
+    folder, facts = results.folder(artifact), _summary(results, artifact, _queue(results))
     facts |= {"folder": str(folder), "log": f"{results.log(artifact)}.all"}
     if results.is_finished(artifact):
         manifest = plain(read_manifest(folder))
@@ -67,20 +83,49 @@ def show_artifact(results: Results, name: str, *, as_json: bool) -> None:
         print("\n".join(_outline({k: v for k, v in facts.items() if v is not None})))
 
 
-def _summary(results: Results, artifact: str) -> dict[str, Any]:
-    folder = results.folder(artifact)
+def _summary(results: Results, artifact: str, queue: dict[str, QueuedJob]) -> dict[str, Any]:
+    folder, job = results.folder(artifact), queue.get(artifact)
     manifest = read_manifest(folder) if results.is_finished(artifact) else None
     is_training = artifact.startswith("train/")
-    files = (folder.parent if is_training else folder).rglob("*")
-    saved = Run(folder.parent).saved_steps() if is_training and not manifest else []
+    saved, ending = [], None
+    if is_training and not manifest:
+        saved = Run(folder.parent).saved_steps()
+        ending = last_ending(Run(folder.parent), target=folder.name)
+    if manifest:
+        state = "finished"
+    elif job or is_being_built(folder):
+        state = job.state if job else "running"
+    else:
+        state = "failed" if ending and ending.is_failure else "unfinished"
     return {
         "id": artifact,
-        "state": "finished" if manifest else "running" if is_being_built(folder) else "unfinished",
-        "bytes": sum(path.lstat().st_size for path in files if path.is_file()),
+        "state": state,
+        "job": job and job.id,
+        "ending": plain(ending),
+        "bytes": _bytes_in(folder.parent if is_training else folder),
         "seconds": manifest and manifest.seconds,
         "finished": manifest and manifest.finished,
         "saved_step": max(saved, default=None),
     }
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for home, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # a running job has just pruned it
+                total += Path(home, name).lstat().st_size
+    return total
+
+
+def _queue(results: Results) -> dict[str, QueuedJob]:
+    if not results.planner_file("submitters").exists() or not shutil.which("squeue"):
+        return {}
+    try:
+        return queued_jobs(results)
+    except SlurmError as error:
+        print(f"Warning: queued jobs are not shown. {error}", file=sys.stderr)
+        return {}
 
 
 def _find(results: Results, name: str) -> str:

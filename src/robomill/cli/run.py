@@ -1,6 +1,9 @@
 """`robomill run`: Snakemake, with the Snakefile and the overrides filled in."""
 
 import json
+import os
+from itertools import pairwise
+from pathlib import Path
 
 import snakemake.cli
 
@@ -10,16 +13,33 @@ from robomill.plan.compose import WORKFLOW, compose_experiment
 
 
 def run_experiment(overrides: list[str], snakemake_arguments: list[str]) -> None:
-    if any(word.partition("=")[0] in ("--config", "-C") for word in snakemake_arguments):
+    flags = {word.partition("=")[0] for word in snakemake_arguments}
+    if {"--config", "-C"} & flags:
         raise ConfigError("--config would replace all overrides. Put KEY=VALUE before the `--`.")
     composed = compose_experiment(overrides)
     # Snakemake reads the value as YAML, in which a JSON list keeps any text whole.
     config = f"overrides={json.dumps(overrides, ensure_ascii=False)}"
-    arguments = ["--snakefile", str(WORKFLOW / "Snakefile"), "--config", config, "--cores", "all"]
+    arguments = ["--snakefile", str(WORKFLOW / "Snakefile"), "--config", config]
+    if not {"--profile", "--executor", "-e"} & flags and "SNAKEMAKE_PROFILE" not in os.environ:
+        arguments += [
+            "--cores",
+            "all",
+        ]  # on a cluster, this would cap every job at the login node's
     try:
-        snakemake.cli.main(arguments + snakemake_arguments)
+        snakemake.cli.main(arguments + _with_own_profile(snakemake_arguments))
     except SystemExit as ending:
         if ending.code:
             raise
     if not snakemake_arguments:  # else the output may be Snakemake's own, such as a graph
         print(f"Report: {Results(composed.results).report_page(composed.name)}")
+
+
+def _with_own_profile(arguments: list[str]) -> list[str]:
+    """`--profile slurm` means robomill's, unless the working directory has one."""
+    if Path("slurm").exists():
+        return arguments
+    own = str(WORKFLOW / "profiles/slurm")
+    return [
+        own if (before, word) == ("--profile", "slurm") else word
+        for before, word in pairwise(["", *arguments])
+    ]

@@ -61,7 +61,9 @@ def parse(kind: type[T], data: Any) -> T:
 
 def _describe(error: ErrorDetails) -> str:
     # Within a union, pydantic adds the name of each type that it tried.
-    key = ".".join(str(part) for part in error["loc"] if not re.search(r"\[|^str$", str(part)))
+    key = ".".join(
+        str(part) for part in error["loc"] if not re.search(r"\[|^str$|-int$", str(part))
+    )
     match error["type"]:
         case "unexpected_keyword_argument":
             return f"{key} is not a config key. docs/configuration.md lists them."

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import NonNegativeInt
 
 from robomill.config.base import Name, section
+from robomill.config.cluster import ResourcesConfig, SiteConfig
 from robomill.config.data import (
     ActionsConfig,
     CaptionsConfig,
@@ -19,7 +20,9 @@ from robomill.config.data import (
 )
 from robomill.config.features import CodecConfig, TextConfig
 from robomill.config.model import AnyModelConfig
+from robomill.config.parallel import Layout, ParallelConfig, lay_out
 from robomill.config.training import EvaluateConfig, SamplingConfig, TrainConfig
+from robomill.config.watching import CheckpointsConfig, MonitorConfig, WandbConfig
 
 DEFAULT_RESULTS = "results"
 
@@ -47,6 +50,21 @@ class Experiment:
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
 
+    # No id depends on these.
+    site: SiteConfig = field(default_factory=SiteConfig)
+    resources: ResourcesConfig = field(default_factory=ResourcesConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    checkpoints: CheckpointsConfig = field(default_factory=CheckpointsConfig)
+    monitor: MonitorConfig = field(default_factory=MonitorConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
     def __post_init__(self) -> None:
         if not self.model.needs.text and (self.train.text_dropout or self.sampling.guidance != 1):
             raise ValueError("train.text_dropout and sampling.guidance need a model with text.")
+        ranks = self.layout.ranks
+        if min(self.monitor.ranks) >= ranks:
+            raise ValueError(f"monitor.ranks={self.monitor.ranks} has none of the {ranks} ranks.")
+
+    @property
+    def layout(self) -> Layout:
+        return lay_out(self.resources, self.parallel, self.train)

@@ -8,6 +8,7 @@ from pydantic import PlainValidator
 from robomill.config.base import adapter, section
 from robomill.config.features import Pretrained
 from robomill.config.samples import SampleConfig
+from robomill.errors import ConfigError
 
 
 @section
@@ -42,6 +43,11 @@ class ModelConfig:
 
     def check(self, samples: SampleConfig) -> None:
         """Raise a ConfigError if the model cannot take such samples."""
+
+    def check_context(self, ranks: int, samples: SampleConfig) -> None:
+        """Raise a ConfigError unless so many ranks can share the tokens of a sample."""
+        if ranks > 1:
+            raise ConfigError(f"parallel.context={ranks}: {self.type} cannot split its tokens.")
 
 
 def parse_model(data: Any) -> ModelConfig:

@@ -65,9 +65,9 @@ class TrainConfig(TrainLength):
 
     # How the work is laid out.
     device: Literal["auto", "cpu", "cuda"] = unhashed("auto")
-    ranks: PositiveInt = unhashed(1)
-    micro_batch: PositiveInt | None = unhashed(None)
-    """Samples in one forward pass; by default a rank's whole share."""
+    micro_batch: PositiveInt | Literal["auto"] | None = unhashed(None)
+    """Samples in one forward pass: by default a rank's whole share, or the most that fit."""
+    recompute: Literal["none", "selective", "full"] = unhashed("none")
     workers: NonNegativeInt = unhashed(4)
     compile: bool = unhashed(False)
 
@@ -81,16 +81,6 @@ class TrainConfig(TrainLength):
             raise ValueError(
                 f"train.steps={self.steps}, train.epochs={self.epochs}: set exactly one of them."
             )
-        if self.batch_size % (self.ranks * (self.micro_batch or 1)):
-            micro_batch = f" x train.micro_batch={self.micro_batch}" if self.micro_batch else ""
-            raise ValueError(
-                f"train.batch_size={self.batch_size} must be a multiple of "
-                f"train.ranks={self.ranks}{micro_batch}."
-            )
-
-    @property
-    def pass_size(self) -> int:
-        return self.micro_batch or self.batch_size // self.ranks
 
 
 @section

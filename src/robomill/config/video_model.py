@@ -64,3 +64,12 @@ class VideoModelConfig(ModelConfig):
                 f"frames.height={frames.height} and frames.width={frames.width} must be multiples "
                 f"of {pixels}: the codec's stride times model.patch={self.patch}."
             )
+
+    def check_context(self, ranks: int, samples: SampleConfig) -> None:
+        _, _, height, width = samples.clip.latent_shape
+        tokens = height * width // self.patch**2
+        if self.heads % ranks or tokens < ranks:
+            raise ConfigError(
+                f"parallel.context={ranks} must divide model.heads={self.heads}, "
+                f"and be at most the {tokens} tokens of a frame."
+            )

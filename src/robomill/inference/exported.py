@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import save_file
 
 from robomill.artifacts.manifest import MANIFEST, RECEIPT
 from robomill.config.base import parse, plain, section
@@ -19,12 +20,13 @@ from robomill.features.device import best_device
 from robomill.files import read_json, write_json
 from robomill.inference.predictor import Predictor
 from robomill.store.prompts import Embeddings
-from robomill.training.checkpoint import BLUEPRINT, CODEC, WEIGHTS, best_weights, read_blueprint
+from robomill.training.checkpoint import BLUEPRINT, CODEC, best_weights, map_file, read_blueprint
 from robomill.transforms.actions import ActionTransform
 from robomill.transforms.images import resize
 from robomill.transforms.prompts import prompt_for
 
 SETTINGS = "export.json"
+WEIGHTS = "model.safetensors"
 PROMPTS = "prompts"
 NEGATIVE = "negative_prompt"
 
@@ -40,7 +42,7 @@ def write_export(
     out: Path, checkpoint: Path, settings: ExportSettings, folders: Mapping[str, Path]
 ) -> None:
     """`folders` are the CODEC, and the PROMPTS and NEGATIVE where the model has them."""
-    shutil.copyfile(best_weights(checkpoint), out / WEIGHTS)
+    save_file(best_weights(checkpoint), out / WEIGHTS)
     shutil.copyfile(checkpoint / BLUEPRINT, out / BLUEPRINT)
     write_json(out / SETTINGS, plain(settings))
     for name, folder in folders.items():
@@ -62,7 +64,8 @@ class ExportedModel:
         self._predictor = Predictor(
             blueprint,
             self._settings.sampling,
-            weights=folder / WEIGHTS,
+            weights=map_file(folder / WEIGHTS),
+            origin=folder / WEIGHTS,
             codec=folder / CODEC,
             negative=folder / NEGATIVE if self._settings.sampling.guidance != 1 else None,
             device=device,

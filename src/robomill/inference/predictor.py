@@ -1,5 +1,6 @@
 """A trained model with its codec: given frames in, video out. Evaluation and exports share it."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -9,9 +10,9 @@ from robomill.config.model import Blueprint
 from robomill.config.training import SamplingConfig
 from robomill.errors import RobomillError
 from robomill.features.codecs import load_codec
-from robomill.models.model import Batch, build_model
+from robomill.models.model import Batch, require_fit
 from robomill.store.prompts import Embeddings
-from robomill.training.checkpoint import load_weights
+from robomill.training.first_weights import hollow_model
 
 
 class Predictor:
@@ -20,16 +21,21 @@ class Predictor:
         blueprint: Blueprint,
         sampling: SamplingConfig,
         *,
-        weights: Path,
+        weights: Mapping[str, Tensor],
+        origin: Path,
         codec: Path,
         negative: Path | None,
         device: torch.device,
     ) -> None:
-        """`negative` is the folder with the negative prompt's embedding, if sampling is guided."""
+        """`origin` names the weights. `negative` holds the negative prompt, if one guides."""
         self.device = device
         self.codec = load_codec(blueprint.samples.clip.codec, codec).to(device)
-        self._model = build_model(blueprint)
-        load_weights(self._model, weights)
+        self._model = hollow_model(blueprint)
+        shapes = {name: tensor.shape for name, tensor in weights.items()}
+        require_fit(self._model.state_dict(), shapes, origin)
+        # Copies, since a mapped file may be overwritten while the model is in use.
+        copies = {name: tensor.to(device, copy=True) for name, tensor in weights.items()}
+        self._model.load_state_dict(copies, assign=True)
         self._model.to(device).eval()
         self._sampling = sampling
         self._given = blueprint.samples.clip.window.given

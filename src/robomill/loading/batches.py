@@ -1,16 +1,18 @@
 """Feeds one rank its share of each step's samples."""
 
+import signal
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from robomill.config.training import TrainConfig
+from robomill.errors import RobomillError, SourceError
 from robomill.loading.order import Order
 from robomill.loading.samples import Samples
 
 T = TypeVar("T")
+MicroBatches = list[dict[str, Tensor]]
 
 
 def in_lots(items: Sequence[T], size: int) -> list[Sequence[T]]:
@@ -18,26 +20,48 @@ def in_lots(items: Sequence[T], size: int) -> list[Sequence[T]]:
 
 
 def training_batches(
-    samples: Samples, order: Order, train: TrainConfig, steps: range, rank: int, *, pin: bool
-) -> Iterator[list[dict[str, Tensor]]]:
-    """For each of `steps`, the rank's micro-batches."""
+    samples: Samples,
+    order: Order,
+    steps: range,
+    *,
+    share: slice,
+    pass_size: int,
+    workers: int,
+    pin: bool,
+) -> Iterator[MicroBatches]:
+    """For each of `steps`, the micro-batches of this `share` of its samples."""
     loader = DataLoader(
-        _Shares(samples, order, train, rank),
+        _Shares(samples, order, share, pass_size),
         batch_size=None,
         sampler=steps,
-        num_workers=train.workers,
+        num_workers=workers,
         pin_memory=pin,
+        worker_init_fn=_outlive_sigterm,
     )
-    return iter(loader)
+    return map(_raise_if_error, iter(loader))
 
 
-class _Shares(Dataset[list[dict[str, Tensor]]]):
-    def __init__(self, samples: Samples, order: Order, train: TrainConfig, rank: int) -> None:
+class _Shares(Dataset[MicroBatches | SourceError]):
+    def __init__(self, samples: Samples, order: Order, share: slice, pass_size: int) -> None:
         self._samples = samples
         self._order = order
-        self._share = slice(rank, None, train.ranks)
-        self._pass_size = train.pass_size
+        self._share = share
+        self._pass_size = pass_size
 
-    def __getitem__(self, step: int) -> list[dict[str, Tensor]]:
+    def __getitem__(self, step: int) -> MicroBatches | SourceError:
         share = self._order.draws(step)[self._share]
-        return [self._samples.batch(draws) for draws in in_lots(share, self._pass_size)]
+        try:
+            return [self._samples.batch(draws) for draws in in_lots(share, self._pass_size)]
+        except (RobomillError, OSError) as error:  # raised in a worker, it gains a traceback
+            return SourceError(str(error))
+
+
+def _raise_if_error(item: MicroBatches | SourceError) -> MicroBatches:
+    if isinstance(item, SourceError):
+        raise item
+    return item
+
+
+def _outlive_sigterm(worker: int) -> None:
+    """Slurm sends it to every process, and a rank that loses a worker could not save."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,15 +1,17 @@
 """What a model gives the trainer."""
 
+import fnmatch
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from robomill.config.model import Blueprint
 from robomill.config.training import SamplingConfig
-from robomill.errors import RobomillError, some
+from robomill.errors import ConfigError, RobomillError, some, suggest
 
 Batch = dict[str, Tensor]
 """For B samples of V views, whichever of these the model needs:
@@ -38,11 +40,20 @@ class Model(nn.Module, ABC):
     @property
     @abstractmethod
     def blocks(self) -> Sequence[nn.Module]:
-        """The repeated blocks, which the trainer compiles."""
+        """The repeated blocks, which the trainer shards, recomputes and compiles."""
 
-    def load_published(self, folder: Path) -> None:
-        """Start from `model.weights`. On the meta device this checks names and shapes only."""
+    def published_weights(self, folder: Path) -> dict[str, Tensor]:
+        """What `model.weights` gives, by the model's own names, and checked against its shapes.
+
+        The model is on the meta device. Mapped tensors let each rank read just its shard.
+        """
         raise RobomillError(f"{type(self).__name__} has no published weights: unset model.weights.")
+
+    def split_tokens(self, ranks: ProcessGroup) -> None:
+        """From now on these ranks get the same batch, and share its tokens."""
+        raise RobomillError(
+            f"{type(self).__name__} cannot split its tokens: unset parallel.context."
+        )
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         """Data-parallel wrappers see only this method."""
@@ -59,14 +70,29 @@ def build_model(blueprint: Blueprint) -> Model:
     return resolve_name(config.module)(blueprint)
 
 
-def load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], origin: Path) -> None:
-    wanted = module.state_dict()
-    faults = [f"{name} is missing" for name in wanted if name not in tensors]
-    for name, tensor in tensors.items():
+def require_fit(
+    wanted: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], origin: Path
+) -> None:
+    faults = [f"{name} is missing" for name in wanted if name not in shapes]
+    for name, shape in shapes.items():
         if name not in wanted:
             faults.append(f"{name} has no place")
-        elif tensor.shape != wanted[name].shape:
-            faults.append(f"{name} is {tuple(tensor.shape)}, not {tuple(wanted[name].shape)}")
+        elif tuple(shape) != tuple(wanted[name].shape):
+            faults.append(f"{name} is {tuple(shape)}, not {tuple(wanted[name].shape)}")
     if faults:
         raise RobomillError(f"{origin} does not fit the model: {some(faults, 5)}.")
-    module.load_state_dict(tensors)
+
+
+def weights_matching(model: Model, patterns: Sequence[str]) -> set[nn.Parameter]:
+    """Those that `parallel.unsharded` names, themselves or by a module around them."""
+    weights = dict(model.named_parameters())
+    found: set[nn.Parameter] = set()
+    for pattern in patterns:
+        names = fnmatch.filter(weights, pattern) + fnmatch.filter(weights, f"{pattern}.*")
+        if not names:
+            modules = (name for name, _ in model.named_modules() if name and name.count(".") < 2)
+            raise ConfigError(
+                f"parallel.unsharded: {pattern} names nothing. {suggest(pattern, modules)}"
+            )
+        found.update(weights[name] for name in names)
+    return found

@@ -1,6 +1,7 @@
 """Composes an experiment from `config/` and the overrides, and checks it."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +15,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from robomill.config.base import parse
+from robomill.config.cluster import SiteConfig
 from robomill.config.experiment import Experiment
 from robomill.errors import ConfigError, suggest
 from robomill.plan.overrides import GROUPS, parse_overrides
 
 DEFAULT_EXPERIMENT = "demo"
+SITE_VARIABLE = "ROBOMILL_SITE"
+SITE_FILE = Path("config/site.yaml")
 _PACKAGE = Path(__file__).parents[1]
 WORKFLOW = _PACKAGE / "_workflow" if (_PACKAGE / "_workflow").exists() else _PACKAGE.parents[1]
 """Holds the Snakefile and `config/`: part of the wheel, or the checkout."""
@@ -41,6 +45,7 @@ def compose_experiment(words: Sequence[str]) -> Composed:
     groups |= {group: overrides.pop(group) for group in GROUPS if group in overrides}
     try:
         config = _load_at_size(groups, overrides.get("size"))
+        config.site = OmegaConf.merge(_load_site(), config.get("site", {}))
         notes = _apply(config, overrides)
         data = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
@@ -82,6 +87,18 @@ def _load(groups: dict[str, str], preset: Any) -> DictConfig:
         config = compose("config", words)
     OmegaConf.set_struct(config, False)  # the dataclasses say which keys exist
     return config
+
+
+def _load_site() -> Any:
+    path = Path(os.environ.get(SITE_VARIABLE) or SITE_FILE)
+    if path == SITE_FILE and not path.exists():
+        return {}
+    try:
+        site = OmegaConf.load(path)
+        parse(SiteConfig, OmegaConf.to_container(site))
+    except (OSError, ValueError, ConfigError, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise ConfigError(f"The site settings in {path} are wrong: {error}") from None
+    return site
 
 
 def _apply(config: DictConfig, overrides: dict[str, Any]) -> list[str]:

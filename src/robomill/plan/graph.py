@@ -55,6 +55,7 @@ class _Graph:
         vae_config = self.vae.config if self.vae else None
         self.samples = derive_samples(config, self.source.streams, vae_config)
         self.clip = self.samples.clip
+        config.model.check_context(config.layout.context, self.samples)
 
     # Shards
 
@@ -165,6 +166,9 @@ class _Graph:
             "streams": self.source.streams,
             "fps": self.source.fps,
             "normalizer": config.normalizer,
+            "unsharded": config.parallel.unsharded,
+            "mirror": config.checkpoints.mirror,
+            "wandb": config.wandb.project is not None,
         }
         return self.steps.add("preflight", config.model.label, settings, self._training_inputs)
 
@@ -176,6 +180,13 @@ class _Graph:
                 f"The learning rate follows train.schedule.length={schedule.length}, "
                 f"not the target, {config.train.target}."
             )
+        if config.parallel.shard_size > config.layout.ranks:
+            self.notes.append(
+                f"parallel.shard_size={config.parallel.shard_size} is more than there are ranks, "
+                f"so the model is sharded over {config.layout.ranks}."
+            )
+        operation = ("layout", "resources", "parallel", "checkpoints", "monitor", "wandb")
+        unhashed = {key: getattr(config, key) for key in operation}
         return self.steps.add(
             "train",
             config.model.label,
@@ -183,6 +194,7 @@ class _Graph:
             self._training_inputs,
             after=self.preflight,
             target=config.train.target,
+            unhashed=unhashed | {"scratch": config.site.scratch, "experiment": self.name},
         )
 
     @cached_property

@@ -4,7 +4,7 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import is_dataclass
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -45,7 +45,7 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         values.pop(key, None)
         if key in GROUPS:
             values[key] = text
-        elif _declared_type(key) is str:
+        elif (kind := _declared_type(key)) is str or (kind == str | None and text != "null"):
             values[key] = _verbatim(text)
         else:
             values[key] = _parse_value(key, text)
@@ -59,6 +59,8 @@ def _declared_type(key: str) -> Any:
     for name in key.split("."):
         if ModelConfig in (kind, *get_args(kind)):
             return str if key == "model.weights.source" else None
+        if get_origin(kind) is dict:
+            return str
         hints = get_type_hints(kind) if is_dataclass(kind) else {}
         if name not in hints:
             choices = [".".join([*path, hint]) for hint in hints] or [".".join(path)]

@@ -26,10 +26,11 @@ class Steps:
         *,
         after: Sequence[str] = (),
         target: str | None = None,
+        unhashed: Mapping[str, Any] | None = None,
     ) -> list[str]:
         """`link` is `step`, `step/shard` or `step-variant`. Gives the id, as an input."""
         step = re.split("[/-]", link)[0]
-        spec = identify(step, label, config, inputs, after=after, target=target)
+        spec = identify(step, label, config, inputs, after=after, target=target, unhashed=unhashed)
         self.specs[spec.id] = spec
         self.links[link] = spec.id
         return [spec.id]

@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,19 +12,24 @@ from typing import Any
 from snakemake.io import ancient
 from snakemake.ioflags import update
 from snakemake.logging import logger
+from snakemake.settings.types import DeploymentMethod
 
 from robomill.artifacts.links import link_experiment
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import Run
 from robomill.artifacts.spec import digest
 from robomill.artifacts.trash import discard
-from robomill.config.base import parse
+from robomill.cluster.queue import job_prefix
+from robomill.cluster.slurm import JOB_VARIABLE
+from robomill.config.base import parse, plain
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError, exiting_on_errors
-from robomill.files import read_json, write_json
-from robomill.plan.compose import compose_experiment
+from robomill.files import read_json, write_json, write_link
+from robomill.plan.compose import WORKFLOW, compose_experiment
 from robomill.plan.graph import Plan, plan_experiment
 from robomill.plan.overrides import words_from_snakemake
+from robomill.plan.requests import Request, plan_requests
+from robomill.plan.submitting import await_earlier_jobs, check_paths, sole_submitter
 
 JOBS_VARIABLE = "ROBOMILL_JOBS"
 """Names the file from which a compute node, parsing the Snakefile again, learns the specs."""
@@ -32,10 +38,33 @@ JOBS_VARIABLE = "ROBOMILL_JOBS"
 class Jobs:
     """The rules' view on a compute node: where each job's spec is, and nothing composed."""
 
-    def __init__(self, results: Results, specs: dict[str, str]) -> None:
+    def __init__(
+        self, workflow: Any, results: Results, specs: dict[str, str], requests: dict[str, Request]
+    ) -> None:
         self.results = results
         self.specs = specs
-        self.command = shlex.join([sys.executable, "-m", "robomill.steps"])
+        self.requests = requests
+        self._workflow = workflow
+
+    def command(self, step: str) -> str:
+        """A shell's words that run a spec."""
+        words = [sys.executable, "-m", "robomill.steps"]
+        if step in self.requests and self._uses_conda:
+            words[0] = "python"
+            words = ["env", f"PYTHONPATH={self._code_folder()}", *words]
+        if self._workflow.remote_exec and not self.requests.get(step, Request()).gpus:
+            # Not every cluster hides the GPUs of other jobs.
+            return 'CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES-}" ' + shlex.join(words)
+        return shlex.join(words)
+
+    def threads(self, step: str) -> int:
+        return self.requests[step].threads
+
+    def resources(self, step: str) -> dict[str, int | str]:
+        return self.requests[step].resources
+
+    def conda(self, step: str) -> str:
+        return str(WORKFLOW / "envs" / ("cuda.yaml" if self.requests[step].gpus else "cpu.yaml"))
 
     def receipt(self, step: str) -> Any:
         # Without the flag Snakemake deletes the receipt as the job starts, under the feet of
@@ -54,7 +83,7 @@ class Jobs:
     def targets(self, wildcards: Any) -> list[str]:
         return []
 
-    def discard_forced(self) -> None:
+    def start(self) -> None:
         """Only the main process does."""
 
     def announce(self) -> None:
@@ -64,16 +93,28 @@ class Jobs:
         """The main process has waited for them."""
         return []
 
+    @property
+    def _uses_conda(self) -> bool:
+        return DeploymentMethod.CONDA in self._workflow.deployment_settings.deployment_method
+
+    def _code_folder(self) -> Path:
+        """Holds this very robomill and no other package, to add to a conda environment."""
+        package = Path(__file__).parents[1].resolve()
+        folder = self.results.planner_file(f"code/{digest(str(package))}").resolve()
+        write_link(folder / package.name, package)
+        return folder
+
 
 class PlannedJobs(Jobs):
     """The rules' view in the main process."""
 
-    def __init__(self, plan: Plan, workflow: Any) -> None:
+    def __init__(self, workflow: Any, plan: Plan, requests: dict[str, Request]) -> None:
         results = plan.results
         specs = {artifact: str(results.write_spec(spec)) for artifact, spec in plan.specs.items()}
-        super().__init__(results, specs)
+        super().__init__(workflow, results, specs, requests)
         self._plan = plan
-        self._workflow = workflow
+        self._is_prepared = False
+        self._held = ExitStack()  # until the process ends
         self._finished = {artifact for artifact in plan.specs if results.settle_receipt(artifact)}
 
     def targets(self, wildcards: Any) -> list[str]:
@@ -82,6 +123,7 @@ class PlannedJobs(Jobs):
         Snakemake runs no hook when there is nothing to do, so the links are made here: a knob
         that is changed back must bring its artifacts back into view.
         """
+        self._prepare()
         with exiting_on_errors():
             self._check_training()
             if self._workflow.executor_plugin is not None and not self._workflow.dryrun:
@@ -90,14 +132,20 @@ class PlannedJobs(Jobs):
         wanted = [*self._plan.targets, *self._named(self._workflow.dag_settings.until)]
         return [str(self.results.receipt(artifact)) for artifact in dict.fromkeys(wanted)]
 
-    def discard_forced(self) -> None:
+    def start(self) -> None:
+        """Discard what is forced, now that the jobs are known."""
         if self._workflow.touch:
             return
         scheduled = {str(file) for job in self._workflow.dag.needrun_jobs() for file in job.output}
         forced = [a for a in self._forced if str(self.results.receipt(a)) in scheduled]
+        train, nodes = self._plan.links["train"], self.requests["train"].resources["nodes"]
         with exiting_on_errors():
+            if str(self.results.receipt(train)) in scheduled and nodes != 1 and not self._submits:
+                raise ConfigError(f"resources.nodes={nodes} needs --profile slurm.")
             if trash := discard(self.results, forced):
                 logger.warning(f"Moved what is forced, and what was made from it, to {trash}")
+        if train in forced:  # or it would resume from its mirror
+            Run(self.results.folder(train).parent).set_origin()
 
     def announce(self) -> None:
         # Again, since another run of this experiment may have begun meanwhile.
@@ -110,10 +158,32 @@ class PlannedJobs(Jobs):
         """A finished step asks for nothing that is gone, and ignores the times of the rest."""
         if artifact not in self._plan.specs:
             sys.exit(f"{artifact} is no step of the experiment {self._plan.name} as configured.")
+        self._prepare()
         upstream = self._plan.specs[artifact].upstream
         if artifact in self._finished and artifact not in self._forced:
             return [ancient(str(self.results.receipt(a))) for a in upstream if a in self._finished]
         return [str(self.results.receipt(a)) for a in upstream]
+
+    @property
+    def _submits(self) -> bool:
+        return getattr(self._workflow.executor_plugin, "name", None) == "slurm"
+
+    def _prepare(self) -> None:
+        """Called by input functions, the first code to run once the executor is known."""
+        if not self._submits or self._is_prepared:
+            return
+        self._is_prepared = True
+        settings = self._workflow.executor_settings
+        settings.jobname_prefix = job_prefix(self.results)
+        settings.logdir = settings.logdir or (self.results.root / "logs/slurm").absolute()
+        # Compute nodes compose nothing, and the plug-in would pass these through a shell unquoted.
+        self._workflow.config_settings.config_args = None
+        with exiting_on_errors():
+            check_paths(self.results.root.absolute(), Path.cwd())
+            self._held.enter_context(sole_submitter(self._plan))
+            await_earlier_jobs(self._plan, self._forced)
+        unfinished = set(self._plan.specs) - self._finished
+        self._finished.update(filter(self.results.settle_receipt, unfinished))
 
     @cached_property
     def _forced(self) -> set[str]:
@@ -152,17 +222,24 @@ def connect(workflow: Any, config: dict[str, Any]) -> Jobs:
     """What the Snakefile calls, with Snakemake's own two globals."""
     if not workflow.is_main_process:
         listed = read_json(Path(os.environ[JOBS_VARIABLE]))
-        return Jobs(Results(Path(listed["results"])), listed["specs"])
+        if workflow.remote_exec and "SLURM_JOB_ID" in os.environ:
+            os.environ[JOB_VARIABLE] = os.environ["SLURM_JOB_ID"]
+        requests = parse(dict[str, Request], listed["requests"])
+        return Jobs(workflow, Results(Path(listed["results"])), listed["specs"], requests)
     with exiting_on_errors():
         words = words_from_snakemake(config, workflow.config_settings.config_args or [])
         composed = compose_experiment(words)
         if {"{", "}"} & set(str(composed.results)):
             raise ConfigError(f"results={composed.results}: Snakemake takes braces for wildcards.")
         plan = plan_experiment(composed)
-        jobs = PlannedJobs(plan, workflow)
+        jobs = PlannedJobs(workflow, plan, plan_requests(composed.experiment))
     for note in plan.notes:
         logger.warning(f"Note: {note}")
-    listed = {"results": str(plan.results.root), "specs": jobs.specs}
+    listed = {
+        "results": str(plan.results.root),
+        "specs": jobs.specs,
+        "requests": plain(jobs.requests),
+    }
     path = plan.results.planner_file(f"jobs/{digest(listed)}.json")
     if not path.exists():
         write_json(path, listed)

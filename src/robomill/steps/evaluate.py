@@ -26,6 +26,7 @@ def run(job: Job) -> None:
         blueprint,
         job.config("sampling", SamplingConfig),
         weights=best_weights(checkpoint),
+        origin=checkpoint,
         codec=codec_folder(job, clip.codec, checkpoint),
         negative=job.input("negative") if job.has("negative") else None,
         device=best_device(),

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from robomill.artifacts.job import Job
+from robomill.artifacts.mirror import Mirror
 from robomill.config.data import ExpectConfig, NormalizerConfig
 from robomill.config.model import Blueprint
 from robomill.config.samples import Streams
@@ -18,10 +19,11 @@ from robomill.files import write_json
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import fixed_draws
 from robomill.loading.samples import Samples
-from robomill.models.model import build_model
+from robomill.models.model import build_model, weights_matching
 from robomill.store.prompts import Captions, Embeddings
 from robomill.store.selection import read_stats
 from robomill.store.staged import Staged
+from robomill.training.tracker import import_wandb
 from robomill.transforms.normalizer import Normalizer
 
 
@@ -34,7 +36,12 @@ def run(job: Job) -> None:
     with torch.device("meta"):
         model = build_model(blueprint)
     if job.has("weights"):
-        model.load_published(job.input("weights"))
+        model.published_weights(job.input("weights"))
+    weights_matching(model, job.config("unsharded", list[str]))
+    if mirror := job.optional("mirror", str):
+        Mirror(mirror).check()
+    if job.config("wandb", bool):
+        import_wandb()
     if job.has("codec"):
         load_codec(blueprint.samples.clip.codec, job.input("codec"))
     samples = Samples(job, blueprint, "train")

@@ -4,7 +4,9 @@ from robomill.artifacts.job import Job
 from robomill.artifacts.locks import lock
 from robomill.artifacts.run import CHECKPOINT, METRICS, Run
 from robomill.config.training import TrainConfig
+from robomill.config.watching import CheckpointsConfig
 from robomill.files import write_link, write_text
+from robomill.launch.supervisor import train_to_target
 
 
 def run(job: Job) -> None:
@@ -12,11 +14,11 @@ def run(job: Job) -> None:
     # The live figures can be watched from here, until those of the target replace them.
     write_link(job.out / METRICS, training.metrics)
     write_link(job.out / training.tensorboard.name, training.tensorboard)
-    while (step := training.reached(config)) is None:
+    # A kept checkpoint needs no wait for whoever trains the run further.
+    if job.config("checkpoints", CheckpointsConfig).mirror or training.reached(config) is None:
         with lock(training.folder):
-            if training.reached(config) is None:
-                from robomill.training.launch import launch  # a kept checkpoint needs no torch
-
-                launch(job, config.ranks)
+            train_to_target(job, training)
+    step = training.reached(config)
+    assert step is not None
     write_text(job.out / METRICS, training.metrics_until(step))
     write_link(job.out / CHECKPOINT, training.checkpoint(step))

@@ -1,45 +1,58 @@
-"""One rank of a train job: `python -m robomill.training SPEC LAUNCHER_PID`."""
+"""One rank of a train job: `python -m robomill.training SPEC ATTEMPT NODE_FOLDER LAUNCHER_PID`."""
 
 import os
+import signal
 import sys
-import threading
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
+from robomill.artifacts.attempts import Attempt
 from robomill.artifacts.job import Job
 from robomill.artifacts.locks import lock
 from robomill.artifacts.run import Run
 from robomill.artifacts.startup import collect_garbage_as_usual, collect_garbage_rarely
+from robomill.config.parallel import Layout, ParallelConfig
 from robomill.config.training import TrainConfig
-from robomill.errors import exiting_on_errors
+from robomill.launch.node import COPIES
+from robomill.launch.pulse import Pulse
+from robomill.launch.signals import die_with
 
 
-def main(spec_file: Path, launcher: int) -> None:
-    threading.Thread(target=_die_with, args=[launcher], daemon=True).start()
+def main(spec_file: Path, attempt: Attempt, node_folder: Path, launcher: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher passes it on, between two steps
+    die_with(launcher)
     collect_garbage_rarely()
-    # Only now, since importing torch takes seconds that the two lines above must cover.
+    rank = int(os.environ["RANK"])
+    pulse = Pulse(node_folder, rank)
+    # Only now, since importing torch takes seconds that the lines above must cover.
+    from robomill.training.failures import diagnose
     from robomill.training.trainer import Trainer
     from robomill.training.world import join_world
 
-    job = Job.read(spec_file)
-    with join_world(job.config("train", TrainConfig)) as world:
-        # The launcher's lock dies with it, a moment before its ranks do. This one covers that.
-        checkpoints = Run(job.out.parent).checkpoints
-        with lock(checkpoints) if world.leads else nullcontext():
+    job = replace(Job.read(spec_file), copies=node_folder / COPIES)
+    run, trainer = Run(job.out.parent), None
+    device = job.config("train", TrainConfig).device
+    timeout = job.config("parallel", ParallelConfig).timeout_seconds
+    try:
+        with (
+            join_world(device, job.config("layout", Layout), timeout) as world,
+            # The job's lock dies with it, a moment before its ranks do. This one covers that.
+            lock(run.checkpoints) if world.leads else nullcontext(),
+        ):
             world.meet()
-            trainer = Trainer(job, world)
+            trainer = Trainer(job, world, pulse)
             collect_garbage_as_usual()
-            trainer.train()
-
-
-def _die_with(launcher: int) -> None:
-    """torchrun gives each rank a session of its own, which a kill of the job's group misses."""
-    while os.getppid() == launcher:
-        time.sleep(0.2)
-    os._exit(1)
+            if interruption := trainer.train():
+                attempt.report(f"rank-{rank}", interruption)
+    except Exception as error:
+        attempt.report(f"rank-{rank}", diagnose(error, run, rank, pulse.step), time.time())
+        if trainer:
+            trainer.salvage()
+        sys.stdout.flush()
+        os._exit(1)  # an orderly exit would wait for the other ranks
 
 
 if __name__ == "__main__":
-    with exiting_on_errors():
-        main(Path(sys.argv[1]), int(sys.argv[2]))
+    main(Path(sys.argv[1]), Attempt(Path(sys.argv[2])), Path(sys.argv[3]), int(sys.argv[4]))

@@ -1,21 +1,40 @@
-"""An exponential moving average of a model's weights."""
+"""An exponential moving average of a model's weights, sharded as they are."""
 
-import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
+from torch import Tensor, nn
 
-from robomill.models.model import Model
+from robomill.training.shards import local
 
 
 class Ema:
-    def __init__(self, model: Model, decay: float) -> None:
-        self.model = copy.deepcopy(model).eval().requires_grad_(False)
+    def __init__(self, model: nn.Module, decay: float) -> None:
         self._decay = decay
-        self._averages: list[torch.Tensor] = list(self.model.parameters())
-        self._weights: list[torch.Tensor] = list(model.parameters())
+        self._weights = dict(model.named_parameters())
+        self.averages = {name: weight.detach().clone() for name, weight in self._weights.items()}
 
-    @torch.no_grad()
     def update(self, step: int) -> None:
         # The decay starts low, or a short run's average would still be mostly its first weights.
         decay = min(self._decay, step / (step + 9))
-        torch._foreach_lerp_(self._averages, self._weights, 1 - decay)
+        torch._foreach_lerp_(_own(self.averages), _own(self._weights), 1 - decay)
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """The model computes with the averages meanwhile, which spares a second model."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for average, weight in zip(_own(self.averages), _own(self._weights), strict=True):
+            held = weight.clone()
+            weight.copy_(average)
+            average.copy_(held)
+
+
+def _own(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    return [local(tensor) for tensor in tensors.values()]

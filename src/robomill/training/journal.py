@@ -1,4 +1,4 @@
-"""Records a run's figures in metrics.jsonl and TensorBoard, and shows its progress."""
+"""Records a run's figures in metrics.jsonl, TensorBoard and W&B, and shows its progress."""
 
 import json
 import os
@@ -7,41 +7,49 @@ from datetime import timedelta
 
 from torch.utils.tensorboard import SummaryWriter
 
+from robomill.artifacts.job import Job
 from robomill.artifacts.run import Run
+from robomill.config.watching import WandbConfig
 from robomill.files import write_text
+from robomill.training.tracker import Tracker
 
 SECONDS_BETWEEN_LINES = 10
 
 
 class Journal:
-    def __init__(self, run: Run, saved_step: int, last_step: int) -> None:
+    def __init__(self, job: Job, run: Run, saved_step: int, last_step: int) -> None:
         """What was recorded after `saved_step` belongs to steps that are about to be redone."""
         write_text(run.metrics, run.metrics_until(saved_step))
         self._file = run.metrics.open("a")
         self._board = SummaryWriter(str(run.tensorboard), purge_step=saved_step + 1)
+        wandb = job.config("wandb", WandbConfig)
+        self._tracker = Tracker(job, run, wandb) if wandb.project else None
         self._last_step = last_step
         self._shown_at = -float("inf")
         self._losses: dict[str, float] = {}  # the latest of each, since validation is rarer
 
-    def record(self, step: int, figures: dict[str, float]) -> None:
+    def record(self, step: int, figures: dict[str, float], *, durably: bool) -> None:
+        """`durably` is for the step of a checkpoint, so that no kill loses saved steps' figures."""
         self._file.write(json.dumps({"step": step, **figures}) + "\n")
         self._file.flush()
         for name, value in figures.items():
             self._board.add_scalar(name, value, step)
+        if durably:
+            os.fsync(self._file.fileno())
+            self._board.flush()
+        if self._tracker:
+            self._tracker.record(step, figures)
         self._losses |= {name: value for name, value in figures.items() if "loss" in name}
         is_due = time.monotonic() - self._shown_at > SECONDS_BETWEEN_LINES
         if is_due or step == self._last_step:
             self._shown_at = time.monotonic()
             print(self._progress_line(step, figures["step_seconds"]), flush=True)
 
-    def sync(self) -> None:
-        """Before a checkpoint, so that no kill loses the figures of a saved step."""
-        os.fsync(self._file.fileno())
-        self._board.flush()
-
     def close(self) -> None:
         self._file.close()
         self._board.close()
+        if self._tracker:
+            self._tracker.close()
 
     def _progress_line(self, step: int, seconds: float) -> str:
         losses = [f"{name} {value:.4g}" for name, value in self._losses.items()]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from robomill.errors import RobomillError
+from robomill.training.failures import NotFiniteError
 from robomill.training.world import World
 
 
@@ -34,12 +34,11 @@ class Meter:
         """Means over the ranks and the steps up to `step`. All ranks raise if one is not finite."""
         names = list(self._steps[0])
         table = torch.stack([torch.stack(list(figures.values())) for figures in self._steps])
-        table = (self._world.total(table) / self._world.size).cpu()
+        table = self._world.gather(table).permute(1, 2, 0)  # steps, figures, ranks
         seconds = time.perf_counter() - self._started
-        for row, column in (~table.isfinite()).nonzero().tolist():
-            raise RobomillError(
-                f"{names[column]} is {table[row, column]} at step {step - len(table) + 1 + row}. "
-                "No checkpoint was saved after it. A lower train.lr may help."
-            )
-        means = dict(zip(names, table.mean(0).tolist(), strict=True))
+        for row, column, rank in (~table.isfinite()).nonzero()[:1].tolist():
+            name, value = names[column], table[row, column, rank]
+            culprit = None if name == "grad_norm" else rank  # the norm is that of all ranks
+            raise NotFiniteError(f"{name} is {value}", step - len(table) + 1 + row, culprit)
+        means = dict(zip(names, table.mean((0, 2)).tolist(), strict=True))
         return means | {"step_seconds": seconds / len(table), "data_wait": self._waited / seconds}

@@ -1,54 +1,84 @@
 """This process's place among the ranks that torchrun started."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from robomill.config.training import TrainConfig
+from robomill.config.parallel import Layout
 from robomill.errors import ConfigError
 
+MARGIN = 60  # seconds for the launcher's watchdog to act first, since it can name the rank
 
-@dataclass(frozen=True)
+
 class World:
-    rank: int
-    size: int
-    device: torch.device
+    """Every rank must call its methods, and in the same order."""
+
+    def __init__(self, rank: int, device: torch.device, layout: Layout, timeout: timedelta) -> None:
+        self.rank = rank
+        self.size = layout.ranks
+        self.device = device
+        self.layout = layout
+        self._timeout = timeout
+        self._hosts = self.host_group()
 
     @property
     def leads(self) -> bool:
-        """The one rank that writes files and prints."""
+        """The one rank that keeps the journal and prints."""
         return self.rank == 0
 
-    def total(self, values: Tensor) -> Tensor:
-        """The sum over ranks, in place. Every rank must call it."""
-        if self.size > 1:
-            dist.all_reduce(values)
-        return values
+    @property
+    def reader(self) -> int:
+        """Which share of a batch this rank sees. Ranks that split tokens see the same."""
+        return self.rank // self.layout.context
+
+    def host_group(self) -> dist.ProcessGroup | None:
+        """A new channel among all ranks, on which no host waits for its GPU."""
+        return dist.new_group(backend="gloo", timeout=self._timeout) if self.size > 1 else None
+
+    def group_among(self, rows: Tensor) -> dist.ProcessGroup:
+        """Each row of ranks becomes a group. Gives this rank's."""
+        return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=self._timeout)[0]
+
+    def gather(self, values: Tensor | Sequence[float]) -> Tensor:
+        """Each rank's values, as (ranks, ...) float64 on the CPU."""
+        own = torch.as_tensor(values, dtype=torch.float64).cpu()
+        if self.size == 1:
+            return own[None]
+        everyones = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(everyones, own, self._hosts)
+        return torch.stack(everyones)
+
+    def highest(self, value: int) -> int:
+        if self.size == 1:
+            return value
+        values = torch.tensor(value)
+        dist.all_reduce(values, dist.ReduceOp.MAX, self._hosts)
+        return int(values)
 
     def meet(self) -> None:
-        self.total(torch.zeros(1, device=self.device)).item()
+        self.highest(0)
 
 
 @contextmanager
-def join_world(train: TrainConfig) -> Iterator[World]:
-    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device = torch.device("cpu")
-    gpus = torch.cuda.device_count()
-    if train.device == "cuda" or (train.device == "auto" and gpus):
-        if gpus < int(os.environ["LOCAL_WORLD_SIZE"]):
+def join_world(kind: str, layout: Layout, timeout_seconds: int) -> Iterator[World]:
+    """`kind` is `train.device`."""
+    device, gpus = torch.device("cpu"), torch.cuda.device_count()
+    if kind == "cuda" or (kind == "auto" and gpus):
+        if gpus < layout.node_ranks:
             raise ConfigError(
-                f"train.device={train.device} needs a GPU for each of train.ranks={train.ranks}, "
-                f"and this machine shows {gpus}. train.device=cpu needs none."
+                f"train.device={kind} needs a GPU for each of this machine's {layout.node_ranks} "
+                f"ranks, and it shows {gpus}. train.device=cpu needs none."
             )
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    if size > 1:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield World(rank, size, device)
-    if size > 1:
+    timeout = timedelta(seconds=1.1 * timeout_seconds + MARGIN)
+    if layout.ranks > 1:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    yield World(int(os.environ["RANK"]), device, layout, timeout)
+    if layout.ranks > 1:
         dist.destroy_process_group()

@@ -8,8 +8,10 @@ Parameters have the names of the original checkpoints.
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from robomill.models.layers.attention import EPS, Attention
+from robomill.models.layers.context import TokenSplit
 from robomill.models.layers.positions import Rotation, rotation_3d, sinusoid
 
 TIME_CHANNELS = 256
@@ -25,11 +27,18 @@ class WanBlock(nn.Module):
             self.cross_attn = Attention(width, heads)
         self.ffn = mlp(width, ffn_width, width, nn.GELU("tanh"))
 
-    def forward(self, x: Tensor, time: Tensor, rotation: Rotation, text: Tensor | None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        time: Tensor,
+        rotation: Rotation,
+        text: Tensor | None,
+        split: TokenSplit | None,
+    ) -> Tensor:
         """`x` is (B, N, D), `time` (B, G, 6, D) and `text` (B, length, D)."""
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.modulation + time).unbind(2)
         normed = _modulate(x, shift, scale)
-        x = _add_gated(x, self.self_attn(normed, normed, rotation), gate)
+        x = _add_gated(x, self.self_attn(normed, normed, rotation, split), gate)
         if text is not None:
             x = x + self.cross_attn(self.norm3(x), text)
         return _add_gated(x, self.ffn(_modulate(x, ffn_shift, ffn_scale)), ffn_gate)
@@ -61,6 +70,7 @@ class WanTransformer(nn.Module):
     ) -> None:
         super().__init__()
         self.heads = heads
+        self.context_ranks: ProcessGroup | None = None
         self.patch_embedding = nn.Linear(in_channels, width)
         self.time_embedding = mlp(TIME_CHANNELS, width, width, nn.SiLU())
         self.time_projection = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
@@ -85,6 +95,12 @@ class WanTransformer(nn.Module):
 
         The conditions add to the embedded timesteps (B, G, D) and tokens (B, N, D).
         """
+        split = None
+        if self.context_ranks:
+            split = TokenSplit.of(self.context_ranks, len(positions), timesteps.shape[1])
+            tokens, positions = split.own(tokens), split.own(positions[None])[0]
+            if isinstance(token_condition, Tensor):
+                token_condition = split.own(token_condition)
         # The residual stream and its modulation stay in fp32 under autocast.
         x = self.patch_embedding(tokens).float() + token_condition
         time = self.time_embedding(sinusoid(timesteps, TIME_CHANNELS)).float() + group_condition
@@ -92,8 +108,9 @@ class WanTransformer(nn.Module):
         context = None if text is None else self.text_embedding(text.float())
         rotation = rotation_3d(positions, x.shape[-1] // self.heads)
         for block in self.blocks:
-            x = block(x, block_time, rotation, context)
-        return self.head(x, time).float()
+            x = block(x, block_time, rotation, context, split)
+        output = self.head(x, time).float()
+        return split.all(output) if split else output
 
 
 def mlp(inputs: int, hidden: int, outputs: int, activation: nn.Module) -> nn.Sequential:

@@ -3,8 +3,7 @@
 import re
 from pathlib import Path
 
-import torch
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 
 from robomill.errors import RobomillError
@@ -40,18 +39,9 @@ def from_diffusers(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def read_published(folder: Path, transformer: WanTransformer) -> dict[str, Tensor]:
-    """A folder's tensors under our names; for a transformer on the meta device, their shapes."""
+    """A folder's tensors under our names. They are mapped, and read only as they are used."""
     heads = read_json(folder / "config.json").get("num_attention_heads")
     if heads != transformer.heads:  # the one size that no tensor's shape gives away
         raise RobomillError(f"model.heads={transformer.heads}, but {folder} has {heads}.")
-    shapes_only = transformer.patch_embedding.weight.is_meta
-    tensors = {}
-    for path in sorted(folder.glob("*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for name in file.keys():  # noqa: SIM118 (not a mapping)
-                tensors[name] = (
-                    torch.empty(file.get_slice(name).get_shape(), device="meta")
-                    if shapes_only
-                    else file.get_tensor(name)
-                )
-    return from_diffusers(tensors)
+    files = (load_file(path) for path in sorted(folder.glob("*.safetensors")))
+    return from_diffusers({name: tensor for file in files for name, tensor in file.items()})

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from robomill.config.model import Blueprint
 from robomill.config.training import SamplingConfig
@@ -14,7 +15,7 @@ from robomill.models.layers.patches import from_tokens, to_tokens
 from robomill.models.layers.positions import grid_positions
 from robomill.models.layers.wan import WanTransformer
 from robomill.models.layers.wan_weights import read_published
-from robomill.models.model import Batch, Model, load_strictly
+from robomill.models.model import Batch, Model, require_fit
 from robomill.models.video.actions import ActionEmbedding
 
 MAX_TIMESTEP = 1000
@@ -57,8 +58,14 @@ class WorldModel(Model):
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.transformer.blocks)
 
-    def load_published(self, folder: Path) -> None:
-        load_strictly(self.transformer, read_published(folder, self.transformer), folder)
+    def published_weights(self, folder: Path) -> dict[str, Tensor]:
+        tensors = read_published(folder, self.transformer)
+        shapes = {name: tensor.shape for name, tensor in tensors.items()}
+        require_fit(self.transformer.state_dict(), shapes, folder)
+        return {f"transformer.{name}": tensor for name, tensor in tensors.items()}
+
+    def split_tokens(self, ranks: ProcessGroup) -> None:
+        self.transformer.context_ranks = ranks
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         (latents,) = batch["latents"].unbind(1)

@@ -1,0 +1,27 @@
+# For `--sdm conda`: what the jobs without a GPU need, besides robomill itself.
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - pytorch-cpu>=2.11
+  - pip
+  - pip:
+      - accelerate==1.16.0
+      - av==18.1.1
+      - boto3==1.45.8
+      - diffusers==0.43.0
+      - numpy==2.4.6
+      - nvidia-ml-py==13.620.70
+      - pandas==3.1.2
+      - pillow==13.0.0
+      - psutil==7.2.2
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - safetensors==0.8.0
+      - sentencepiece==0.2.3
+      - simplejpeg==1.9.0
+      - tensorboard==2.22.0
+      - transformers==5.27.1
+      - wandb==0.32.0
+      - zarr==3.1.6

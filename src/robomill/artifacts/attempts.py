@@ -1,0 +1,106 @@
+"""The record of each start of a run, and of why it ended."""
+
+import socket
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal, get_args
+
+from robomill.artifacts.run import Run
+from robomill.config.base import parse, plain, section
+from robomill.files import read_json, write_json
+
+RECORD = "attempt.json"
+OwnError = Literal["out of memory", "not finite", "bad data", "error", "killed", "hung"]
+Interruption = Literal["time limit", "cancelled", "preempted", "requeued", "node failure"]
+Cause = Literal[OwnError, "lost contact", Interruption, "finished"]
+CAUSES = get_args(Cause)
+"""Where processes report several, the earliest of these has brought the others about."""
+
+
+@section
+class Ending:
+    cause: Cause
+    message: str = ""
+    rank: int | None = None
+    step: int | None = None
+
+    def __str__(self) -> str:
+        step = "" if self.step is None else f" at step {self.step}"
+        rank = "" if self.rank is None else f" on rank {self.rank}"
+        return f"{self.cause}{step}{rank}"
+
+    @property
+    def is_failure(self) -> bool:
+        return self.cause not in (*get_args(Interruption), "finished")
+
+
+@section
+class Record:
+    format: Literal[1] = 1
+    target: str
+    started: str
+    host: str
+    job: str | None
+    """Slurm's id, which a requeue keeps."""
+    from_step: int
+    ending: Ending | None = None
+
+
+@section
+class _Report:
+    format: Literal[1] = 1
+    ending: Ending
+    order: float
+
+
+@dataclass(frozen=True)
+class Attempt:
+    folder: Path
+
+    @classmethod
+    def begin(cls, run: Run, target: str, job: str | None) -> "Attempt":
+        """The caller holds the run's lock."""
+        number = max((int(attempt.folder.name) for attempt in attempts(run)), default=0) + 1
+        attempt = cls(run.attempts / f"{number:04d}")
+        record = Record(
+            target=target,
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            host=socket.gethostname(),
+            job=job,
+            from_step=max(run.saved_steps(), default=0),
+        )
+        write_json(attempt.folder / RECORD, plain(record))
+        return attempt
+
+    @property
+    def record(self) -> Record:
+        return parse(Record, read_json(self.folder / RECORD))
+
+    def end(self, ending: Ending) -> None:
+        write_json(self.folder / RECORD, plain(replace(self.record, ending=ending)))
+
+    def report(self, witness: str, ending: Ending, order: float = 0) -> None:
+        """One process's account. Of those with the same cause, the lowest `order` counts."""
+        report = _Report(ending=ending, order=order)
+        write_json(self.folder / f"reports/{witness}.json", plain(report))
+
+    def first_cause(self) -> Ending | None:
+        paths = sorted(self.folder.glob("reports/[!.]*.json"))
+        reports = [parse(_Report, read_json(path)) for path in paths]
+        reports.sort(key=lambda report: (CAUSES.index(report.ending.cause), report.order))
+        return reports[0].ending if reports else None
+
+
+def attempts(run: Run) -> list[Attempt]:
+    folders = (path.parent for path in run.attempts.glob(f"[0-9]*/{RECORD}"))
+    return [Attempt(folder) for folder in sorted(folders, key=lambda path: int(path.name))]
+
+
+def last_ending(run: Run, *, target: str | None = None, job: str | None = None) -> Ending | None:
+    """That of the last attempt at this target, or by this job."""
+    for attempt in reversed(attempts(run)):
+        record = attempt.record
+        if record.target == target or (job and record.job == job):
+            return record.ending
+    return None

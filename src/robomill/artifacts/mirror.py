@@ -1,0 +1,135 @@
+"""A copy of a run's checkpoints in S3: `<mirror>/<run>/<origin>/step-N/`.
+
+A checkpoint counts once its index is there, which is written last and removed first.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Literal
+
+from robomill.artifacts.run import METRICS, Progress, Run, read_progress
+from robomill.config.base import parse, plain, section
+from robomill.config.training import TrainLength
+from robomill.errors import ConfigError, RobomillError
+from robomill.files import fresh_draft, publish, write_text
+
+INDEX = "index.json"
+
+
+class MirrorError(RobomillError):
+    """The mirror cannot be read or written."""
+
+
+@section
+class _Index:
+    format: Literal[1] = 1
+    progress: Progress
+    files: dict[str, int]
+    """Sizes in bytes."""
+
+
+class Mirror:
+    def __init__(self, url: str) -> None:
+        try:
+            import boto3
+        except ImportError:
+            raise ConfigError("checkpoints.mirror needs boto3: pip install boto3") from None
+        self._url = url
+        self._bucket, _, prefix = url.removeprefix("s3://").partition("/")
+        self._prefix = PurePosixPath(prefix.strip("/"))
+        with self._trying("opened"):
+            self._client = boto3.client("s3")
+
+    def check(self) -> None:
+        """Raise unless it can be written, listed and tidied."""
+        key = self._prefix / ".robomill-check"
+        with self._trying("used"):
+            self._put(key, "")
+            self._client.list_objects_v2(Bucket=self._bucket, Prefix=str(key))
+            self._client.delete_object(Bucket=self._bucket, Key=str(key))
+
+    def steps(self, run: Run) -> list[int]:
+        with self._trying("listed"):
+            keys = self._keys(self._home(run))
+        return sorted(int(k.parent.name.removeprefix("step-")) for k in keys if k.name == INDEX)
+
+    def latest_origin(self, run: Run) -> str | None:
+        with self._trying("listed"):
+            keys = self._keys(self._prefix / run.folder.name)
+        return max((key.parents[1].name for key in keys if key.name == INDEX), default=None)
+
+    def push(self, run: Run, step: int) -> None:
+        folder, home = run.checkpoint(step), self._checkpoint(run, step)
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+        index = _Index(progress=read_progress(folder), files=files)
+        with self._trying("written"):
+            for name in files:
+                self._client.upload_file(str(folder / name), self._bucket, str(home / name))
+            self._put(home / METRICS, run.metrics_until(step))
+            self._put(home / INDEX, json.dumps(plain(index)))
+
+    def drop(self, run: Run, step: int) -> None:
+        with self._trying("tidied"):
+            keys = self._keys(self._checkpoint(run, step))
+            for key in sorted(keys, key=lambda key: key.name != INDEX):
+                self._client.delete_object(Bucket=self._bucket, Key=str(key))
+
+    def restore(self, run: Run, length: TrainLength) -> None:
+        """Bring the latest checkpoint up to the target, unless the run already has as much."""
+        saved = run.saved_steps()
+        for step in reversed(self.steps(run)):
+            home = self._checkpoint(run, step)
+            with self._trying("read"):
+                index = parse(_Index, json.loads(self._get(home / INDEX)))
+                target = length.last_step(index.progress.steps_per_epoch)
+                if step > target:
+                    continue
+                if step not in saved and (step == target or step > max(saved, default=0)):
+                    print(f"Restoring step {step} from s3://{self._bucket}/{home}", flush=True)
+                    draft = self._download(home, index, run.checkpoint(step))
+                    if step > max(saved, default=0):
+                        write_text(run.metrics, self._get(home / METRICS))
+                    publish(draft, run.checkpoint(step))
+                return
+
+    def _download(self, home: PurePosixPath, index: _Index, folder: Path) -> Path:
+        draft = fresh_draft(folder)
+        for name, size in index.files.items():
+            path = draft / name
+            if not path.resolve().is_relative_to(draft.resolve()):
+                raise ValueError(f"{home / INDEX} names a file outside its checkpoint, {name}")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._client.download_file(self._bucket, str(home / name), str(path))
+            if path.stat().st_size != size:
+                raise ValueError(f"{home / name} is not {size} bytes. Delete {home} there")
+        return draft
+
+    def _home(self, run: Run) -> PurePosixPath:
+        return self._prefix / run.folder.name / str(run.origin)
+
+    def _checkpoint(self, run: Run, step: int) -> PurePosixPath:
+        return self._home(run) / run.checkpoint(step).name
+
+    def _keys(self, folder: PurePosixPath) -> list[PurePosixPath]:
+        lister = self._client.get_paginator("list_objects_v2")
+        pages = lister.paginate(Bucket=self._bucket, Prefix=f"{folder}/")
+        return [PurePosixPath(item["Key"]) for page in pages for item in page.get("Contents", [])]
+
+    def _put(self, key: PurePosixPath, text: str) -> None:
+        self._client.put_object(Bucket=self._bucket, Key=str(key), Body=text.encode())
+
+    def _get(self, key: PurePosixPath) -> str:
+        return self._client.get_object(Bucket=self._bucket, Key=str(key))["Body"].read().decode()
+
+    @contextmanager
+    def _trying(self, done: str) -> Iterator[None]:
+        from boto3.exceptions import Boto3Error
+        from botocore.exceptions import BotoCoreError, ClientError
+
+        try:
+            yield
+        except (Boto3Error, BotoCoreError, ClientError, ConfigError, ValueError) as error:
+            raise MirrorError(f"checkpoints.mirror={self._url} cannot be {done}: {error}") from None

@@ -1,0 +1,1 @@
+"""What robomill needs of Slurm and of a compute node."""

@@ -1,0 +1,80 @@
+"""Keys for sharing a training among processes, and the layout that follows from them."""
+
+from dataclasses import field
+
+from pydantic import PositiveInt
+
+from robomill.config.base import Name, section
+from robomill.config.cluster import ResourcesConfig
+from robomill.config.training import TrainConfig
+
+FEWEST_CPUS = 8
+
+
+@section
+class ParallelConfig:
+    ranks: PositiveInt | None = None
+    """Processes over all nodes. By default one for each GPU, or else one for each node."""
+    shard_size: PositiveInt = 1
+    """Ranks that hold one copy of the model between them. 1 is DDP."""
+    unsharded: list[Name] = field(default_factory=list)
+    """Modules or weights that every rank holds whole, as patterns of their names."""
+    context: PositiveInt = 1
+    """Ranks that share the tokens of each sample."""
+    timeout_seconds: PositiveInt = 1800
+    """A rank that makes no progress for so long has hung."""
+
+
+@section
+class Layout:
+    """A train job's processes, with every default filled in."""
+
+    nodes: int
+    ranks: int
+    shard_size: int
+    context: int
+    cpus: int
+    memory_gb: int
+
+    @property
+    def node_ranks(self) -> int:
+        return self.ranks // self.nodes
+
+    @property
+    def readers(self) -> int:
+        """The groups of ranks that see different samples."""
+        return self.ranks // self.context
+
+
+def lay_out(resources: ResourcesConfig, parallel: ParallelConfig, train: TrainConfig) -> Layout:
+    nodes, gpus = resources.nodes, resources.gpus
+    ranks = parallel.ranks or nodes * max(gpus, 1)
+    if gpus and ranks != nodes * gpus:
+        raise ValueError(
+            f"parallel.ranks={ranks} is not resources.nodes={nodes} x resources.gpus={gpus}. "
+            "Set only those two, or resources.gpus=0 for ranks on CPUs."
+        )
+    layout = Layout(
+        nodes=nodes,
+        ranks=ranks,
+        shard_size=min(parallel.shard_size, ranks),
+        context=parallel.context,
+        cpus=resources.cpus or max(FEWEST_CPUS, ranks // nodes * (train.workers + 2)),
+        memory_gb=resources.memory_gb or ranks // nodes * resources.model_memory_gb,
+    )
+    divisors = {
+        "resources.nodes": nodes,
+        "parallel.shard_size": layout.shard_size,
+        "parallel.context": layout.context,
+    }
+    for key, divisor in divisors.items():
+        if ranks % divisor:
+            raise ValueError(f"{key}={divisor} must divide the number of ranks, {ranks}.")
+    micro_batch = train.micro_batch if isinstance(train.micro_batch, int) else None
+    if train.batch_size % (layout.readers * (micro_batch or 1)):
+        raise ValueError(
+            f"train.batch_size={train.batch_size} must be a multiple of {ranks} ranks"
+            + (f" / parallel.context={layout.context}" if layout.context > 1 else "")
+            + (f" x train.micro_batch={micro_batch}." if micro_batch else ".")
+        )
+    return layout

@@ -1,0 +1,100 @@
+"""The first process of a train job. It imports no torch, and outlives the ranks."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from robomill.artifacts.attempts import Attempt, Ending
+from robomill.artifacts.job import Job
+from robomill.artifacts.mirror import MirrorError
+from robomill.artifacts.run import Run
+from robomill.cluster.slurm import node_address, on_every_node, own_job
+from robomill.config.cluster import ResourcesConfig
+from robomill.config.parallel import Layout
+from robomill.config.training import TrainConfig
+from robomill.config.watching import CheckpointsConfig
+from robomill.errors import ConfigError, RobomillError
+from robomill.launch.keeper import Keeper
+from robomill.launch.policy import REQUEUED, Policy
+from robomill.launch.signals import StopRequest
+
+
+def train_to_target(job: Job, run: Run) -> None:
+    """One attempt, which raises unless it gets there. The caller holds the run's lock."""
+    config, layout = job.config("train", TrainConfig), job.config("layout", Layout)
+    slurm_job, stop = own_job(), StopRequest()
+    if layout.nodes > 1 and not slurm_job:
+        raise ConfigError(f"resources.nodes={layout.nodes} needs --profile slurm.")
+    keeper = Keeper(run, job.config("checkpoints", CheckpointsConfig))
+    policy = Policy(slurm_job, layout.nodes, run, stop) if slurm_job else None
+    keeper.restore(config)
+    attempt = Attempt.begin(run, config.target, slurm_job)
+    if policy:
+        policy.watch(attempt)
+    keeper.start()
+    code = _run_nodes(job, layout, attempt, stop) if run.reached(config) is None else 0
+
+    if step := run.reached(config):
+        try:
+            keeper.finish()
+        except MirrorError as error:
+            attempt.end(Ending(cause="error", message=str(error), step=step))
+            raise MirrorError(
+                f"{error}\nThe training is done; running again only uploads."
+            ) from None
+        attempt.end(Ending(cause="finished", step=step))
+        return
+    unknown = Ending(cause="lost contact", message=f"A launcher ended with status {code}.")
+    ending = attempt.first_cause() or unknown
+    attempt.end(ending)
+    with suppress(RobomillError):  # the next attempt catches up
+        keeper.finish()
+    if policy:
+        ending = policy.settle(attempt, ending)
+    raise RobomillError(_explain(ending, run, requeues=policy is not None))
+
+
+def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) -> int:
+    resources = job.config("resources", ResourcesConfig)
+    command, host = [sys.executable, "-m", "robomill.launch.node"], "127.0.0.1"
+    if layout.nodes > 1:
+        options = [f"--cpus-per-task={layout.cpus}", "--kill-on-bad-exit", "--export=ALL"]
+        command, host = on_every_node(layout.nodes, *options) + command, node_address()
+    with _reserved_port() as port:
+        command += [str(job.spec_file.absolute()), str(attempt.folder.absolute()), host, str(port)]
+        # Some variables, such as those of malloc, count only if a process starts with them.
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, env=os.environ | resources.env
+        )
+        passed_on = None
+        while True:
+            with suppress(subprocess.TimeoutExpired):
+                return process.wait(0.5)
+            # srun would answer SIGTERM by killing its tasks. Slurm signals those itself.
+            if stop.signal and stop.signal != passed_on and layout.nodes == 1:
+                passed_on = stop.signal
+                process.send_signal(passed_on)
+
+
+@contextmanager
+def _reserved_port() -> Iterator[int]:
+    """A port that the kernel gives to nobody else, yet on which torchrun can listen.
+
+    It can since both sockets allow reuse, and this one never listens.
+    """
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("", 0))
+        yield holder.getsockname()[1]
+
+
+def _explain(ending: Ending, run: Run, *, requeues: bool) -> str:
+    saved = max(run.saved_steps(), default=0)
+    start = f"step {saved}" if saved else "the start"
+    is_requeued = requeues and ending.cause in (*REQUEUED, "requeued")
+    sequel = "The job is requeued, and" if is_requeued else "The same command"
+    lines = [f"Training stopped: {ending}.", ending.message, f"{sequel} goes on from {start}."]
+    return " ".join(filter(None, lines))

@@ -1,0 +1,63 @@
+"""Watches a node's ranks from outside, where no collective can block it."""
+
+import os
+import signal
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from robomill.artifacts.attempts import Attempt, Ending
+from robomill.launch.pulse import STACK_SIGNAL, Beat, ask_to_stop, read_beats
+from robomill.launch.signals import StopRequest
+
+TICK = 0.2  # seconds
+LAST_WORDS = 3  # seconds for the stacks, and for other nodes to report too
+
+
+class Watchdog(threading.Thread):
+    def __init__(self, folder: Path, stop: StopRequest, attempt: Attempt, timeout: int) -> None:
+        super().__init__(daemon=True)
+        self.has_killed = False
+        self._folder = folder
+        self._request = stop
+        self._attempt = attempt
+        self._timeout = timeout
+        self._ended = threading.Event()
+
+    def run(self) -> None:
+        passed_on = None
+        last: dict[int, Beat] = {}
+        idle = 0.0  # in ticks and not by the clock, so that being suspended is no hang
+        while not self._ended.wait(TICK):
+            if self._request.signal and self._request.signal != passed_on:
+                passed_on = self._request.signal
+                ask_to_stop(self._folder, passed_on)
+            beats = read_beats(self._folder)
+            idle = idle + TICK if beats and beats == last else 0
+            last = beats
+            if idle > self._timeout:
+                self._end_hung(beats)
+                return
+
+    def end(self) -> None:
+        self._ended.set()
+        self.join()
+
+    def _end_hung(self, beats: dict[int, Beat]) -> None:
+        self.has_killed = True
+        rank = min(beats, key=lambda rank: (beats[rank].count, rank))
+        places = ", ".join(f"rank {r} {beat.activity}" for r, beat in sorted(beats.items()))
+        message = (
+            f"Nothing moved for parallel.timeout_seconds={self._timeout}: {places}. "
+            "The log has their stacks."
+        )
+        ending = Ending(cause="hung", message=message, rank=rank, step=beats[rank].step)
+        self._attempt.report(f"hung-{rank}", ending, order=beats[rank].count)
+        for number, pause in [(STACK_SIGNAL, LAST_WORDS / len(beats)), (signal.SIGKILL, 0)]:
+            for rank, beat in sorted(beats.items()):
+                if pause:
+                    print(f"Rank {rank} hangs at:", flush=True)
+                with suppress(ProcessLookupError):
+                    os.kill(beat.pid, number)
+                time.sleep(pause)

@@ -1,0 +1,74 @@
+"""What each submitted step asks of a cluster, as resources of Snakemake's Slurm plug-in."""
+
+import shlex
+from dataclasses import field
+
+from robomill.config.base import section
+from robomill.config.cluster import SiteConfig, minutes
+from robomill.config.experiment import Experiment
+
+Resources = dict[str, int | str]
+# The threads of each step. Those that are not named here, or train, run on the login node.
+ON_DATA = {"stage": 1, "frames": 1, "normalizer": 1}
+ON_MODELS = {"codec": 4, "preflight": 1, "export": 1}
+ON_A_GPU = {"text_embeddings": 4, "latents": 4, "evaluate": 8}
+
+
+@section
+class Request:
+    threads: int = 1
+    gpus: int = 0
+    resources: Resources = field(default_factory=dict)
+    """What is left out here comes from the profile's `default-resources`."""
+
+
+def plan_requests(config: Experiment) -> dict[str, Request]:
+    site, wanted = config.site, config.resources
+    requests = {"train": _train(config)}
+    for step, threads in (ON_DATA | ON_MODELS | ON_A_GPU).items():
+        gpus = int(step in ON_A_GPU and wanted.gpus > 0)
+        resources = _place(site, gpus)
+        if step not in ON_DATA:
+            resources["mem_mb"] = 1024 * wanted.model_memory_gb
+            resources["runtime"] = minutes(wanted.inference_time)
+        if gpus:
+            resources |= {"nodes": 1, "gres": f"gpu:{_typed(site, gpus)}"}
+        requests[step] = Request(threads=threads, gpus=gpus, resources=resources)
+    return requests
+
+
+def _train(config: Experiment) -> Request:
+    site, wanted, layout = config.site, config.resources, config.layout
+    resources = _place(site, wanted.gpus) | {
+        "nodes": layout.nodes,
+        "cpus_per_task": layout.cpus,  # unlike threads, not capped by --cores
+        "mem_mb": 1024 * layout.memory_gb,
+        "runtime": minutes(wanted.time),
+    }
+    # URG is the one warning that Snakemake, the shell and torchrun all survive.
+    extra = [f"--signal=URG@{wanted.warning_seconds}", "--open-mode=append"]
+    if wanted.nodelist:
+        extra.append(f"--nodelist={wanted.nodelist}")
+    if layout.nodes > 1:
+        # With `mpi` the plug-in leaves srun to the job. With `gres` it would count tasks by GPU.
+        resources |= {"mpi": "srun", "tasks": layout.nodes}
+        extra.append("--ntasks-per-node=1")
+        if wanted.gpus:
+            extra.append(f"--gpus-per-node={_typed(site, wanted.gpus)}")
+    elif wanted.gpus:
+        resources["gres"] = f"gpu:{_typed(site, wanted.gpus)}"
+    resources["slurm_extra"] = shlex.join(extra)
+    return Request(threads=layout.cpus, gpus=wanted.gpus, resources=resources)
+
+
+def _place(site: SiteConfig, gpus: int) -> Resources:
+    place = {
+        "slurm_partition": (site.gpu_partition if gpus else None) or site.partition,
+        "slurm_account": site.account,
+        "qos": (site.gpu_qos if gpus else None) or site.qos,
+    }
+    return {key: value for key, value in place.items() if value}
+
+
+def _typed(site: SiteConfig, gpus: int) -> str:
+    return f"{site.gpu_type}:{gpus}" if site.gpu_type else str(gpus)

@@ -1,0 +1,133 @@
+"""A model with its optimiser and its average, laid out over the ranks."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from robomill.config.model import Blueprint
+from robomill.config.training import TrainConfig
+from robomill.features.codec import Codec
+from robomill.models.model import Batch, Model, require_fit
+from robomill.training.blocks import recompute
+from robomill.training.checkpoint import EMA, MODEL, OPTIMIZER, read_tensors
+from robomill.training.ema import Ema
+from robomill.training.first_weights import first_weights, hollow_model
+from robomill.training.parallel import Parallel
+from robomill.training.schedule import rate_factor
+from robomill.training.shards import Pieces, fill, is_sharded, shape_of
+from robomill.training.world import World
+
+
+class Learner:
+    """It has no values until `begin` or `resume`."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        config: TrainConfig,
+        world: World,
+        unsharded: Sequence[str] = (),
+        codec: Codec | None = None,
+    ) -> None:
+        self.config = config
+        self.device = world.device
+        self.codec = codec
+        self.model = hollow_model(blueprint)
+        for block in self.model.blocks:
+            recompute(block, config.recompute)
+        self.parallel = Parallel(self.model, world, unsharded, bf16=config.precision == "bf16")
+        self.optimizer = _adamw(self.model, config)
+        self.ema: Ema | None = None
+
+    def begin(self, seed: int, published: Path | None = None) -> None:
+        weights = first_weights(self.model.blueprint, seed, published)
+        self._take({name: [tensor] for name, tensor in weights.items()}, published or Path())
+
+    def resume(self, checkpoint: Path) -> None:
+        self._take(read_tensors(checkpoint, MODEL), checkpoint)
+        if self.ema:
+            _fill_all(self._averaged(self.ema), read_tensors(checkpoint, EMA), checkpoint)
+        weights = dict(self.model.named_parameters())
+        for path, pieces in read_tensors(checkpoint, OPTIMIZER).items():
+            name, key = path.split("/")
+            weight = weights[name]
+            room = (
+                torch.zeros((), device=self.device) if key == "step" else torch.zeros_like(weight)
+            )
+            _fill_all({path: room}, {path: pieces}, checkpoint)
+            self.optimizer.state[weight][key] = room
+
+    def tensors(self) -> dict[str, dict[str, Tensor]]:
+        """All that a checkpoint holds, by file."""
+        moments = {
+            f"{name}/{key}": value
+            for name, weight in self.model.named_parameters()
+            for key, value in self.optimizer.state.get(weight, {}).items()
+        }
+        averaged = {EMA: self._averaged(self.ema)} if self.ema else {}
+        return {MODEL: self.model.state_dict(), OPTIMIZER: moments} | averaged
+
+    def losses(self, batch: Batch, module: nn.Module | None = None) -> dict[str, Tensor]:
+        batch = {key: value.to(self.device, non_blocking=True) for key, value in batch.items()}
+        if self.codec:
+            batch["latents"] = self.codec.encode(batch.pop("video"))
+        with torch.autocast(self.device.type, torch.bfloat16, self.config.precision == "bf16"):
+            return (module or self.model)(batch)
+
+    def accumulate(self, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
+        """Add the gradient of the mean loss over all ranks. Gives this rank's mean losses."""
+        figures: dict[str, Tensor] = {}
+        for number, batch in enumerate(micro_batches, start=1):
+            with self.parallel.accumulating(is_last=number == len(micro_batches)):
+                losses = self.losses(batch, self.parallel.module)
+                (losses["loss"] / len(micro_batches)).backward()
+            for name, value in losses.items():
+                figures[name] = figures.get(name, 0) + value.detach() / len(micro_batches)
+        return figures
+
+    def optimise(self, step: int, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
+        figures = self.accumulate(micro_batches)
+        figures["grad_norm"] = self.parallel.clip(self.config.clip)
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.rate(step)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        if self.ema:
+            self.ema.update(step)
+        return figures
+
+    def rate(self, step: int) -> float:
+        return self.config.lr * rate_factor(self.config.schedule, step)
+
+    def _take(self, weights: Mapping[str, Pieces], origin: Path) -> None:
+        _fill_all(self.model.state_dict(), weights, origin)
+        self.parallel.replicate()
+        if self.config.ema is not None:
+            self.ema = Ema(self.model, self.config.ema)
+
+    def _averaged(self, ema: Ema) -> dict[str, Tensor]:
+        """With the model's buffers, and under every name of a tied weight."""
+        names = {weight: name for name, weight in self.model.named_parameters()}
+        aliases = self.model.named_parameters(remove_duplicate=False)
+        return self.model.state_dict() | {alias: ema.averages[names[w]] for alias, w in aliases}
+
+
+def _fill_all(tensors: Mapping[str, Tensor], values: Mapping[str, Pieces], origin: Path) -> None:
+    require_fit(tensors, {name: shape_of(pieces) for name, pieces in values.items()}, origin)
+    for name, tensor in tensors.items():
+        fill(tensor, values[name])
+
+
+def _adamw(model: Model, config: TrainConfig) -> torch.optim.AdamW:
+    """Only the matrices of layers decay. A fused step cannot mix sharded and whole weights."""
+    kinds: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
+    for name, weight in model.named_parameters():
+        kinds[name.endswith("weight") and weight.ndim > 1, is_sharded(weight)].append(weight)
+    groups = [
+        {"params": weights, "weight_decay": config.weight_decay if decays else 0}
+        for (decays, _), weights in kinds.items()
+    ]
+    return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, fused=True)

@@ -1,0 +1,112 @@
+"""Lays a model out over the ranks: DDP, FSDP or HSDP, each with or without split tokens."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from robomill.models.model import Model, weights_matching
+from robomill.training.shards import is_sharded, local
+from robomill.training.world import World
+
+
+class Parallel:
+    def __init__(self, model: Model, world: World, unsharded: Sequence[str], *, bf16: bool) -> None:
+        """Takes weights on the meta device, and gives them empty room for this rank's part."""
+        self._model = model
+        self._world = world
+        self._shard_group: dist.ProcessGroup | None = None
+        layout, ranks = world.layout, torch.arange(world.size)
+        if layout.context > 1:
+            model.split_tokens(world.group_among(ranks.view(-1, layout.context)))
+        whole = set(model.parameters())
+        if layout.shard_size > 1:
+            whole = _kept_whole(model, unsharded)
+        for weight in whole:  # in place, so that tied weights stay tied
+            room = torch.empty_like(weight, device=world.device)
+            torch.utils.swap_tensors(weight, nn.Parameter(room, weight.requires_grad))
+        if layout.shard_size > 1:
+            self._shard(ranks.view(-1, layout.shard_size), whole, bf16)
+        model._apply(lambda t: torch.empty_like(t, device=world.device) if t.is_meta else t)
+        model.to(world.device)
+        self.module: nn.Module = model
+        """What a training pass calls."""
+
+    def replicate(self) -> None:
+        """Once the weights are filled in."""
+        if self._world.size > 1 and not self._shard_group:
+            # Rebuilt buckets would change the order of sums, and so the bits, after a resume.
+            self.module = DistributedDataParallel(self._model, find_unused_parameters=True)
+
+    @contextmanager
+    def accumulating(self, *, is_last: bool) -> Iterator[None]:
+        """Around a pass. Replicas exchange their gradients only after a step's last."""
+        module = self.module
+        if isinstance(module, FSDPModule):
+            module.set_requires_all_reduce(is_last)
+        skips = isinstance(module, DistributedDataParallel) and not is_last
+        with module.no_sync() if skips else nullcontext():  # type: ignore[operator]
+            yield
+        if is_last and self._shard_group:
+            self._average_whole_gradients()
+
+    def clip(self, limit: float | None) -> Tensor:
+        """Gives the norm of the whole model's gradient, from before."""
+        gradients = [w.grad for w in self._model.parameters() if w.grad is not None]
+        norm = self._norm([g for g in gradients if not is_sharded(g)])
+        if self._shard_group:
+            squared = self._norm([local(g) for g in gradients if is_sharded(g)]).square()
+            dist.all_reduce(squared, group=self._shard_group)
+            norm = (norm.square() + squared).sqrt()
+        if limit:
+            torch._foreach_mul_(list(map(local, gradients)), (limit / (norm + 1e-6)).clamp(max=1))
+        return norm
+
+    def _norm(self, tensors: list[Tensor]) -> Tensor:
+        return nn.utils.get_total_norm(tensors, foreach=True).to(self._world.device)
+
+    def _shard(self, grid: Tensor, whole: set[nn.Parameter], bf16: bool) -> None:
+        """Each row of `grid` holds one copy of the model."""
+        self._shard_group = self._world.group_among(grid)
+        kind = self._world.device.type
+        if len(grid) == 1:
+            mesh = DeviceMesh.from_group(self._shard_group, kind, mesh_dim_names=("shard",))
+        else:
+            groups = [self._world.group_among(grid.T), self._shard_group]
+            mesh = DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=("replica", "shard"))
+        # Gathered in fp32, every block would leave autocast's bf16 copy behind for the backward.
+        policy = MixedPrecisionPolicy(
+            param_dtype=torch.bfloat16 if bf16 else None,
+            reduce_dtype=torch.float32,
+            cast_forward_inputs=False,
+        )
+        for block in self._model.blocks:
+            fully_shard(block, mesh=mesh, mp_policy=policy, ignored_params=whole)
+        # Else validation, which has no backward pass, would leave stale gathered weights behind.
+        fully_shard(self._model, mesh=mesh, ignored_params=whole, reshard_after_forward=True)
+
+    def _average_whole_gradients(self) -> None:
+        """FSDP leaves these alone."""
+        weights = [w for w in self._model.parameters() if w.requires_grad and not is_sharded(w)]
+        if not weights:
+            return
+        parts = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+        flat = torch.cat([part.flatten() for part in parts]).div_(self._world.size)
+        dist.all_reduce(flat)
+        for weight, part in zip(weights, flat.split([w.numel() for w in weights]), strict=True):
+            weight.grad = part.view_as(weight)
+
+
+def _kept_whole(model: Model, patterns: Sequence[str]) -> set[nn.Parameter]:
+    """Of a block only the linear layers are sharded. They are nearly all of it, and they are what
+    autocast rounds to bf16 anyway, so sharding leaves the norms and the modulation exact."""
+    in_blocks = {weight for block in model.blocks for weight in block.parameters()}
+    layers = (module for module in model.modules() if isinstance(module, nn.Linear))
+    linear = {weight for layer in layers for weight in layer.parameters()}
+    scalars = {weight for weight in model.parameters() if weight.ndim == 0}
+    return (in_blocks - linear) | scalars | weights_matching(model, patterns)

@@ -1,0 +1,55 @@
+"""Finds the largest micro-batch that fits on the GPU.
+
+It never tries one that may not: running out of memory inside a collective cannot be undone.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from robomill.loading.order import fixed_draws
+from robomill.loading.samples import Samples
+from robomill.training.learner import Learner
+from robomill.training.shards import local
+from robomill.training.world import World
+
+USABLE_SHARE = 0.9  # of the memory; the allocator's blocks never fit together exactly
+
+
+def largest_fit(share: int, load_of: Callable[[int], float]) -> int:
+    """The largest divisor of `share` whose load, measured or foreseen, is at most 1.
+
+    Sizes double, so that the line through the last two is never followed far.
+    """
+    size, load, slope = 1, load_of(1), 0.0
+    while size < share:
+        larger = min(2 * size, share)
+        # With a single point the slope is unknown: at worst, all memory grows with the batch.
+        slope = slope or load
+        if load + slope * (larger - size) > 1:
+            size += max(int((1 - load) / slope), 0)
+            break
+        measured = load_of(larger)
+        if measured > 1:
+            break
+        size, load, slope = larger, measured, max((measured - load) / (larger - size), 1e-9)
+    return max(divisor for divisor in range(1, size + 1) if share % divisor == 0)
+
+
+def probe_micro_batch(learner: Learner, samples: Samples, world: World, share: int) -> int:
+    if world.device.type != "cuda":
+        return share
+    weights = [w for w in learner.model.parameters() if w.requires_grad]
+    moments = 0 if learner.optimizer.state else 2 * sum(local(w).nbytes for w in weights)
+
+    def load_of(size: int) -> float:
+        batch = samples.batch(fixed_draws([0] * size))
+        torch.cuda.reset_peak_memory_stats()
+        learner.accumulate([batch, batch])  # the second pass has the first one's gradients too
+        learner.optimizer.zero_grad()
+        capacity = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        load = (torch.cuda.max_memory_allocated() + moments) / (USABLE_SHARE * capacity)
+        torch.cuda.empty_cache()
+        return float(world.gather([load]).max())
+
+    return largest_fit(share, load_of)

@@ -1,0 +1,97 @@
+"""Writes checkpoints while training goes on. Each is whole or invisible."""
+
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from robomill.artifacts.run import PROGRESS, Progress
+from robomill.artifacts.spec import Spec
+from robomill.config.base import plain
+from robomill.errors import RobomillError
+from robomill.features.linear_codec import LinearCodec
+from robomill.files import draft_of, flush, fresh_draft, publish, write_json
+from robomill.training.checkpoint import BLUEPRINT, CODEC, SPEC, tensor_file
+from robomill.training.learner import Learner
+from robomill.training.shards import is_sharded, local
+from robomill.training.world import World
+
+Files = dict[str, dict[str, Tensor]]
+
+
+class Saver:
+    """The ranks of the first replica each write their shard. All ranks must call it alike."""
+
+    def __init__(self, learner: Learner, world: World, spec: Spec) -> None:
+        self._learner = learner
+        self._world = world
+        self._spec = spec
+        self._group = world.host_group()  # its own, since it is used beside the steps' collectives
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def save(self, folder: Path, progress: Progress) -> None:
+        """Returns once the state is copied to host memory, where at most one copy ever is."""
+        self.finish()
+        self._writing = self._thread.submit(self._write, folder, progress, self._copy())
+
+    def check(self) -> None:
+        """Raise if the last save has failed."""
+        if self._writing and self._writing.done():
+            self.finish()
+
+    def finish(self) -> None:
+        if self._writing:
+            writing, self._writing = self._writing, None
+            writing.result()
+
+    def salvage(self, seconds: float) -> None:
+        """After an error, in which other ranks may be gone."""
+        if self._writing:
+            wait([self._writing], seconds)
+
+    def _copy(self) -> Files:
+        rank, shards = self._world.rank, self._world.layout.shard_size
+        if rank >= shards:
+            return {}
+        return {
+            tensor_file(kind, rank, shards): {
+                name: local(tensor).to("cpu", copy=True).contiguous()
+                for name, tensor in tensors.items()
+                if is_sharded(tensor) or rank == 0
+            }
+            for kind, tensors in self._learner.tensors().items()
+        }
+
+    def _write(self, folder: Path, progress: Progress, files: Files) -> None:
+        draft, leads = draft_of(folder), self._world.leads
+        try:
+            if leads:
+                self._describe(fresh_draft(folder), progress)
+            self._meet()
+            while files:
+                name, tensors = files.popitem()
+                draft.mkdir(exist_ok=True)  # NFS may remember that it was not there
+                save_file(tensors, draft / name)
+                flush(draft / name)
+            self._meet()  # which a rank that has failed never reaches
+            if leads:
+                publish(draft, folder)
+        except (OSError, SafetensorError) as error:
+            raise RobomillError(f"{folder} could not be saved: {error}") from None
+
+    def _describe(self, draft: Path, progress: Progress) -> None:
+        # The weights mean nothing beside another fit, and the cache may be deleted and refitted.
+        if isinstance(self._learner.codec, LinearCodec):
+            (draft / CODEC).mkdir()
+            self._learner.codec.save(draft / CODEC)
+        write_json(draft / BLUEPRINT, plain(self._learner.model.blueprint))
+        write_json(draft / SPEC, plain(self._spec))
+        write_json(draft / PROGRESS, plain(progress))
+
+    def _meet(self) -> None:
+        if self._group:
+            dist.barrier(self._group)
