@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SLURM := tests/support/local-slurm.sh
 INSTALLED := .venv/installed
 
-.PHONY: demo test test-slow lint format setup
+.PHONY: demo test test-slow test-slurm lint format setup
 
 demo: setup
 	@$(BIN)/robomill run experiment=demo
@@ -12,6 +13,10 @@ test: setup
 
 test-slow: setup
 	$(BIN)/pytest -m slow
+
+test-slurm: export LOCAL_SLURM_DIR ?= /tmp/robomill-slurm
+test-slurm: setup
+	trap '$(SLURM) stop' EXIT; $(SLURM) start && $(BIN)/pytest -m slurm
 
 lint: setup
 	$(BIN)/ruff check .

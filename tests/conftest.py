@@ -8,6 +8,9 @@ from support.project import CHECKOUT, Project
 # The tests run side by side, and bits are compared between steps run here and by Snakemake.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("SVT_LOG", "0")  # the AV1 encoder's banner
+os.environ["PYTHONPATH"] = str(CHECKOUT / "tests")  # jobs import the models in support/
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ.pop("ROBOMILL_SITE", None)
 
 
 @pytest.fixture

@@ -2,12 +2,10 @@ import pytest
 import torch
 from diffusers import WanTransformer3DModel
 from support import pretrained
+from support.families import video_blueprint
 
-from robomill.config.data import FrameSize, WindowConfig
-from robomill.config.model import Blueprint, ChannelStats
-from robomill.config.samples import ClipConfig, CodecShape, SampleConfig
 from robomill.config.training import SamplingConfig
-from robomill.config.video_model import FlowConfig, VideoModelConfig
+from robomill.config.video_model import FlowConfig
 from robomill.errors import RobomillError
 from robomill.models.diffusion import draws
 from robomill.models.diffusion.flow import flow_loss, flow_sample
@@ -20,23 +18,11 @@ SEEDS = torch.tensor([3, 2**62, 5])
 
 
 def world_model(channels=4, text_channels=10, given=1, **keys):
-    sizes = {"width": 32, "layers": 2, "heads": 2, "ffn_width": 40}
-    clip = ClipConfig(
-        cameras=["top"],
-        frames=FrameSize(height=32, width=48),
-        window=WindowConfig(frames=9, given=given),
-        codec=CodecShape(kind="linear", channels=channels, time_stride=4, space_stride=8),
-    )
-    values = dict.fromkeys(["min", "max", "mean", "std", "q01", "q99", "constant"], (0, 0))
-    return build_model(
-        Blueprint(
-            model=VideoModelConfig(type="", **sizes | keys),
-            model_version=VideoModelConfig.version,
-            samples=SampleConfig(clip=clip, actions=None),
-            action_stats=ChannelStats(**values),
-            text_channels=text_channels,
-        )
-    )
+    return build_model(video_blueprint(channels, text_channels, given, **keys))
+
+
+def load_published(model, folder):
+    assert not model.load_state_dict(model.published_weights(folder), strict=False).unexpected_keys
 
 
 def random_batch(latent_frames=3):
@@ -53,7 +39,7 @@ def random_batch(latent_frames=3):
 def test_the_transformer_matches_diffusers_in_output_and_gradient(tmp_path, timesteps):
     theirs, model = pretrained.wan_transformer(), world_model()
     theirs.save_pretrained(tmp_path)
-    model.load_published(tmp_path)
+    load_published(model, tmp_path)
     ours, timesteps = model.transformer, torch.tensor(timesteps)
     latents = torch.randn(2, 4, 3, 4, 6, requires_grad=True)
     text, weights = torch.randn(2, 5, 10, requires_grad=True), torch.randn(2, 4, 3, 4, 6)
@@ -98,13 +84,13 @@ def test_weights_that_do_not_fit_are_refused_on_the_meta_device(tmp_path, keys, 
     with torch.device("meta"):
         model = world_model(**keys)
     with pytest.raises(RobomillError, match=message):
-        model.load_published(tmp_path)
+        load_published(model, tmp_path)
 
 
 def test_new_action_weights_leave_the_published_function_alone(tmp_path):
     pretrained.wan_transformer().save_pretrained(tmp_path)
     model, batch = world_model(), random_batch()
-    model.load_published(tmp_path)
+    load_published(model, tmp_path)
     assert model.loss(batch) == model.loss(batch | {"actions": -batch["actions"]})
 
 

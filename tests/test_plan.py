@@ -103,7 +103,7 @@ def test_changed_data_is_noticed(project, change):
         ("train.lr=-1", "train.lr=-1: Input should be greater than 0"),
         ("train.lr=nan", "train.lr=nan"),
         ("train.lr=1,2", "gives several values"),
-        ("parallel.ranks=3", "train.batch_size=4 must be a multiple of parallel.ranks=3"),
+        ("parallel.ranks=3", "train.batch_size=4 must be a multiple of 3 ranks"),
         ("dataset.source=/no/such/folder", "/no/such/folder does not exist"),
         ("dataset.source=demo://pusht", "write demo://pusht/N"),
         ("dataset.cameras=[top]", "has no top"),

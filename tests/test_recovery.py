@@ -5,39 +5,13 @@ import signal
 import subprocess
 import time
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import psutil
+from support.processes import DEADLINE, running, wait_for
 from support.project import Outcome
 
 LONG = ["train.steps=240", "train.schedule.length=240", "train.checkpoint_every=40"]
-DEADLINE = 300  # seconds; only so that a fault cannot hang the suite
-
-
-@contextmanager
-def running(project, *changes):
-    with (project.folder / "killed.log").open("a") as log:
-        process = subprocess.Popen(
-            project.command(*changes),
-            cwd=project.folder,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
-    try:
-        yield process
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-
-
-def wait_for(process, condition):
-    end = time.monotonic() + DEADLINE
-    while not condition():
-        assert process.poll() is None, "the run ended before its moment came"
-        assert time.monotonic() < end
-        time.sleep(0.001)
 
 
 def family(process):
@@ -81,11 +55,11 @@ def test_after_kills_the_same_command_ends_with_the_same_bits(original, project,
     def logged_steps():
         return sum(len(path.read_text().splitlines()) for path in found("train/*/metrics.jsonl"))
 
-    with running(project, *LONG) as process:
+    with running(project, project.command(*LONG)) as process:
         kill_while(process, lambda: found("stage/.*.draft"))
     assert len(found("stage/[!.]*/manifest.json")) < 2
 
-    with running(project, *LONG) as process:
+    with running(project, project.command(*LONG)) as process:
         wait_for(process, lambda: logged_steps() > 50)
         left = family(process)  # the ranks are outside the group that is killed
     end = time.monotonic() + DEADLINE
@@ -95,7 +69,7 @@ def test_after_kills_the_same_command_ends_with_the_same_bits(original, project,
     reached = logged_steps()
     assert 50 < reached < 240
 
-    with running(project, *LONG) as process:
+    with running(project, project.command(*LONG)) as process:
         wait_for(process, lambda: logged_steps() > reached)
         kill_while(process, lambda: found("train/*/checkpoints/.*.draft"), family(process))
     saved = max(int(path.name[5:]) for path in found("train/*/checkpoints/step-*"))

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -10,10 +11,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from robomill.config.training import ScheduleConfig
 from robomill.training.ema import Ema
 from robomill.training.schedule import rate_factor
-
-
-def figures(project, key):
-    return [line[key] for line in project.metrics() if key in line]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +34,7 @@ def test_the_average_follows_closely_at_first(step, average):
     ema = Ema(model, 0.9)
     torch.nn.init.ones_(model.weight)
     ema.update(step)
-    assert ema.model.weight.item() == pytest.approx(average)
+    assert ema.averages["weight"].item() == pytest.approx(average)
 
 
 @pytest.mark.parametrize(
@@ -49,7 +46,7 @@ def test_the_layout_does_not_change_the_training(original, finished, layout):
     shutil.rmtree(finished.results / "train")
     finished.build("train", *layout)
     for key in ("loss", "grad_norm", "lr", "val_loss"):
-        assert figures(finished, key) == pytest.approx(figures(original, key), rel=1e-4)
+        assert finished.figures(key) == pytest.approx(original.figures(key), rel=1e-4)
 
 
 @pytest.mark.slow
@@ -85,7 +82,7 @@ def test_epochs_in_bf16_without_an_average(original, finished):
     assert run.name == "epochs-2"
     saved = sorted(path.name for path in run.parent.glob("checkpoints/*"))
     assert saved == [f"step-{steps:08d}", f"step-{2 * steps:08d}"]
-    ours, exact = figures(finished, "loss")[:6], figures(original, "loss")
+    ours, exact = finished.figures("loss")[:6], original.figures("loss")
     assert ours != exact
     assert ours == pytest.approx(exact, rel=0.02)
     weights = load_file(finished.latest / "export/model.safetensors")
@@ -97,14 +94,14 @@ def test_clipping_bounds_the_gradient(finished):
     finished.build("train", "train.clip=1e-3", "train.steps=1")
     moments = load_file(finished.latest / "train/checkpoint/optimizer.safetensors")
     first = torch.cat([v.flatten() for name, v in moments.items() if name.endswith("exp_avg")])
-    assert figures(finished, "grad_norm")[0] > 1e-2
+    assert finished.figures("grad_norm")[0] > 1e-2
     assert first.norm() == pytest.approx(0.1 * 1e-3, rel=1e-3)
 
 
 @pytest.mark.slow
 def test_a_run_that_diverges_stops_and_saves_nothing_broken(finished):
     outcome = finished.snakemake("train.lr=1e30", "train.log_every=50", succeeds=False)
-    assert "loss is nan at step 2" in outcome.output or "loss is inf at step 2" in outcome.output
+    assert re.search("not finite at step 2 on rank 0. loss is (nan|inf)", outcome.output)
     assert "Traceback" not in outcome.output
     assert not list((finished.latest / "train").resolve().parent.glob("checkpoints/*"))
 
@@ -123,13 +120,13 @@ def test_progress_is_shown_and_logged_to_tensorboard(original):
     assert "ETA 0:00:00" in original.first_run.output
     board = EventAccumulator(str(original.latest / "train/tensorboard")).Reload()
     assert [point.value for point in board.Scalars("loss")] == pytest.approx(
-        figures(original, "loss")
+        original.figures("loss")
     )
 
 
 def test_training_runs_on_a_bare_pytorch_image():
     program = (
-        "import sys, robomill.steps.train, robomill.training.launch, robomill.training.trainer\n"
+        "import sys, robomill.steps.train, robomill.launch.node, robomill.training.trainer\n"
         "print(*sys.modules)"
     )
     done = subprocess.run(
@@ -143,4 +140,4 @@ def test_training_runs_on_a_bare_pytorch_image():
 def test_compiled_blocks_train_like_eager_ones(original, finished):
     shutil.rmtree(finished.results / "train")
     finished.build("train", "train.compile=true")
-    assert figures(finished, "loss") == pytest.approx(figures(original, "loss"), rel=1e-4)
+    assert finished.figures("loss") == pytest.approx(original.figures("loss"), rel=1e-4)

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
+from robomill.artifacts.attempts import attempts
 from robomill.artifacts.job import Job, execute
 from robomill.artifacts.links import link_experiment
+from robomill.artifacts.run import Run
 from robomill.plan.compose import compose_experiment
 from robomill.plan.graph import plan_experiment
 
@@ -87,7 +89,8 @@ class Project:
     def command(self, *changes, flags=()):
         config = ["experiment=demo", f"overrides={shlex.join(self.overrides(*changes))}"]
         snakemake = [str(PROGRAMS / "snakemake"), "--snakefile", str(CHECKOUT / "Snakefile")]
-        return [*snakemake, "--config", *config, "--cores", "1", *flags]
+        cores = [] if "--profile" in flags else ["--cores", "1"]
+        return [*snakemake, "--config", *config, *cores, *flags]
 
     def snakemake(self, *changes, flags=(), succeeds=True):
         return self.call(self.command(*changes, flags=flags), succeeds)
@@ -114,11 +117,35 @@ class Project:
                 needed.update(spec.upstream)
         for spec in [spec for artifact, spec in plan.specs.items() if artifact in needed]:
             job = Job.read(plan.results.write_spec(spec))
-            if spec.step == "train":  # torchrun takes over the signals of its process
+            if spec.step == "train":  # it takes over the signals of its process
                 self.call([sys.executable, "-m", "robomill.steps", str(job.spec_file)])
             else:
                 execute(job, import_module(f"robomill.steps.{spec.step}").run)
         return job
+
+    def prepare(self, *changes):
+        """Build all that comes before training. Gives the command of the train job."""
+        self.build("preflight", *changes)
+        plan = self.plan(*changes)
+        spec = plan.results.write_spec(plan.specs[plan.links["train"]])
+        return [sys.executable, "-m", "robomill.steps", str(spec)]
+
+    @property
+    def run(self):
+        return Run((self.latest / "train").resolve().parent)
+
+    def training_log(self):
+        target = (self.latest / "train").resolve().relative_to(self.results.resolve())
+        return (self.results / f"logs/{target}.log.all").read_text()
+
+    def endings(self):
+        return [attempt.record.ending for attempt in attempts(self.run)]
+
+    def logged_steps(self):
+        return len(self.run.metrics_until(10**9).splitlines())
+
+    def figures(self, key):
+        return [line[key] for line in self.metrics() if key in line]
 
     def read(self, name):
         return json.loads((self.latest / name).read_text())
@@ -131,7 +158,11 @@ class Project:
         """The bytes of all that a resumed run depends on."""
         checkpoint = self.latest / "train/checkpoint"
         files = {path.name: path.read_bytes() for path in checkpoint.glob("*.safetensors")}
-        assert len(files) == 3
+        assert {name.partition("-")[0].partition(".")[0] for name in files} == {
+            "model",
+            "ema",
+            "optimizer",
+        }
         return files
 
 

@@ -13,6 +13,7 @@ from robomill.files import read_json, write_json
 RECORD = "attempt.json"
 OwnError = Literal["out of memory", "not finite", "bad data", "error", "killed", "hung"]
 Interruption = Literal["time limit", "cancelled", "preempted", "requeued", "node failure"]
+"""`requeued` is by Slurm, which does not tell preemption from a lost node or a person's wish."""
 Cause = Literal[OwnError, "lost contact", Interruption, "finished"]
 CAUSES = get_args(Cause)
 """Where processes report several, the earliest of these has brought the others about."""

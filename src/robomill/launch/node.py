@@ -22,6 +22,8 @@ from robomill.launch.watchdog import Watchdog
 
 COPIES = "inputs"
 COMPILE_CACHES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+# Snakemake sets each to the whole job's cores.
+THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 JOIN_SECONDS = 24 * 3600  # nodes may take very different times to copy their inputs
 
 
@@ -54,14 +56,14 @@ def _prepare(job: Job, layout: Layout, held: ExitStack) -> Path:
     resources = job.config("resources", ResourcesConfig)
     root = scratch_root(job.optional("scratch", str))
     folder = held.enter_context(job_folder(root))
-    settings = {"OMP_NUM_THREADS": str(max(job.threads // layout.node_ranks, 1))}
+    threads = (layout.cpus if own_job() else job.threads) // layout.node_ranks
+    settings = dict.fromkeys(THREAD_COUNTS, str(max(threads, 1)))
     if own_job():
         print(describe_host(), flush=True)
         if resources.gpus and job.config("train", TrainConfig).device != "cpu":
             require_free_gpus()
         # A cache on a shared disk mixes the builds of unlike nodes.
         settings |= {name: str(folder / name.lower()) for name in COMPILE_CACHES}
-        settings["OMP_NUM_THREADS"] = str(max(layout.cpus // layout.node_ranks, 1))
     os.environ.update(settings | resources.env)
     if resources.copy_inputs:
         roles = (ids for role, ids in job.spec.inputs.items() if role != "weights")  # read once

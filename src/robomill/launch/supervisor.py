@@ -63,7 +63,7 @@ def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) ->
     if layout.nodes > 1:
         options = [f"--cpus-per-task={layout.cpus}", "--kill-on-bad-exit", "--export=ALL"]
         command, host = on_every_node(layout.nodes, *options) + command, node_address()
-    with _reserved_port() as port:
+    with reserved_port() as port:
         command += [str(job.spec_file.absolute()), str(attempt.folder.absolute()), host, str(port)]
         # Some variables, such as those of malloc, count only if a process starts with them.
         process = subprocess.Popen(
@@ -80,7 +80,7 @@ def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) ->
 
 
 @contextmanager
-def _reserved_port() -> Iterator[int]:
+def reserved_port() -> Iterator[int]:
     """A port that the kernel gives to nobody else, yet on which torchrun can listen.
 
     It can since both sockets allow reuse, and this one never listens.
@@ -95,6 +95,6 @@ def _explain(ending: Ending, run: Run, *, requeues: bool) -> str:
     saved = max(run.saved_steps(), default=0)
     start = f"step {saved}" if saved else "the start"
     is_requeued = requeues and ending.cause in (*REQUEUED, "requeued")
-    sequel = "The job is requeued, and" if is_requeued else "The same command"
-    lines = [f"Training stopped: {ending}.", ending.message, f"{sequel} goes on from {start}."]
-    return " ".join(filter(None, lines))
+    sequel = "Slurm starts the job again, from" if is_requeued else "The same command goes on from"
+    lines = [f"Training stopped: {ending}. {ending.message}".strip(), f"{sequel} {start}."]
+    return "\n".join(lines)

@@ -88,10 +88,10 @@ def describe_leak(kind: str, leak: Leak, step: int, spare: float) -> str:
 
 
 def host_bytes() -> int:
-    """Of this process and its loader workers. Mapped files are left out, as the kernel can drop
+    """Of this process and its workers. Mapped files are left out, as the kernel can drop
     them, and a page that several processes share counts once."""
     total = 0
-    for process in [psutil.Process(), *psutil.Process().children()]:
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
         with suppress(OSError):  # it has just ended
             lines = Path(f"/proc/{process.pid}/smaps_rollup").read_text().splitlines()
             counted = (line for line in lines if line.startswith(("Pss_Anon:", "Pss_Shmem:")))

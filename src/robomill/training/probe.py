@@ -16,16 +16,16 @@ from robomill.training.world import World
 USABLE_SHARE = 0.9  # of the memory; the allocator's blocks never fit together exactly
 
 
-def largest_fit(share: int, load_of: Callable[[int], float]) -> int:
+def largest_fit(share: int, load_of: Callable[[int], float], fixed: float) -> int:
     """The largest divisor of `share` whose load, measured or foreseen, is at most 1.
 
+    `fixed` is the part of the load that is known not to grow.
     Sizes double, so that the line through the last two is never followed far.
     """
-    size, load, slope = 1, load_of(1), 0.0
+    size, load = 1, load_of(1)
+    slope = max(load - fixed, 1e-9)
     while size < share:
         larger = min(2 * size, share)
-        # With a single point the slope is unknown: at worst, all memory grows with the batch.
-        slope = slope or load
         if load + slope * (larger - size) > 1:
             size += max(int((1 - load) / slope), 0)
             break
@@ -40,16 +40,19 @@ def probe_micro_batch(learner: Learner, samples: Samples, world: World, share: i
     if world.device.type != "cuda":
         return share
     weights = [w for w in learner.model.parameters() if w.requires_grad]
-    moments = 0 if learner.optimizer.state else 2 * sum(local(w).nbytes for w in weights)
+    weight_bytes = sum(local(weight).nbytes for weight in weights)
+    moments = 0 if learner.optimizer.state else 2 * weight_bytes  # the first step will make them
+    capacity = USABLE_SHARE * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+
+    def load(used: float) -> float:
+        return float(world.gather([(used + moments) / capacity]).max())
 
     def load_of(size: int) -> float:
         batch = samples.batch(fixed_draws([0] * size))
         torch.cuda.reset_peak_memory_stats()
         learner.accumulate([batch, batch])  # the second pass has the first one's gradients too
         learner.optimizer.zero_grad()
-        capacity = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-        load = (torch.cuda.max_memory_allocated() + moments) / (USABLE_SHARE * capacity)
         torch.cuda.empty_cache()
-        return float(world.gather([load]).max())
+        return load(torch.cuda.max_memory_allocated())
 
-    return largest_fit(share, load_of)
+    return largest_fit(share, load_of, load(torch.cuda.memory_allocated() + weight_bytes))

@@ -14,10 +14,10 @@ def is_sharded(tensor: Tensor) -> bool:
     return isinstance(tensor, DTensor)
 
 
-@torch.no_grad()
 def local(tensor: Tensor) -> Tensor:
     """This rank's rows, sharing their memory."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach() if tensor.requires_grad else tensor
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def shape_of(pieces: Pieces) -> tuple[int, ...]:

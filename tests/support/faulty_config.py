@@ -1,0 +1,13 @@
+"""The torch-free half of `support.faults`."""
+
+from typing import ClassVar
+
+from robomill.config.base import section
+from robomill.config.video_model import VideoModelConfig
+
+FAULTY = "model.type=support.faulty_config.FaultyConfig"
+
+
+@section
+class FaultyConfig(VideoModelConfig):
+    module: ClassVar[str] = "support.faults.FaultyModel"

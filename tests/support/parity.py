@@ -1,0 +1,75 @@
+"""Run by torchrun on four ranks: saves each family's losses and gradients in each layout."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+
+from robomill.config.parallel import Layout
+from robomill.config.training import TrainConfig
+from robomill.models.model import build_model
+from robomill.training.blocks import compile_block
+from robomill.training.learner import Learner
+from robomill.training.shards import fill, is_sharded
+from robomill.training.world import World
+from support.families import FAMILIES, SAMPLES
+
+RANKS = 4
+LAYOUTS = {
+    "DDP": {},
+    "FSDP": {"shard_size": 4},
+    "HSDP": {"shard_size": 2},
+    "context 2": {"context": 2},
+    "FSDP, context 2, full recompute": {"shard_size": 4, "context": 2, "recompute": "full"},
+    "HSDP, context 2, selective": {"shard_size": 2, "context": 2, "recompute": "selective"},
+    "HSDP, modules unsharded": {"shard_size": 2, "unsharded": True},
+    "FSDP in bf16": {"shard_size": 4, "precision": "bf16"},
+}
+COMPILED = {"shard_size": 2, "context": 2, "recompute": "selective", "compiles": True}
+
+
+def random_model(family):
+    """All weights are random, since a gate that starts at zero hides every mistake behind it."""
+    torch.manual_seed(0)
+    model = build_model(family.blueprint)
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.2)
+    return model
+
+
+def measure(family, shard_size=1, context=1, unsharded=False, compiles=False, **keys):
+    layout = Layout(
+        nodes=1, ranks=RANKS, shard_size=shard_size, context=context, cpus=1, memory_gb=1
+    )
+    world = World(dist.get_rank(), torch.device("cpu"), layout, timedelta(minutes=5))
+    config = TrainConfig(batch_size=SAMPLES, steps=1, lr=1, **{"precision": "fp32"} | keys)
+    learner = Learner(family.blueprint, config, world, family.unsharded if unsharded else [])
+    learner.begin(seed=0)
+    for name, values in random_model(family).state_dict().items():
+        fill(learner.model.state_dict()[name], [values])
+    for block in learner.model.blocks if compiles else []:
+        compile_block(block)
+    rows = torch.arange(SAMPLES)[world.reader :: layout.readers].chunk(2)
+    losses = learner.accumulate([{k: v[lot] for k, v in family.batch.items()} for lot in rows])
+    weights = dict(learner.model.named_parameters())
+    return {
+        "loss": world.gather(losses["loss"]).mean().float(),
+        "norm": learner.parallel.clip(None),
+        "sharded": torch.tensor([is_sharded(weight) for weight in weights.values()]),
+        **{
+            n: w.grad.full_tensor() if is_sharded(w) else w.grad.clone() for n, w in weights.items()
+        },
+    }
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    layouts = {"compiled": COMPILED} if "--compiled" in sys.argv else LAYOUTS
+    for family_name, family in FAMILIES.items():
+        for layout_name, layout in layouts.items():
+            name = f"{family_name} {layout_name} {dist.get_rank()}"
+            save_file(measure(family, **layout), Path(sys.argv[1], name))
+    dist.destroy_process_group()

@@ -1,0 +1,123 @@
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.families import video_blueprint
+
+from robomill.artifacts.retention import superseded
+from robomill.artifacts.run import PROGRESS, Progress, Run
+from robomill.config.base import plain
+from robomill.config.watching import CheckpointsConfig
+from robomill.files import write_json
+from robomill.models.model import build_model
+from robomill.training.checkpoint import EMA, MODEL, OPTIMIZER, read_tensors
+from robomill.training.first_weights import first_weights, hollow_model
+from robomill.training.shards import joined
+
+HSDP = ["parallel.ranks=4", "parallel.shard_size=2", "parallel.unsharded=[transformer.head]"]
+
+
+def whole(checkpoint):
+    return {
+        f"{kind}/{name}": joined(pieces).clone()
+        for kind in (MODEL, EMA, OPTIMIZER)
+        for name, pieces in read_tensors(checkpoint, kind).items()
+    }
+
+
+def forget_after_step_3(project):
+    run = project.run
+    shutil.rmtree(run.folder / "steps-6")
+    shutil.rmtree(run.checkpoint(6))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_four_ranks_resumes_on_two_and_on_one(original, finished):
+    shutil.rmtree(finished.results / "train")
+    finished.build("train", "parallel.ranks=4", "parallel.shard_size=4")
+    assert len(list(finished.run.checkpoint(3).glob("optimizer-*-of-00004.safetensors"))) == 4
+    for layout in (["parallel.ranks=2", "parallel.shard_size=2", "parallel.context=2"], []):
+        forget_after_step_3(finished)
+        assert "resuming after step 3" in finished.call(finished.prepare(*layout)).output
+        # One sample out of place would change a step's loss by far more.
+        for key in ("loss", "grad_norm", "val_loss"):
+            assert finished.figures(key) == pytest.approx(original.figures(key), rel=1e-5)
+        ours, alone = (whole(project.run.checkpoint(6)) for project in (finished, original))
+        torch.testing.assert_close(ours, alone, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_sharded_run_resumes_to_the_same_bits_and_exports_whole(finished):
+    shutil.rmtree(finished.results / "train")
+    shutil.rmtree(finished.results / "export")
+    # Validation must leave the weights alone, and copes with fewer samples than ranks.
+    finished.build("train", *HSDP, "train.validate_every=1", "train.validation_samples=3")
+    unbroken = finished.weights()
+    forget_after_step_3(finished)
+    finished.build("export", *HSDP)
+    assert finished.weights() == unbroken
+    averages = {n: joined(p) for n, p in read_tensors(finished.run.checkpoint(6), EMA).items()}
+    exported = load_file(finished.latest / "export/model.safetensors")
+    torch.testing.assert_close(exported, averages, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_a_save_that_cannot_work_fails_at_the_trial_and_leaves_no_checkpoint(finished):
+    changes = ["train.steps=100000", "train.checkpoint_every=100000", "model.ffn_width=4000"]
+    command = finished.prepare(*changes, "train.log_every=100000")
+    limited = ["bash", "-c", 'trap "" XFSZ; ulimit -f 500; exec "$@"', "-", *command]
+    assert "step-00000005 could not be saved" in finished.call(limited, succeeds=False).output
+    assert finished.run.saved_steps() == []
+
+
+@pytest.mark.slow
+def test_old_checkpoints_go_but_not_that_of_a_target(finished):
+    finished.build("train", "train.steps=18", "checkpoints.keep_last=2")
+    assert finished.run.saved_steps() == [6, 15, 18]
+
+
+def test_the_trial_checkpoint_is_replaced(original):
+    assert original.run.saved_steps() == [3, 6]
+
+
+@pytest.mark.parametrize(
+    ("keys", "target", "dropped"),
+    [
+        ({}, "steps-99", [5, 23]),
+        ({"keep_last": 1}, "steps-99", [5, 10, 20, 23, 30]),
+        ({"keep_last": 1, "keep_every": 20}, "steps-99", [5, 10, 23, 30]),
+        ({"keep_last": 2}, "steps-23", [5, 10, 20]),
+        ({"keep_last": 2}, "epochs-2", [5, 20, 23]),
+    ],
+)
+def test_retention(tmp_path, keys, target, dropped):
+    run = Run(tmp_path)
+    (tmp_path / target).mkdir()
+    for step in (5, 10, 20, 23, 30, 40, 41):
+        progress = Progress(step=step, steps_per_epoch=5, parameters=1, scheduled=step % 10 == 0)
+        write_json(run.checkpoint(step) / PROGRESS, plain(progress))
+    assert superseded(run, run.saved_steps(), CheckpointsConfig(**keys)) == dropped
+
+
+def test_first_weights_are_those_of_an_ordinary_build():
+    blueprint = video_blueprint(learned_positions=True)
+    torch.manual_seed(3)
+    expected = build_model(blueprint).state_dict()
+    torch.testing.assert_close(first_weights(blueprint, 3, None), expected, rtol=0, atol=0)
+    assert all(weight.is_meta for weight in hollow_model(blueprint).parameters())
+
+
+@pytest.mark.slow
+def test_no_rank_ever_holds_published_weights_whole(tmp_path):
+    """Measured in private memory. The mapped file is the kernel's to share, and to drop."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    options = ["--local-addr=127.0.0.1", "--nproc-per-node=4"]
+    subprocess.run([*torchrun, *options, "-m", "support.loading", tmp_path], check=True)
+    for rank in range(4):
+        peak, size, is_right = load_file(tmp_path / f"rank-{rank}")["figures"].tolist()
+        assert size > 200e6
+        assert peak < 0.5 * size
+        assert is_right

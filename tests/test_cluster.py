@@ -1,0 +1,195 @@
+"""What is asked of a cluster, and what a job does on its node. None of this needs Slurm."""
+
+import shutil
+import socket
+from types import SimpleNamespace
+
+import pytest
+import yaml
+from support.project import CHECKOUT
+
+from robomill.artifacts.attempts import Attempt, Ending
+from robomill.artifacts.run import Run
+from robomill.cluster.scratch import copied_inputs, job_folder, scratch_root
+from robomill.cluster.slurm import JobStatus
+from robomill.errors import ConfigError
+from robomill.launch import policy
+from robomill.launch.supervisor import reserved_port
+from robomill.plan.compose import compose_experiment
+from robomill.plan.requests import plan_requests
+
+
+def requests(*words):
+    return plan_requests(compose_experiment(words).experiment)
+
+
+def test_only_steps_that_use_a_gpu_ask_for_one():
+    assert not any(request.gpus for request in requests("size=tiny").values())
+    asked = {step: r.resources.get("gres") for step, r in requests("size=small").items() if r.gpus}
+    assert asked == dict.fromkeys(["text_embeddings", "latents", "train", "evaluate"], "gpu:1")
+
+
+def test_a_site_file_places_the_jobs_and_an_override_wins(tmp_path, monkeypatch):
+    site = tmp_path / "site.yaml"
+    text = "\ufeffpartition: cpu\r\ngpu_partition: a,b\r\naccount: 1234\r\ngpu_type: h100\r\nqos: low\r\n"
+    site.write_text(text, encoding="utf-8")
+    monkeypatch.setenv("ROBOMILL_SITE", str(site))
+    keys = ["resources.gpus=4", "resources.cpus=64", "resources.memory_gb=500", "resources.time=2d"]
+    asked = requests("size=small", *keys, "resources.nodelist=g[1-4]", "site.qos=high")
+    assert asked["stage"].resources == {
+        "slurm_partition": "cpu",
+        "slurm_account": "1234",
+        "qos": "high",
+    }
+    assert asked["train"].resources == {
+        "slurm_partition": "a,b",
+        "slurm_account": "1234",
+        "qos": "high",
+        "nodes": 1,
+        "gres": "gpu:h100:4",
+        "cpus_per_task": 64,
+        "mem_mb": 512000,
+        "runtime": 2880,
+        "slurm_extra": "--signal=URG@600 --open-mode=append '--nodelist=g[1-4]'",
+    }
+    site.write_text("partiton: cpu")
+    with pytest.raises(ConfigError, match=r"site.yaml are wrong: partiton is not a config key"):
+        requests()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["resources.time=48:00:00"], "give it with units"),
+        (["resources.time=10m", "resources.save_seconds=400"], "over half of resources.time"),
+        (["resources.gpus=2", "parallel.ranks=4"], "is not resources.nodes=1 x resources.gpus=2"),
+        (["parallel.ranks=4", "parallel.shard_size=3"], "shard_size=3 must divide"),
+        (["parallel.context=2"], "context=2 must divide the number of ranks"),
+        (["parallel.ranks=4", "parallel.context=4"], "must divide model.heads=2"),
+        (["resources.nodelist=a; touch x"], "resources.nodelist="),
+        (["site.account=$(touch x)"], "site.account="),
+        (["checkpoints.mirror=/a/folder"], "checkpoints.mirror="),
+        (["checkpoints.keep_every=10"], "acts only with"),
+        (["monitor.ranks=[3]"], "has none of the 1 ranks"),
+        (["parallel.unsharded=[transformer.haed]"], "Did you mean transformer.head?"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_a_gpu_is_requested(finished, words, message):
+    with pytest.raises(ConfigError, match=message):
+        finished.build("preflight", *words)
+
+
+def test_several_nodes_need_the_profile(finished):
+    outcome = finished.snakemake("resources.nodes=2", "seed=1", succeeds=False)
+    assert "resources.nodes=2 needs --profile slurm" in outcome.output
+
+
+def test_how_a_run_is_laid_out_kept_and_watched_changes_no_result(project):
+    words = [
+        *["resources.nodes=2", "resources.gpus=2", "resources.env.A=1", "site.scratch=/local"],
+        *["parallel.shard_size=4", "parallel.context=2", "parallel.unsharded=[a]"],
+        *["train.recompute=full", "train.micro_batch=auto", "checkpoints.keep_last=1"],
+        *["checkpoints.mirror=s3://b", "monitor.profile_every=9", "wandb.project=p"],
+    ]
+    before, after = project.plan().links, project.plan(*words).links
+    assert [step for step in before if before[step] != after[step]] == ["preflight"]
+
+
+def test_conda_specs_have_the_tested_versions():
+    pins = set((CHECKOUT / "envs/requirements.txt").read_text().splitlines())
+    cpu, cuda = (
+        set(yaml.safe_load((CHECKOUT / f"envs/{name}.yaml").read_text())["dependencies"][-1]["pip"])
+        for name in ("cpu", "cuda")
+    )
+    assert cuda <= pins
+    assert cuda - cpu == {pin for pin in pins if pin.startswith("torch==")}
+
+
+def test_a_reserved_port_is_torchruns_alone():
+    with reserved_port() as port, socket.socket() as neighbour, socket.socket() as torchrun:
+        with pytest.raises(OSError, match="in use"):
+            neighbour.bind(("127.0.0.1", port))
+        torchrun.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        torchrun.bind(("127.0.0.1", port))
+        torchrun.listen()
+
+
+@pytest.fixture
+def inputs(original):
+    plan = original.plan()
+    return {a: plan.results.folder(a) for a, spec in plan.specs.items() if spec.step == "frames"}
+
+
+def test_two_jobs_share_one_copy_which_goes_with_the_last(inputs, tmp_path):
+    root, artifact = scratch_root(str(tmp_path)), next(iter(inputs))
+    with job_folder(root) as first, copied_inputs(root, inputs, first):
+        with job_folder(root) as second, copied_inputs(root, inputs, second):
+            copy = (second / artifact).resolve()
+            assert copy == (first / artifact).resolve()
+        assert copy.is_relative_to(root)
+        assert (copy / "manifest.json").read_text() == (
+            inputs[artifact] / "manifest.json"
+        ).read_text()
+        assert not second.exists()
+    assert not list(root.glob("*/*"))
+
+
+def test_what_a_killed_job_left_goes_with_the_next(inputs, tmp_path):
+    root = scratch_root(str(tmp_path))
+    left = [root / name for name in ("jobs/old", "inputs/old", "inputs/.half.draft")]
+    for folder in left:
+        (folder / "part").mkdir(parents=True)
+    with job_folder(root) as folder, copied_inputs(root, inputs, folder):
+        assert not any(path.exists() for path in left)
+
+
+def test_inputs_that_do_not_fit_are_read_in_place(inputs, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100))
+    with copied_inputs(scratch_root(str(tmp_path)), inputs, tmp_path / "links"):
+        assert not (tmp_path / "links").exists()
+    assert "Warning: cannot copy" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_training_reads_its_copies(original, finished):
+    shutil.rmtree(finished.results / "train")
+    scratch = finished.folder / "scratch"
+    command = finished.prepare("resources.copy_inputs=true", f"site.scratch={scratch}")
+    originals = {a: finished.results / a for a in finished.plan().specs if a.startswith("frames/")}
+    with copied_inputs(scratch_root(str(scratch)), originals, finished.folder / "links"):
+        for path in finished.results.glob("frames/*/camera-0.zarr/c*"):
+            path.write_bytes(bytes(path.stat().st_size))
+        finished.call(command)
+    assert finished.weights() == original.weights()
+
+
+RUNNING = {"is_running": True, "is_preempted": False, "restarts": 0, "seconds_left": 99}
+
+
+@pytest.mark.parametrize(
+    ("reported", "status", "nodes_answer", "earlier", "verdict", "requeues"),
+    [
+        ("time limit", {}, True, 0, "time limit", True),
+        ("time limit", {"is_running": False}, True, 0, "cancelled", False),
+        ("time limit", {}, True, 2, "error", False),
+        ("cancelled", {}, True, 0, "cancelled", False),
+        ("cancelled", {"is_preempted": True}, True, 5, "preempted", True),
+        ("cancelled", {"is_running": False, "restarts": 1}, True, 0, "requeued", False),
+        ("cancelled", {"is_running": False, "seconds_left": -9}, True, 0, "time limit", True),
+        ("lost contact", {}, False, 0, "node failure", True),
+        ("hung", {}, True, 0, "hung", False),
+        ("out of memory", {}, False, 0, "out of memory", False),
+    ],
+)
+def test_the_policy(
+    tmp_path, monkeypatch, reported, status, nodes_answer, earlier, verdict, requeues
+):
+    """The rarer answers of Slurm. tests/test_slurm.py has the usual ones, from a real one."""
+    answers, requeued, run = [RUNNING | status, RUNNING], [], Run(tmp_path)
+    monkeypatch.setattr(JobStatus, "of", lambda job: JobStatus(**answers.pop()))
+    monkeypatch.setattr(policy, "all_nodes_answer", lambda nodes: nodes_answer)
+    monkeypatch.setattr(policy, "requeue", requeued.append)
+    *_, attempt = (Attempt.begin(run, "steps-9", "7") for _ in range(earlier + 1))
+    policy.Policy("7", 2, run, None).settle(attempt, Ending(cause=reported))
+    assert attempt.record.ending.cause == verdict
+    assert requeued == ["7"] * requeues

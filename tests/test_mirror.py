@@ -1,0 +1,112 @@
+"""The S3 mirror, against a MinIO server on loopback."""
+
+import os
+import shutil
+import socket
+import subprocess
+import time
+import uuid
+
+import boto3
+import pytest
+from botocore.exceptions import BotoCoreError, ClientError
+
+from robomill.artifacts.mirror import MirrorError
+
+pytestmark = pytest.mark.slow
+KEY = "dummy-key-of-the-tests"
+
+
+@pytest.fixture
+def bucket(tmp_path_factory, monkeypatch):
+    if not shutil.which("minio"):
+        pytest.skip("no `minio` on the PATH: conda-forge has it as minio-server")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {
+        "AWS_ENDPOINT_URL": f"http://{address}",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+        **dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull),
+        **dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], KEY),
+        **dict.fromkeys(["MINIO_ROOT_USER", "MINIO_ROOT_PASSWORD"], KEY),
+    }
+    for name, value in settings.items():
+        monkeypatch.setenv(name, value)
+    home = tmp_path_factory.mktemp("minio")
+    options = ["--quiet", "--address", address, "--certs-dir", home / "certs"]
+    server = subprocess.Popen(["minio", "server", *options, home / "data"])
+    bucket = (
+        boto3.Session().resource("s3", endpoint_url=f"http://{address}").Bucket(uuid.uuid4().hex)
+    )
+    try:
+        while server.poll() is None:
+            try:
+                bucket.create()
+                break
+            except (BotoCoreError, ClientError):
+                time.sleep(0.2)
+        yield bucket
+    finally:
+        server.kill()
+        server.wait()
+
+
+def mirrored(bucket):
+    keys = (item.key.split("/") for item in bucket.objects.all())
+    return sorted((key[-3], int(key[-2][5:])) for key in keys if key[-1] == "index.json")
+
+
+def test_a_run_resumes_from_its_mirror_when_its_folder_is_gone(original, finished, bucket):
+    mirror = f"checkpoints.mirror=s3://{bucket.name}/my runs/"
+    shutil.rmtree(finished.results / "train")
+    finished.build("train", mirror, "train.steps=4", "checkpoints.keep_last=1")
+    origin = finished.run.origin
+    assert mirrored(bucket) == [(origin, 4)]
+    home = f"my runs/{finished.run.folder.name}/{origin}"
+    bucket.put_object(Key=f"{home}/step-00000005/model.safetensors", Body=b"cut off in uploading")
+
+    shutil.rmtree(finished.results / "train")
+    output = finished.call(finished.prepare(mirror)).output
+    assert "Restoring step 4" in output
+    assert "resuming after step 4" in output
+    assert finished.weights() == original.weights()
+    assert finished.figures("loss") == original.figures("loss")
+    assert mirrored(bucket) == [(origin, 4), (origin, 6)]
+
+    shutil.rmtree(finished.results / "train")
+    output = finished.call(finished.prepare(mirror, "train.steps=4")).output
+    assert "Training on" not in output
+    assert len(finished.metrics()) == 4
+
+
+def test_a_forced_run_starts_anew_beside_the_old_one(finished, bucket):
+    mirror = f"checkpoints.mirror=s3://{bucket.name}"
+    shutil.rmtree(finished.results / "train")
+    finished.build("train", mirror)
+    old = finished.run.origin
+    outcome = finished.snakemake(mirror, flags=["--forcerun", "train", "--until", "train"])
+    assert "step 1/6" in outcome.output
+    new = finished.run.origin
+    assert mirrored(bucket) == [(old, 3), (old, 6), (new, 3), (new, 6)]
+
+
+def test_a_damaged_object_is_named_and_restores_nothing(finished, bucket):
+    mirror = f"checkpoints.mirror=s3://{bucket.name}"
+    shutil.rmtree(finished.results / "train")
+    finished.build("train", mirror)
+    key = f"{finished.run.folder.name}/{finished.run.origin}/step-00000006/ema.safetensors"
+    bucket.put_object(Key=key, Body=b"short")
+    shutil.rmtree(finished.results / "train")
+    assert f"{key} is not" in finished.call(finished.prepare(mirror), succeeds=False).output
+    assert finished.run.saved_steps() == []
+
+
+def test_preflight_finds_a_mirror_that_cannot_be_written(finished, bucket):
+    with pytest.raises(MirrorError, match=r"s3://no-such-bucket cannot be used.*NoSuchBucket"):
+        finished.build("preflight", "checkpoints.mirror=s3://no-such-bucket")

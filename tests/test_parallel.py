@@ -1,0 +1,112 @@
+"""Every layout computes what one process does, for every model family."""
+
+import fnmatch
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+from support.families import FAMILIES
+from support.parity import LAYOUTS, RANKS, random_model
+from torch.utils.flop_counter import FlopCounterMode
+
+from robomill.training.blocks import recompute
+
+FP32 = [name for name in LAYOUTS if "bf16" not in name]
+
+
+def run_ranks(folder, *flags):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    options = ["--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
+    subprocess.run([*torchrun, *options, "-m", "support.parity", folder, *flags], check=True)
+    return lambda family, layout: [
+        load_file(folder / f"{family} {layout} {r}") for r in range(RANKS)
+    ]
+
+
+def one_process(family, samples_a_pass=None):
+    model, batch = random_model(FAMILIES[family]), FAMILIES[family].batch
+    lots = torch.arange(len(batch["seed"])).split(samples_a_pass or len(batch["seed"]))
+    losses = []
+    for lot in lots:
+        with torch.autocast("cpu", torch.bfloat16, samples_a_pass is not None):
+            losses.append(model({key: values[lot] for key, values in batch.items()})["loss"])
+        (losses[-1] / len(lots)).backward()
+    gradients = {name: weight.grad for name, weight in model.named_parameters()}
+    norm = torch.nn.utils.get_total_norm(gradients.values())
+    return {"loss": torch.stack(losses).mean().detach(), "norm": norm} | gradients
+
+
+def assert_same(ranks, expected):
+    for measured in ranks:
+        for name, wanted in expected.items():
+            scale = max(wanted.abs().max().item(), 1e-3 * measured["norm"].item())
+            torch.testing.assert_close(measured[name], wanted, rtol=0, atol=1e-5 * scale, msg=name)
+
+
+def test_layouts_give_the_loss_and_gradients_of_one_process(tmp_path, subtests):
+    measured = run_ranks(tmp_path)
+    for family in FAMILIES:
+        for layout in FP32:
+            with subtests.test(f"{family}: {layout}"):
+                assert_same(measured(family, layout), one_process(family))
+        with subtests.test(f"{family}: sharded blocks round as autocast does"):
+            # Outside the blocks, gradients in bf16 are summed in another order.
+            exact = one_process(family, samples_a_pass=1)
+            in_blocks = {
+                name: exact[name] for name in exact if ".blocks." in name or name == "loss"
+            }
+            assert_same(measured(family, "FSDP in bf16"), in_blocks)
+        with subtests.test(f"{family}: what is sharded"):
+            names = list(one_process(family))[2:]
+            sharded = {
+                layout: {
+                    n
+                    for n, s in zip(names, measured(family, layout)[0]["sharded"], strict=True)
+                    if s
+                }
+                for layout in FP32
+            }
+            patterns = FAMILIES[family].unsharded
+            spared = {
+                name for pattern in patterns for name in fnmatch.filter(names, f"{pattern}.*")
+            }
+            assert not sharded["DDP"]
+            assert sharded["HSDP"] > sharded["HSDP"] - spared == sharded["HSDP, modules unsharded"]
+
+
+@pytest.mark.slow
+def test_compiled_blocks_do_too(tmp_path):
+    measured = run_ranks(tmp_path, "--compiled")
+    for family in FAMILIES:
+        assert_same(measured(family, "compiled"), one_process(family))
+
+
+def test_every_model_has_a_family():
+    files = (Path(__file__).parents[1] / "config/model").glob("*.yaml")
+    types = {yaml.safe_load(path.read_text())["model"]["type"] for path in files}
+    assert types <= {family.blueprint.model.type for family in FAMILIES.values()}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_recompute_keeps_less_and_selective_redoes_no_matrix_product(family):
+    kept, flops = {}, {}
+    for kind in ("none", "selective", "full"):
+        model, sizes = random_model(FAMILIES[family]), []
+        for block in model.blocks:
+            recompute(block, kind)
+
+        def note(tensor, sizes=sizes):
+            sizes.append(tensor.nbytes)
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = model(FAMILIES[family].batch)["loss"]
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        kept[kind], flops[kind] = sum(sizes), counter.get_total_flops()
+    assert max(kept["full"], kept["selective"]) < kept["none"] / 2
+    assert flops["none"] == flops["selective"] < flops["full"]

@@ -1,0 +1,203 @@
+"""`snakemake --profile slurm` on a real Slurm of two nodes, each with two stand-in GPUs."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+from collections import Counter
+
+import pytest
+from support.cluster import ON_SLURM, add_profile, connect
+from support.faulty_config import FAULTY
+from support.processes import DEADLINE, outcome_of, running, wait_for
+
+pytestmark = pytest.mark.slurm
+LONG = [FAULTY, "train.steps=90", "train.schedule.length=90", "train.checkpoint_every=1000"]
+# Loader workers get Slurm's signals too.
+ONE_NODE = ["resources.gpus=2", "resources.cpus=2", "train.workers=1"]
+TWO_NODES = ["resources.nodes=2", "resources.gpus=2", "resources.cpus=2", "parallel.shard_size=2"]
+UNTIL_TRAIN = [*ON_SLURM, "--until", "train"]
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    cluster = connect(monkeypatch)
+    yield cluster
+    cluster.restore()
+
+
+@pytest.fixture
+def site(cluster, finished):
+    """A project whose training crawls until `brake` is removed."""
+    add_profile(finished)
+    finished.brake = finished.folder / "brake"
+    finished.brake.touch()
+    return finished
+
+
+def start(site, *changes):
+    changes = [*LONG, f"resources.env.BRAKE={site.brake}", *changes]
+    site.prepare(*changes)
+    return running(site, site.command(*changes, flags=UNTIL_TRAIN))
+
+
+def await_training(snakemake, site, cluster):
+    """Until it is past the trial checkpoint, so that a later one shows a save on being stopped."""
+    wait_for(snakemake, lambda: site.logged_steps() > 6, pause=0.2)
+    return cluster.training("running")
+
+
+def assert_as_unbroken(site, *layout):
+    """Against the same ranks on this machine, with no Slurm."""
+    weights, losses = site.weights(), site.figures("loss")
+    shutil.rmtree(site.run.folder)
+    one_node = ["resources.nodes=1", "resources.gpus=4"] if "resources.nodes=2" in layout else []
+    site.build("train", *LONG, *layout, *one_node)
+    assert site.weights() == weights
+    assert site.figures("loss") == losses
+
+
+def test_a_recipe_goes_from_source_to_report(cluster, original, project):
+    add_profile(project)
+    (project.folder / "config").mkdir()
+    (project.folder / "config/site.yaml").write_text(
+        "gpu_partition: gpu\naccount: lab\ngpu_qos: high\ngpu_type: fake\n"
+        f"scratch: {project.folder}/scratch/$SLURMD_NODENAME\n"
+    )
+    text = 'sampling.negative_prompt=it\'s "$(touch gone)" `touch gone`'
+    changes = [
+        *TWO_NODES,
+        "parallel.context=2",
+        "resources.copy_inputs=true",
+        "resources.time=1h5m",
+    ]
+    outcome = project.snakemake(*changes, text, "sampling.guidance=2", flags=ON_SLURM)
+
+    assert (project.latest / "report/index.html").exists()
+    assert not (project.folder / "gone").exists()
+    assert project.figures("loss") == pytest.approx(original.figures("loss"), rel=1e-4)
+    assert set(outcome.built_steps) == {"fetch", "captions", "filter", "report"}  # run here
+    jobs = cluster.jobs()
+    assert {job["State"] for job in jobs} == {"COMPLETED"}
+    assert {job["Account"] for job in jobs} == {"lab"}
+    for job in jobs:
+        has_gpu = job["rule"] in ("text_embeddings", "train", "evaluate")
+        place = (job["Partition"], job["QOS"], "gres/gpu" in job["ReqTRES"])
+        assert place == (("gpu", "high", True) if has_gpu else ("cpu", "normal", False))
+    (train,) = [job for job in jobs if job["rule"] == "train"]
+    assert {"cpu=4", "gres/gpu=4", "mem=12G", "node=2"} <= set(train["ReqTRES"].split(","))
+    assert train["Timelimit"] == "01:05:00"
+    log = project.training_log()
+    assert "Training on 4 x cpu, 2 nodes" in log
+    for node in ("n1", "n2"):
+        assert f"Slurm job {train['JobID']} on {node}" in log
+        assert f"inputs to {project.folder}/scratch/{node}/" in log
+    assert not list(project.folder.glob("scratch/*/*/*/[!.]*"))
+
+
+def test_at_its_time_limit_a_run_saves_and_goes_on(site, cluster):
+    with start(site, *TWO_NODES, "resources.time=1m", "resources.save_seconds=10") as snakemake:
+        wait_for(snakemake, lambda: any(site.endings()), pause=0.2)
+        site.brake.unlink()
+        outcome_of(snakemake)
+    first, *_, last = site.endings()
+    assert (first.cause, last.cause) == ("time limit", "finished")
+    assert f"resuming after step {first.step}" in site.training_log()
+    assert [job["rule"] for job in cluster.jobs()] == ["train"]
+    assert_as_unbroken(site, *TWO_NODES)
+
+
+@pytest.mark.parametrize(
+    ("layout", "partition", "cause"),
+    [(TWO_NODES, "gpu", "requeued"), (ONE_NODE, "spot", "preempted")],
+    ids=["two nodes, Slurm requeues", "one node, Slurm cancels"],
+)
+def test_a_preempted_run_saves_and_goes_on(site, cluster, layout, partition, cause):
+    with start(site, *layout, f"site.partition={partition}") as snakemake:
+        await_training(snakemake, site, cluster)
+        cluster.submit("true", "--partition=urgent", "--nodes=2", "--exclusive")
+        wait_for(snakemake, lambda: max(site.run.saved_steps()) > 6, pause=0.2)
+        site.brake.unlink()
+        outcome_of(snakemake)
+    assert [ending.cause for ending in site.endings()] == [cause, "finished"]
+    assert [job["rule"] for job in cluster.jobs()] == ["train"]
+    assert_as_unbroken(site, *layout)
+
+
+def test_a_run_outlasts_a_failed_node(site, cluster):
+    with start(site, *TWO_NODES) as snakemake:
+        await_training(snakemake, site, cluster)
+        cluster.ask("scontrol", "update", "nodename=n2", "state=down", "reason=test")
+        wait_for(snakemake, lambda: cluster.training("pending"), pause=0.2)
+        site.brake.unlink()
+        cluster.resume_nodes()
+        outcome_of(snakemake)
+    assert [job["rule"] for job in cluster.jobs()] == ["train"]
+    assert_as_unbroken(site, *TWO_NODES)
+
+
+@pytest.mark.parametrize("layout", [ONE_NODE, TWO_NODES], ids=["one node", "two nodes"])
+def test_a_cancelled_run_is_not_resubmitted(site, cluster, layout):
+    with start(site, *layout) as snakemake:
+        cluster.ask("scancel", await_training(snakemake, site, cluster))
+        outcome_of(snakemake, succeeds=False)
+    assert [job["State"].split()[0] for job in cluster.jobs()] == ["CANCELLED"]
+    assert not cluster.training("pending,running")
+    assert [ending.cause for ending in site.endings()] == ["cancelled"]
+    assert "unfinished (cancelled" in site.robomill("ls").stdout
+
+
+def test_an_error_of_its_own_is_recorded_and_not_retried(site, cluster):
+    with start(site, *TWO_NODES, "resources.env.FAULT=kill 3 2") as snakemake:
+        outcome_of(snakemake, succeeds=False)
+    assert [job["State"] for job in cluster.jobs()] == ["FAILED"]
+    assert "failed (killed at step 2 on rank 3)" in site.robomill("ls").stdout
+
+
+def test_a_queued_job_outlives_its_terminal_and_an_edit_and_trains_once(original, site, cluster):
+    recipe = site.folder / "config/experiment/mine.yaml"
+    recipe.parent.mkdir(parents=True)
+    text = "# @package _global_\nsize: tiny\nresources: {{nodelist: n2}}\ntrain: {{lr: {}}}\n"
+    recipe.write_text(text.format("3e-3"))
+    shutil.rmtree(site.results / "train")
+    command = site.command("experiment=mine", flags=UNTIL_TRAIN)
+    blocker = cluster.submit("sleep 1000", "--nodelist=n2", "--exclusive")
+
+    terminal, line = pty.openpty()
+    with running(
+        site, ["bash", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(line), *command]
+    ) as first:
+        job = wait_for(first, lambda: cluster.training("pending"), pause=0.2)
+        os.close(terminal)
+        os.close(line)
+        assert first.wait(DEADLINE) == -signal.SIGHUP
+    rows = json.loads(site.robomill("ls", "--json").stdout)
+    assert [(row["state"], row["job"]) for row in rows if row["job"]] == [("pending", job)]
+    refusal = site.call([*command, "--forcerun", "train"], succeeds=False)
+    assert f"cannot be forced while Slurm job {job}" in refusal.output
+
+    with running(site, command, "second.log") as second:
+        wait_for(second, lambda: f"Waiting for Slurm job {job}" in second.log.read_text(), 0.2)
+        with running(site, command, "third.log") as third:
+            wait_for(third, lambda: "Waiting for another Snakemake" in third.log.read_text(), 0.2)
+            second.kill()
+            wait_for(third, lambda: f"Waiting for Slurm job {job}" in third.log.read_text(), 0.2)
+            recipe.write_text(text.format("0.5"))
+            cluster.ask("scancel", blocker)
+            assert outcome_of(third).scheduled_steps == Counter()
+    assert [(j["JobID"], j["Partition"], j["NodeList"]) for j in cluster.jobs()] == [
+        (job, "cpu", "n2")
+    ]
+    assert site.figures("lr") == original.figures("lr")
+    assert site.figures("loss") == pytest.approx(original.figures("loss"), rel=1e-4)
+
+
+def test_a_restarted_snakemake_waits_and_does_not_resubmit_what_is_then_cancelled(site, cluster):
+    with start(site) as first:
+        job = await_training(first, site, cluster)
+    with running(site, first.args, "second.log") as second:
+        wait_for(second, lambda: f"Slurm job {job} (running)" in second.log.read_text(), 0.2)
+        cluster.ask("scancel", job)
+        assert "cancelled at step" in outcome_of(second, succeeds=False).output
+    assert [job["JobID"] for job in cluster.jobs()] == [job]
