@@ -31,8 +31,8 @@ def test_only_steps_that_use_a_gpu_ask_for_one():
 
 def test_a_site_file_places_the_jobs_and_an_override_wins(tmp_path, monkeypatch):
     site = tmp_path / "site.yaml"
-    text = "\ufeffpartition: cpu\r\ngpu_partition: a,b\r\naccount: 1234\r\ngpu_type: h100\r\nqos: low\r\n"
-    site.write_text(text, encoding="utf-8")
+    text = "partition: cpu\ngpu_partition: a,b\naccount: 1234\ngpu_type: h100\nqos: low\n"
+    site.write_text(text, encoding="utf-8-sig", newline="\r\n")
     monkeypatch.setenv("ROBOMILL_SITE", str(site))
     keys = ["resources.gpus=4", "resources.cpus=64", "resources.memory_gb=500", "resources.time=2d"]
     asked = requests("size=small", *keys, "resources.nodelist=g[1-4]", "site.qos=high")

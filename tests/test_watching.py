@@ -80,7 +80,7 @@ def test_a_planted_leak_is_reported_for_each_rank_and_a_chosen_rank_is_profiled(
         (36, 0.2, 0.042, 18),
         (7, 0.2, 0.15, 1),
         (1, 2, 1, 1),
-        (8, 0.6, 0.05, 8),
+        (8, 0.6, 0.04, 8),
     ],
 )
 def test_the_probe_finds_the_largest_batch_and_tries_none_too_large(share, fixed, each, expected):

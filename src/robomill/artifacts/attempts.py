@@ -54,6 +54,10 @@ class _Report:
     ending: Ending
     order: float
 
+    @property
+    def priority(self) -> tuple[int, float]:
+        return CAUSES.index(self.ending.cause), self.order
+
 
 @dataclass(frozen=True)
 class Attempt:
@@ -89,8 +93,12 @@ class Attempt:
     def first_cause(self) -> Ending | None:
         paths = sorted(self.folder.glob("reports/[!.]*.json"))
         reports = [parse(_Report, read_json(path)) for path in paths]
-        reports.sort(key=lambda report: (CAUSES.index(report.ending.cause), report.order))
-        return reports[0].ending if reports else None
+        if not reports:
+            return None
+        first = min(reports, key=lambda report: report.priority)
+        if first.ending.cause == "hung" and [r.priority for r in reports].count(first.priority) > 1:
+            return replace(first.ending, rank=None)  # no one rank is behind the others
+        return first.ending
 
 
 def attempts(run: Run) -> list[Attempt]:

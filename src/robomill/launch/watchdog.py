@@ -46,14 +46,14 @@ class Watchdog(threading.Thread):
 
     def _end_hung(self, beats: dict[int, Beat]) -> None:
         self.has_killed = True
-        rank = min(beats, key=lambda rank: (beats[rank].count, rank))
-        places = ", ".join(f"rank {r} {beat.activity}" for r, beat in sorted(beats.items()))
+        places = ", ".join(f"rank {rank} {beat.activity}" for rank, beat in sorted(beats.items()))
         message = (
             f"Nothing moved for parallel.timeout_seconds={self._timeout}: {places}. "
             "The log has their stacks."
         )
-        ending = Ending(cause="hung", message=message, rank=rank, step=beats[rank].step)
-        self._attempt.report(f"hung-{rank}", ending, order=beats[rank].count)
+        for rank, beat in beats.items():
+            ending = Ending(cause="hung", message=message, rank=rank, step=beat.step or None)
+            self._attempt.report(f"hung-{rank}", ending, order=beat.count)
         for number, pause in [(STACK_SIGNAL, LAST_WORDS / len(beats)), (signal.SIGKILL, 0)]:
             for rank, beat in sorted(beats.items()):
                 if pause:

@@ -1,10 +1,13 @@
-"""Recomputes and compiles a model's repeated blocks."""
+"""Recomputes, compiles and watches a model's repeated blocks."""
 
 from functools import partial
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from robomill.launch.pulse import Pulse
+from robomill.models.model import Model
 
 _aten = torch.ops.aten
 DEAR_OPERATIONS = [
@@ -29,3 +32,11 @@ def recompute(block: nn.Module, kind: str) -> None:
 
 def compile_block(block: nn.Module) -> None:
     block.forward = torch.compile(block.forward, dynamic=False)
+
+
+def beat_in_passes(model: Model, pulse: Pulse) -> None:
+    """Ahead of FSDP's hooks, so that ranks that wait there are seen to be further than one that
+    hangs."""
+    for module in (model, *model.blocks):
+        module.register_forward_pre_hook(lambda *_: pulse.beat("in the forward pass"), prepend=True)
+    model.register_forward_hook(lambda *_: pulse.beat("in the backward pass"))

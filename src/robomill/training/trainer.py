@@ -17,7 +17,7 @@ from robomill.loading.batches import training_batches
 from robomill.loading.order import Order
 from robomill.loading.samples import Samples
 from robomill.models.model import Batch
-from robomill.training.blocks import compile_block
+from robomill.training.blocks import beat_in_passes, compile_block
 from robomill.training.diagnostics import Diagnostics
 from robomill.training.journal import Journal
 from robomill.training.memory import MemoryWatch
@@ -44,6 +44,7 @@ class Trainer:
         pulse.beat("loading weights")
         checkpoint = run.checkpoint(self.saved_step) if self.saved_step else None
         self.learner = starting_learner(job, checkpoint, world)
+        beat_in_passes(self.learner.model, pulse)
         pulse.beat("opening the data")
         blueprint = self.learner.model.blueprint
         self.samples, self.held_out = (Samples(job, blueprint, part) for part in ("train", "val"))
@@ -73,7 +74,6 @@ class Trainer:
                     pulse.beat("loading data")
                     with meter.waiting_for_data():
                         micro_batches = next(batches)
-                    pulse.beat("computing")
                     meter.add(self.learner.optimise(step, micro_batches))
                 self.saver.check()
                 stop_signal = self.world.highest(pulse.stop_signal())
