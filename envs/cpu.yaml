@@ -1,7 +1,6 @@
 # For `--sdm conda`: what the jobs without a GPU need, besides robomill itself.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.12
   - pytorch-cpu>=2.11

@@ -2,7 +2,6 @@
 # libraries, since conda would not install a CUDA build on a login node that has no driver.
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - python=3.12
   - pip

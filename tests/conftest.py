@@ -9,7 +9,6 @@ from support.project import CHECKOUT, Project
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("SVT_LOG", "0")  # the AV1 encoder's banner
 os.environ["PYTHONPATH"] = str(CHECKOUT / "tests")  # jobs import the models in support/
-os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.pop("ROBOMILL_SITE", None)
 
 

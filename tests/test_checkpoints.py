@@ -1,20 +1,28 @@
+import copy
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
-from safetensors.torch import load_file
-from support.families import video_blueprint
+from safetensors.torch import load_file, save_file
+from support.alone import new_learner, world_of_one
+from support.families import ODD, video_blueprint
 
 from robomill.artifacts.retention import superseded
 from robomill.artifacts.run import PROGRESS, Progress, Run
+from robomill.artifacts.spec import identify
 from robomill.config.base import plain
+from robomill.config.training import TrainLength
 from robomill.config.watching import CheckpointsConfig
-from robomill.files import write_json
+from robomill.files import fresh_draft, write_json
+from robomill.launch.keeper import Keeper
 from robomill.models.model import build_model
+from robomill.training import saver
 from robomill.training.checkpoint import EMA, MODEL, OPTIMIZER, read_tensors
 from robomill.training.first_weights import first_weights, hollow_model
+from robomill.training.learner import Learner
 from robomill.training.shards import joined
 
 HSDP = ["parallel.ranks=4", "parallel.shard_size=2", "parallel.unsharded=[transformer.head]"]
@@ -71,6 +79,31 @@ def test_a_save_that_cannot_work_fails_at_the_trial_and_leaves_no_checkpoint(fin
     limited = ["bash", "-c", 'trap "" XFSZ; ulimit -f 500; exec "$@"', "-", *command]
     assert "step-00000005 could not be saved" in finished.call(limited, succeeds=False).output
     assert finished.run.saved_steps() == []
+
+
+def test_steps_go_on_during_a_save_which_holds_the_state_of_its_own_step(tmp_path, monkeypatch):
+    world, may_write = world_of_one(), threading.Event()
+    learner = new_learner(ODD, world, precision="fp32")
+    learner.optimise(1, [ODD.batch])
+    expected = copy.deepcopy(learner.tensors())
+    monkeypatch.setattr(saver, "save_file", lambda *args: may_write.wait() and save_file(*args))
+    writer = saver.Saver(learner, world, identify("train", "odd", {}, {}))
+    writer.save(tmp_path / "saved", Progress(step=1, steps_per_epoch=1, parameters=1))
+    learner.optimise(2, [ODD.batch])
+    is_early = (tmp_path / "saved").exists()
+    may_write.set()
+    writer.finish()
+    assert not is_early
+    resumed = Learner(ODD.blueprint, learner.config, world)
+    resumed.resume(tmp_path / "saved")
+    torch.testing.assert_close(resumed.tensors(), expected, rtol=0, atol=0)
+
+
+def test_what_a_killed_save_left_goes_at_the_next_attempt(tmp_path):
+    run = Run(tmp_path)
+    draft = fresh_draft(run.checkpoint(1234))
+    Keeper(run, CheckpointsConfig()).restore(TrainLength(batch_size=1, steps=1))
+    assert not draft.exists()
 
 
 @pytest.mark.slow

@@ -10,11 +10,11 @@ from support.project import CHECKOUT
 
 from robomill.artifacts.attempts import Attempt, Ending
 from robomill.artifacts.run import Run
+from robomill.cluster.network import reserved_port
 from robomill.cluster.scratch import copied_inputs, job_folder, scratch_root
 from robomill.cluster.slurm import JobStatus
 from robomill.errors import ConfigError
 from robomill.launch import policy
-from robomill.launch.supervisor import reserved_port
 from robomill.plan.compose import compose_experiment
 from robomill.plan.requests import plan_requests
 

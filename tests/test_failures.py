@@ -5,8 +5,12 @@ import signal
 
 import psutil
 import pytest
+import torch.distributed as dist
 from support.faulty_config import FAULTY
 from support.processes import outcome_of, running, wait_for
+
+from robomill.artifacts.run import Run
+from robomill.training.failures import diagnose
 
 
 def failure(project, *changes):
@@ -68,3 +72,20 @@ def test_sigterm_saves_and_the_same_command_goes_on(finished):
     assert (ending.cause, ending.step) == ("cancelled", finished.run.saved_steps()[-1])
     brake.unlink()
     assert f"resuming after step {ending.step}" in finished.call(command).output
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (
+            dist.DistBackendError("NCCL error in: ... Cuda failure 2 'out of memory'"),
+            "out of memory",
+        ),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), "out of memory"),
+        (RuntimeError("DataLoader worker (pid 7) is killed by signal: Killed."), "killed"),
+        (RuntimeError("[gloo/transport/tcp/pair.cc:547] Connection closed"), "lost contact"),
+        (TypeError("this type is not supported for NCCL process group"), "error"),
+    ],
+)
+def test_an_exception_is_told_by_its_cause_and_not_by_its_messenger(tmp_path, error, cause):
+    assert diagnose(error, Run(tmp_path), rank=0, step=1).cause == cause

@@ -3,24 +3,26 @@
 import re
 import subprocess
 import sys
-from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from support.alone import new_learner, world_of_one
+from support.families import FAMILIES
 
 from robomill.artifacts.run import Run
-from robomill.config.parallel import Layout
+from robomill.config.watching import MonitorConfig
+from robomill.training.diagnostics import Diagnostics, record_allocations
 from robomill.training.failures import diagnose
 from robomill.training.memory import MIB, MemoryWatch
-from robomill.training.world import World
+from robomill.training.probe import probe_micro_batch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
 def test_a_leak_is_reported_with_the_line_that_allocates_it(tmp_path, capsys):
-    layout = Layout(nodes=1, ranks=1, shard_size=1, context=1, cpus=1, memory_gb=1)
-    world = World(0, torch.device("cuda", 0), layout, timedelta(minutes=1))
+    world = world_of_one("cuda")
     watch, kept = MemoryWatch(world, Run(tmp_path), 2**40, is_recording=False), []
     for step in range(1, 20):
         batch = torch.ones(200 * MIB, dtype=torch.uint8, device="cuda")  # larger, but replaced
@@ -47,3 +49,28 @@ def test_a_gpu_that_another_process_uses_is_refused():
     program = "from robomill.cluster.gpus import require_free_gpus; require_free_gpus()"
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "MiB in use by someone else" in done.stderr
+
+
+def test_snapshots_come_at_their_steps(tmp_path):
+    diagnostics = Diagnostics(MonitorConfig(snapshot_every=2), world_of_one("cuda"), Run(tmp_path))
+    for step in (1, 2, 3):
+        with diagnostics.around(step):
+            torch.ones(1, device="cuda")
+    record_allocations(False)
+    assert [path.name for path in tmp_path.glob("*/*")] == ["snapshot-step-2-rank-0.pickle"]
+
+
+def test_the_probed_batch_fits_and_twice_as_much_does_not():
+    family, world = next(iter(FAMILIES.values())), world_of_one("cuda")
+    learner, total = new_learner(family, world), torch.cuda.mem_get_info()[1]
+    block = learner.model.blocks[0]
+    # Each sample takes a tenth of the GPU.
+    block.register_forward_hook(lambda _, inputs, x: x + x.new_zeros(len(x), total // 40).sum())
+
+    def batch(draws):
+        return {key: values[[0] * len(draws)] for key, values in family.batch.items()}
+
+    assert probe_micro_batch(learner, SimpleNamespace(batch=batch), world, share=64) == 8
+    learner.optimise(1, [batch(range(8))])
+    with pytest.raises(torch.OutOfMemoryError):
+        learner.optimise(2, [batch(range(16))])

@@ -9,7 +9,7 @@ import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
-from support.families import FAMILIES
+from support.families import FAMILIES, ODD
 from support.parity import LAYOUTS, RANKS, random_model
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -28,14 +28,15 @@ def run_ranks(folder, *flags):
 
 
 def one_process(family, samples_a_pass=None):
-    model, batch = random_model(FAMILIES[family]), FAMILIES[family].batch
+    family = FAMILIES.get(family, ODD)
+    model, batch = random_model(family), family.batch
     lots = torch.arange(len(batch["seed"])).split(samples_a_pass or len(batch["seed"]))
     losses = []
     for lot in lots:
         with torch.autocast("cpu", torch.bfloat16, samples_a_pass is not None):
             losses.append(model({key: values[lot] for key, values in batch.items()})["loss"])
         (losses[-1] / len(lots)).backward()
-    gradients = {name: weight.grad for name, weight in model.named_parameters()}
+    gradients = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
     norm = torch.nn.utils.get_total_norm(gradients.values())
     return {"loss": torch.stack(losses).mean().detach(), "norm": norm} | gradients
 
@@ -76,6 +77,12 @@ def test_layouts_give_the_loss_and_gradients_of_one_process(tmp_path, subtests):
             }
             assert not sharded["DDP"]
             assert sharded["HSDP"] > sharded["HSDP"] - spared == sharded["HSDP, modules unsharded"]
+    for size in (1, 2, 4):
+        with subtests.test(f"a user's odd model in shards of {size}"):
+            ranks, expected = measured("odd", f"shards of {size}"), one_process("odd")
+            assert_same(ranks, expected)
+            assert set(ranks[0]) == {*expected, "sharded"}
+    assert "A pass did not use layers.0.odd.weight" in (tmp_path / "refusal 0").read_text()
 
 
 @pytest.mark.slow

@@ -1,11 +1,17 @@
+import gc
 import gzip
 import json
 import random
 import re
+from functools import partial
 
 import pytest
+from support.alone import world_of_one
 from support.faulty_config import FAULTY
 
+from robomill.artifacts.run import Run
+from robomill.config.watching import MonitorConfig
+from robomill.training.diagnostics import Diagnostics
 from robomill.training.leaks import Floor
 from robomill.training.memory import MIB, describe_leak
 from robomill.training.probe import largest_fit
@@ -55,6 +61,18 @@ def test_the_warning_projects_the_step_of_exhaustion():
     floor = Floor()
     *_, leak = (floor.add(step, step * 100 * MIB) for step in range(1, 13))
     assert describe_leak("gpu", leak, 12, spare=5000 * MIB).endswith("runs out near step 62.")
+
+
+def test_garbage_is_collected_at_its_steps(tmp_path, monkeypatch):
+    diagnostics, collected = (
+        Diagnostics(MonitorConfig(gc_every=3), world_of_one(), Run(tmp_path)),
+        [],
+    )
+    for step in range(1, 8):
+        monkeypatch.setattr(gc, "collect", partial(collected.append, step))
+        with diagnostics.around(step):
+            pass
+    assert collected == [3, 6]
 
 
 @pytest.mark.slow

@@ -1,6 +1,6 @@
 """A tiny model and a batch for each model family. Every family in config/model/ must be here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -8,6 +8,7 @@ from robomill.config.data import FrameSize, WindowConfig
 from robomill.config.model import Blueprint, ChannelStats
 from robomill.config.samples import ClipConfig, CodecShape, SampleConfig
 from robomill.config.video_model import VideoModelConfig
+from support.odd_model import OddConfig
 
 SAMPLES = 8
 
@@ -56,3 +57,8 @@ FAMILIES = {
         frames=5, size=(24, 24), patch=1, given_as="channels", learned_positions=True, ffn_width=3
     ),
 }
+ODD = Family(
+    replace(video_blueprint(), model=OddConfig(type="support.odd_model.OddConfig")),
+    {"seed": torch.arange(SAMPLES), "values": torch.linspace(-1, 1, 5 * SAMPLES).view(-1, 5)},
+    ["unused", "*.even", "*.odd"],
+)

@@ -1,5 +1,6 @@
 """Run by torchrun on four ranks: saves how much memory each took to load published weights."""
 
+import os
 import sys
 import threading
 from datetime import timedelta
@@ -25,6 +26,7 @@ def publish(folder):
 
 
 def main(folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo")
     if dist.get_rank() == 0:
         publish(folder)

@@ -1,5 +1,6 @@
 """Run by torchrun on four ranks: saves each family's losses and gradients in each layout."""
 
+import os
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -10,12 +11,13 @@ from safetensors.torch import save_file
 
 from robomill.config.parallel import Layout
 from robomill.config.training import TrainConfig
+from robomill.errors import ConfigError
 from robomill.models.model import build_model
 from robomill.training.blocks import compile_block
 from robomill.training.learner import Learner
 from robomill.training.shards import fill, is_sharded
 from robomill.training.world import World
-from support.families import FAMILIES, SAMPLES
+from support.families import FAMILIES, ODD, SAMPLES
 
 RANKS = 4
 LAYOUTS = {
@@ -60,16 +62,27 @@ def measure(family, shard_size=1, context=1, unsharded=False, compiles=False, **
         "norm": learner.parallel.clip(None),
         "sharded": torch.tensor([is_sharded(weight) for weight in weights.values()]),
         **{
-            n: w.grad.full_tensor() if is_sharded(w) else w.grad.clone() for n, w in weights.items()
+            n: w.grad.full_tensor() if is_sharded(w) else w.grad.clone()
+            for n, w in weights.items()
+            if w.grad is not None
         },
     }
 
 
 if __name__ == "__main__":
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo")
     layouts = {"compiled": COMPILED} if "--compiled" in sys.argv else LAYOUTS
     for family_name, family in FAMILIES.items():
         for layout_name, layout in layouts.items():
             name = f"{family_name} {layout_name} {dist.get_rank()}"
             save_file(measure(family, **layout), Path(sys.argv[1], name))
+    if layouts is LAYOUTS:
+        for size in (1, 2, 4):
+            name = f"odd shards of {size} {dist.get_rank()}"
+            save_file(measure(ODD, shard_size=size, unsharded=True), Path(sys.argv[1], name))
+        try:
+            measure(ODD, shard_size=4)
+        except ConfigError as error:
+            Path(sys.argv[1], f"refusal {dist.get_rank()}").write_text(str(error))
     dist.destroy_process_group()

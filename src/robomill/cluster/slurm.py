@@ -78,6 +78,13 @@ def node_address() -> str:
     return _facts("node", os.environ["SLURMD_NODENAME"])["NodeAddr"]
 
 
+def neighbour_address(job: str) -> str:
+    """That of another of the job's nodes."""
+    nodes = ask("scontrol", "show", "hostnames", _facts("job", job)["NodeList"]).split()
+    nodes.remove(os.environ["SLURMD_NODENAME"])
+    return _facts("node", nodes[0])["NodeAddr"]
+
+
 def on_every_node(nodes: int, *options: str) -> list[str]:
     """The start of a command that runs once on each of the job's nodes."""
     return ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", *options]

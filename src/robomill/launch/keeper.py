@@ -1,8 +1,10 @@
 """Mirrors and prunes a run's checkpoints, beside the training and without holding it up."""
 
+import shutil
 import threading
 import time
 
+from robomill.artifacts.locks import lock
 from robomill.artifacts.mirror import Mirror
 from robomill.artifacts.retention import superseded
 from robomill.artifacts.run import Run
@@ -29,6 +31,9 @@ class Keeper:
     def restore(self, length: TrainLength) -> None:
         """A run that this folder has never seen goes on from the mirror's latest."""
         run, mirror = self._run, self._mirror
+        with lock(run.checkpoints):
+            for draft in run.checkpoints.glob(".*.draft"):  # of saves that were cut short
+                shutil.rmtree(draft)
         if not run.origin:
             run.set_origin(mirror.latest_origin(run) if mirror else None)
         if mirror:

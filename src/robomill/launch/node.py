@@ -10,8 +10,9 @@ from robomill.artifacts.attempts import Attempt, Ending
 from robomill.artifacts.job import Job
 from robomill.artifacts.startup import collect_garbage_rarely
 from robomill.cluster.gpus import require_free_gpus
+from robomill.cluster.network import interface_towards
 from robomill.cluster.scratch import copied_inputs, job_folder, scratch_root
-from robomill.cluster.slurm import describe_host, own_job
+from robomill.cluster.slurm import describe_host, neighbour_address, own_job
 from robomill.config.cluster import ResourcesConfig
 from robomill.config.parallel import Layout, ParallelConfig
 from robomill.config.training import TrainConfig
@@ -58,10 +59,14 @@ def _prepare(job: Job, layout: Layout, held: ExitStack) -> Path:
     folder = held.enter_context(job_folder(root))
     threads = (layout.cpus if own_job() else job.threads) // layout.node_ranks
     settings = dict.fromkeys(THREAD_COUNTS, str(max(threads, 1)))
-    if own_job():
+    if layout.nodes == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if slurm_job := own_job():
         print(describe_host(), flush=True)
         if resources.gpus and job.config("train", TrainConfig).device != "cpu":
             require_free_gpus()
+        if "GLOO_SOCKET_IFNAME" not in os.environ:
+            settings["GLOO_SOCKET_IFNAME"] = interface_towards(neighbour_address(slurm_job))
         # A cache on a shared disk mixes the builds of unlike nodes.
         settings |= {name: str(folder / name.lower()) for name in COMPILE_CACHES}
     os.environ.update(settings | resources.env)

@@ -1,16 +1,15 @@
 """The first process of a train job. It imports no torch, and outlives the ranks."""
 
 import os
-import socket
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 from robomill.artifacts.attempts import Attempt, Ending
 from robomill.artifacts.job import Job
 from robomill.artifacts.mirror import MirrorError
 from robomill.artifacts.run import Run
+from robomill.cluster.network import reserved_port
 from robomill.cluster.slurm import node_address, on_every_node, own_job
 from robomill.config.cluster import ResourcesConfig
 from robomill.config.parallel import Layout
@@ -77,18 +76,6 @@ def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) ->
             if stop.signal and stop.signal != passed_on and layout.nodes == 1:
                 passed_on = stop.signal
                 process.send_signal(passed_on)
-
-
-@contextmanager
-def reserved_port() -> Iterator[int]:
-    """A port that the kernel gives to nobody else, yet on which torchrun can listen.
-
-    It can since both sockets allow reuse, and this one never listens.
-    """
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("", 0))
-        yield holder.getsockname()[1]
 
 
 def _explain(ending: Ending, run: Run, *, requeues: bool) -> str:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from robomill.errors import RobomillError, SourceError
+from robomill.errors import SourceError
 from robomill.loading.order import Order
 from robomill.loading.samples import Samples
 
@@ -52,8 +52,8 @@ class _Shares(Dataset[MicroBatches | SourceError]):
         share = self._order.draws(step)[self._share]
         try:
             return [self._samples.batch(draws) for draws in in_lots(share, self._pass_size)]
-        except (RobomillError, OSError) as error:  # raised in a worker, it gains a traceback
-            return SourceError(str(error))
+        except SourceError as error:  # raised in a worker, it would gain a traceback
+            return error
 
 
 def _raise_if_error(item: MicroBatches | SourceError) -> MicroBatches:

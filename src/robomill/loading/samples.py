@@ -8,6 +8,7 @@ from torch import Tensor
 
 from robomill.artifacts.job import Job
 from robomill.config.model import Blueprint
+from robomill.errors import RobomillError, SourceError
 from robomill.loading.inputs import open_frames
 from robomill.loading.order import Draw
 from robomill.loading.windows import Windows
@@ -42,6 +43,12 @@ class Samples:
 
     def batch(self, draws: Sequence[Draw]) -> dict[str, Tensor]:
         """The keys are those of `robomill.models.model.Batch`, with `video` or `latents`."""
+        try:
+            return self._read(draws)
+        except (RobomillError, OSError) as error:
+            raise SourceError(str(error)) from None
+
+    def _read(self, draws: Sequence[Draw]) -> dict[str, Tensor]:
         windows = [self.windows[draw.window] for draw in draws]
         batch = {"seed": np.array([draw.seed for draw in draws])}
         if isinstance(self._video, StoredLatents):

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 import numpy as np
-import torch
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.mirror import Mirror
@@ -19,10 +18,11 @@ from robomill.files import write_json
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import fixed_draws
 from robomill.loading.samples import Samples
-from robomill.models.model import build_model, weights_matching
+from robomill.models.model import weights_matching
 from robomill.store.prompts import Captions, Embeddings
 from robomill.store.selection import read_stats
 from robomill.store.staged import Staged
+from robomill.training.first_weights import hollow_model
 from robomill.training.tracker import import_wandb
 from robomill.transforms.normalizer import Normalizer
 
@@ -33,8 +33,7 @@ def run(job: Job) -> None:
     if failed := [check.message for check in checks if not check.passed]:
         raise RobomillError("\n  ".join(["Preflight failed:", *failed]))
 
-    with torch.device("meta"):
-        model = build_model(blueprint)
+    model = hollow_model(blueprint)
     if job.has("weights"):
         model.published_weights(job.input("weights"))
     weights_matching(model, job.config("unsharded", list[str]))

@@ -48,10 +48,12 @@ def main(spec_file: Path, attempt: Attempt, node_folder: Path, launcher: int) ->
                 attempt.report(f"rank-{rank}", interruption)
     except Exception as error:
         attempt.report(f"rank-{rank}", diagnose(error, run, rank, pulse.step), time.time())
-        if trainer:
-            trainer.salvage()
-        sys.stdout.flush()
-        os._exit(1)  # an orderly exit would wait for the other ranks
+        try:
+            if trainer:
+                trainer.salvage()
+            sys.stdout.flush()
+        finally:
+            os._exit(1)  # an orderly exit would wait for the other ranks
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import re
 import traceback
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,8 @@ from robomill.artifacts.run import Run
 from robomill.errors import RobomillError, SourceError
 from robomill.training.diagnostics import write_snapshot
 
+ON_GPU = r"(?i)cuda.*out of memory|_ALLOC_FAILED"  # outside torch's own allocator
+OF_A_PEER = r"gloo/|Gloo connect|NCCL (error|communicator)"
 SAVINGS = "A lower train.micro_batch, train.recompute or a higher parallel.shard_size takes less."
 
 
@@ -28,15 +31,20 @@ def diagnose(error: Exception, run: Run, rank: int, step: int) -> Ending:
         return Ending(cause="not finite", message=str(error), rank=error.rank, step=error.step)
     cause: Cause = "error"
     message = str(error)
-    if isinstance(error, torch.OutOfMemoryError):
-        snapshot = write_snapshot(run, f"out-of-memory-step-{step}-rank-{rank}")
-        summary = message.partition(" If reserved")[0]
-        cause, message = "out of memory", f"{summary} {SAVINGS} The allocator's state: {snapshot}"
-    elif isinstance(error, MemoryError) or "can't allocate memory" in message:
+    is_torchs = isinstance(error, RuntimeError)
+    if isinstance(error, torch.OutOfMemoryError) or (is_torchs and re.search(ON_GPU, message)):
+        cause, message = "out of memory", f"{message.partition(' If reserved')[0]} {SAVINGS}"
+        with suppress(Exception):  # the report matters more
+            snapshot = write_snapshot(run, f"out-of-memory-step-{step}-rank-{rank}")
+            message += f" The allocator's state is in {snapshot}"
+    elif isinstance(error, MemoryError) or (is_torchs and "can't allocate memory" in message):
         cause, message = "out of memory", f"The host's memory ran out. {message}"
+    elif is_torchs and re.match("DataLoader worker .* (is killed|exited unexpectedly)", message):
+        cause = "killed"
+        message += " The usual cause is a lack of host memory: lower train.workers."
     elif isinstance(error, SourceError):
         cause = "bad data"
-    elif isinstance(error, dist.DistError) or re.search(r"gloo/|NCCL", message):
+    elif isinstance(error, dist.DistError) or (is_torchs and re.search(OF_A_PEER, message)):
         cause = "lost contact"
     elif not isinstance(error, RobomillError | OSError):
         traceback.print_exception(error)

@@ -2,22 +2,29 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from robomill.config.model import Blueprint
+from robomill.errors import RobomillError, some
 from robomill.models.model import Model, build_model
 
 
 def hollow_model(blueprint: Blueprint) -> Model:
-    """Its weights are on the meta device, and its buffers are real."""
-    with _registering(lambda number, weight: _hollow(weight)):
-        return build_model(blueprint)
+    """Its weights are on the meta device. Its buffers are real, and the same in every process."""
+    with torch.random.fork_rng(devices=[]), _hollowing(lambda number: True):
+        torch.default_generator.manual_seed(0)
+        model = build_model(blueprint)
+    saved = model.state_dict()
+    if lost := [name for name, b in model.named_buffers() if b.is_meta and name not in saved]:
+        raise RobomillError(
+            f"{some(lost)}: a buffer that is computed from weights must be persistent, "
+            "since models are built before their weights are loaded."
+        )
+    return model
 
 
 def first_weights(blueprint: Blueprint, seed: int, published: Path | None) -> dict[str, Tensor]:
@@ -26,28 +33,31 @@ def first_weights(blueprint: Blueprint, seed: int, published: Path | None) -> di
     spared: set[int] = set()
     if published:
         # A weight has no name yet when it is made, so it is known by its place in that order.
-        made: list[nn.Parameter] = []
-        with torch.device("meta"), _registering(lambda number, weight: made.append(weight)):
+        with torch.device("meta"), _hollowing(lambda number: True) as made:
             outline = build_model(blueprint)
         mapped = outline.published_weights(published)
         named = {weight for name, weight in outline.named_parameters() if name in mapped}
         spared = {number for number, weight in enumerate(made) if weight in named}
     torch.manual_seed(seed)
-    with _registering(lambda number, weight: _hollow(weight) if number in spared else None):
+    with _hollowing(lambda number: number in spared):
         return build_model(blueprint).state_dict() | mapped
 
 
-def _hollow(weight: nn.Parameter) -> nn.Parameter:
-    return weight if weight.is_meta else nn.Parameter(weight.to("meta"), weight.requires_grad)
-
-
 @contextmanager
-def _registering(replace: Callable[[int, nn.Parameter], nn.Parameter | None]) -> Iterator[None]:
-    """Shows each new weight to `replace` before its layer fills it."""
-    numbers = count()
+def _hollowing(chooses: Callable[[int], bool]) -> Iterator[list[nn.Parameter]]:
+    """Moves weights to the meta device before their layers fill them. Gives all, in order."""
+    made: list[nn.Parameter] = []
+    seen: set[nn.Parameter] = set()
 
-    def hook(module: nn.Module, name: str, weight: nn.Parameter) -> Any:
-        return replace(next(numbers), weight)
+    def hook(module: nn.Module, name: str, weight: nn.Parameter) -> None:
+        if weight in seen:  # it is being tied
+            return
+        if chooses(len(made)):  # in place, for whoever else holds it
+            torch.utils.swap_tensors(
+                weight, nn.Parameter(torch.empty_like(weight, device="meta"), weight.requires_grad)
+            )
+        made.append(weight)
+        seen.add(weight)
 
     with register_module_parameter_registration_hook(hook):
-        yield
+        yield made

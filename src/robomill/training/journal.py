@@ -45,11 +45,11 @@ class Journal:
             self._shown_at = time.monotonic()
             print(self._progress_line(step, figures["step_seconds"]), flush=True)
 
-    def close(self) -> None:
+    def close(self, *, failed: bool) -> None:
         self._file.close()
         self._board.close()
         if self._tracker:
-            self._tracker.close()
+            self._tracker.close(failed=failed)
 
     def _progress_line(self, step: int, seconds: float) -> str:
         losses = [f"{name} {value:.4g}" for name, value in self._losses.items()]

@@ -104,7 +104,7 @@ class Learner:
 
     def _take(self, weights: Mapping[str, Pieces], origin: Path) -> None:
         _fill_all(self.model.state_dict(), weights, origin)
-        self.parallel.replicate()
+        self.parallel.start()
         if self.config.ema is not None:
             self.ema = Ema(self.model, self.config.ema)
 

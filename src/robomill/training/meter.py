@@ -33,12 +33,15 @@ class Meter:
     def read(self, step: int) -> dict[str, float]:
         """Means over the ranks and the steps up to `step`. All ranks raise if one is not finite."""
         names = list(self._steps[0])
-        table = torch.stack([torch.stack(list(figures.values())) for figures in self._steps])
+        table = torch.stack(
+            [torch.stack([figures[name] for name in names]) for figures in self._steps]
+        )
         table = self._world.gather(table).permute(1, 2, 0)  # steps, figures, ranks
         seconds = time.perf_counter() - self._started
         for row, column, rank in (~table.isfinite()).nonzero()[:1].tolist():
             name, value = names[column], table[row, column, rank]
-            culprit = None if name == "grad_norm" else rank  # the norm is that of all ranks
+            is_everywhere = self._world.size > 1 and not table[row, column].isfinite().any()
+            culprit = None if is_everywhere else rank
             raise NotFiniteError(f"{name} is {value}", step - len(table) + 1 + row, culprit)
         means = dict(zip(names, table.mean((0, 2)).tolist(), strict=True))
         return means | {"step_seconds": seconds / len(table), "data_wait": self._waited / seconds}

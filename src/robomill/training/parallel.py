@@ -1,18 +1,23 @@
 """Lays a model out over the ranks: DDP, FSDP or HSDP, each with or without split tokens."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from itertools import compress
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from robomill.errors import ConfigError, some
 from robomill.models.model import Model, weights_matching
 from robomill.training.shards import is_sharded, local
 from robomill.training.world import World
+
+SMALL = 2**18  # values
 
 
 class Parallel:
@@ -20,6 +25,8 @@ class Parallel:
         """Takes weights on the meta device, and gives them empty room for this rank's part."""
         self._model = model
         self._world = world
+        self._sharded: dict[Tensor, str] = {}
+        self._reduced: set[Tensor] = set()  # the sharded weights that got a gradient in this pass
         self._shard_group: dist.ProcessGroup | None = None
         layout, ranks = world.layout, torch.arange(world.size)
         if layout.context > 1:
@@ -37,22 +44,25 @@ class Parallel:
         self.module: nn.Module = model
         """What a training pass calls."""
 
-    def replicate(self) -> None:
+    def start(self) -> None:
         """Once the weights are filled in."""
+        named = self._model.named_parameters()
+        self._sharded = {w: name for name, w in named if is_sharded(w) and w.requires_grad}
+        for weight in self._sharded:
+            weight.register_post_accumulate_grad_hook(self._reduced.add)
         if self._world.size > 1 and not self._shard_group:
             # Rebuilt buckets would change the order of sums, and so the bits, after a resume.
             self.module = DistributedDataParallel(self._model, find_unused_parameters=True)
 
     @contextmanager
     def accumulating(self, *, is_last: bool) -> Iterator[None]:
-        """Around a pass. Replicas exchange their gradients only after a step's last."""
-        module = self.module
-        if isinstance(module, FSDPModule):
-            module.set_requires_all_reduce(is_last)
-        skips = isinstance(module, DistributedDataParallel) and not is_last
-        with module.no_sync() if skips else nullcontext():  # type: ignore[operator]
+        """Around a pass. Whole weights have their gradients averaged only after a step's last."""
+        skips = isinstance(self.module, DistributedDataParallel) and not is_last
+        with self.module.no_sync() if skips else nullcontext():  # type: ignore[operator]
             yield
-        if is_last and self._shard_group:
+        if self._shard_group:
+            self._require_all_used()
+        if self._shard_group and is_last:
             self._average_whole_gradients()
 
     def clip(self, limit: float | None) -> Tensor:
@@ -90,9 +100,21 @@ class Parallel:
         # Else validation, which has no backward pass, would leave stale gathered weights behind.
         fully_shard(self._model, mesh=mesh, ignored_params=whole, reshard_after_forward=True)
 
+    def _require_all_used(self) -> None:
+        """FSDP packs the gradients that exist. If ranks differ in those, it adds up unlike ones."""
+        if len(self._reduced) < len(self._sharded):
+            unused = (name for weight, name in self._sharded.items() if weight not in self._reduced)
+            raise ConfigError(
+                f"A pass did not use {some(unused)}. Every pass must use every sharded weight: "
+                "name these, and all others that only some passes use, in parallel.unsharded."
+            )
+        self._reduced.clear()
+
     def _average_whole_gradients(self) -> None:
-        """FSDP leaves these alone."""
-        weights = [w for w in self._model.parameters() if w.requires_grad and not is_sharded(w)]
+        """FSDP leaves these alone. As in DDP, one that no rank has used gets no gradient."""
+        whole = [w for w in self._model.parameters() if w.requires_grad and not is_sharded(w)]
+        is_used = self._world.gather([weight.grad is not None for weight in whole]).any(0)
+        weights = list(compress(whole, is_used.tolist()))
         if not weights:
             return
         parts = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
@@ -103,10 +125,13 @@ class Parallel:
 
 
 def _kept_whole(model: Model, patterns: Sequence[str]) -> set[nn.Parameter]:
-    """Of a block only the linear layers are sharded. They are nearly all of it, and they are what
-    autocast rounds to bf16 anyway, so sharding leaves the norms and the modulation exact."""
-    in_blocks = {weight for block in model.blocks for weight in block.parameters()}
+    """A block's small weights, such as norms, stay whole: gathered, they would be rounded to bf16,
+    which autocast does only to those of linear layers. FSDP cannot take the rest of these."""
+    blocks = {weight for block in model.blocks for weight in block.parameters()}
     layers = (module for module in model.modules() if isinstance(module, nn.Linear))
     linear = {weight for layer in layers for weight in layer.parameters()}
-    scalars = {weight for weight in model.parameters() if weight.ndim == 0}
-    return (in_blocks - linear) | scalars | weights_matching(model, patterns)
+    small = {weight for weight in blocks if weight.numel() <= SMALL and weight not in linear}
+    names = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    tied_in_blocks = {weight for weight in blocks if names[weight] > 1}
+    scalars = {weight for weight in names if weight.ndim == 0}
+    return small | tied_in_blocks | scalars | weights_matching(model, patterns)

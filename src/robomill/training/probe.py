@@ -42,9 +42,12 @@ def probe_micro_batch(learner: Learner, samples: Samples, world: World, share: i
     weights = [w for w in learner.model.parameters() if w.requires_grad]
     weight_bytes = sum(local(weight).nbytes for weight in weights)
     moments = 0 if learner.optimizer.state else 2 * weight_bytes  # the first step will make them
-    capacity = USABLE_SHARE * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+    resting = torch.cuda.memory_allocated() + weight_bytes
+    buffers = [(buffer, buffer.clone()) for buffer in learner.model.buffers()]
 
     def load(used: float) -> float:
+        # Asked each time, since NCCL takes its share only once it is used.
+        capacity = USABLE_SHARE * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
         return float(world.gather([(used + moments) / capacity]).max())
 
     def load_of(size: int) -> float:
@@ -55,4 +58,7 @@ def probe_micro_batch(learner: Learner, samples: Samples, world: World, share: i
         torch.cuda.empty_cache()
         return load(torch.cuda.max_memory_allocated())
 
-    return largest_fit(share, load_of, load(torch.cuda.memory_allocated() + weight_bytes))
+    size = largest_fit(share, load_of, load(resting))
+    for buffer, values in buffers:
+        buffer.copy_(values)
+    return size

@@ -49,10 +49,10 @@ class Tracker:
             with self._surviving():
                 self._run.log({"step": step, **figures})
 
-    def close(self) -> None:
+    def close(self, *, failed: bool) -> None:
         if self._run:
             with self._surviving():
-                self._run.finish()
+                self._run.finish(exit_code=int(failed))
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """The training loop, for every model."""
 
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
 
 import psutil
 
@@ -36,6 +35,7 @@ class Trainer:
         self.job = job
         self.world = world
         self.pulse = pulse
+        self.journal: Journal | None = None
         self.config = config = job.config("train", TrainConfig)
         self.run = run = Run(job.out.parent)
         self.diagnostics = Diagnostics(job.config("monitor", MonitorConfig), world, run)
@@ -66,40 +66,45 @@ class Trainer:
         save_every = config.checkpoint_interval(self.order.steps_per_epoch)
         trial_step = self.job.config("checkpoints", CheckpointsConfig).trial_step
         batches, stop_signal = self._batches(steps), 0
-        with closing(self._journal()) if self.world.leads else nullcontext() as journal:
-            meter = Meter(self.world)
-            for step in steps:
-                pulse.step = step
-                with self.diagnostics.around(step):
-                    pulse.beat("loading data")
-                    with meter.waiting_for_data():
-                        micro_batches = next(batches)
-                    meter.add(self.learner.optimise(step, micro_batches))
-                self.saver.check()
-                stop_signal = self.world.highest(pulse.stop_signal())
+        journal = self.journal = self._journal() if self.world.leads else None
+        meter = Meter(self.world)
+        for step in steps:
+            pulse.step = step
+            with self.diagnostics.around(step):
+                pulse.beat("loading data")
+                with meter.waiting_for_data():
+                    micro_batches = next(batches)
+                meter.add(self.learner.optimise(step, micro_batches))
+            pulse.beat("ending the step")
+            self.saver.check()
+            stop_signal = self.world.highest(pulse.stop_signal())
 
-                is_last = step == self.last_step
-                is_scheduled = step % save_every == 0 or is_last
-                saves = is_scheduled or step == trial_step or stop_signal
-                validates = (step % config.validate_every == 0 and not stop_signal) or is_last
-                if saves or validates or step % config.log_every == 0 or step == 1:
-                    figures = meter.read(step) | self._figures(step, validates)
-                    if journal:
-                        journal.record(step, figures, durably=bool(saves))
-                    if saves:
-                        self._save(step, is_scheduled)
-                    meter.restart()
-                if stop_signal and not is_last:
-                    break
-            self.saver.finish()
-            self.world.meet()
+            is_last = step == self.last_step
+            is_scheduled = step % save_every == 0 or is_last
+            saves = is_scheduled or step == trial_step or stop_signal
+            validates = (step % config.validate_every == 0 and not stop_signal) or is_last
+            if saves or validates or step % config.log_every == 0 or step == 1:
+                figures = meter.read(step) | self._figures(step, validates)
+                if journal:
+                    journal.record(step, figures, durably=bool(saves))
+                if saves:
+                    self._save(step, is_scheduled)
+                meter.restart()
+            if stop_signal:
+                break
+        self.saver.finish()
+        self.world.meet()
+        if journal:
+            journal.close(failed=False)
         stopped = pulse.step < self.last_step
         return Ending(cause=CAUSES[stop_signal], step=pulse.step) if stopped else None
 
     def salvage(self) -> None:
-        """After an error, let a checkpoint from before it be written to its end."""
+        """After an error is on record, let a checkpoint from before it be written to its end."""
         self.pulse.beat("saving after an error")
         self.saver.salvage(SALVAGE_SECONDS)
+        if self.journal:
+            self.journal.close(failed=True)
 
     def _figures(self, step: int, validates: bool) -> dict[str, float]:
         figures = {"lr": self.learner.rate(step), "epoch": step / self.order.steps_per_epoch}

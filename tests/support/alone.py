@@ -1,0 +1,21 @@
+"""The trainer's parts in one process."""
+
+from datetime import timedelta
+
+import torch
+
+from robomill.config.parallel import Layout
+from robomill.config.training import TrainConfig
+from robomill.training.learner import Learner
+from robomill.training.world import World
+
+
+def world_of_one(device="cpu"):
+    layout = Layout(nodes=1, ranks=1, shard_size=1, context=1, cpus=1, memory_gb=1)
+    return World(0, torch.device(device), layout, timedelta(minutes=1))
+
+
+def new_learner(family, world, **keys):
+    learner = Learner(family.blueprint, TrainConfig(batch_size=8, steps=9, lr=0.1, **keys), world)
+    learner.begin(seed=0)
+    return learner
