@@ -16,7 +16,7 @@ test-slow: setup
 
 test-slurm: export LOCAL_SLURM_DIR ?= /tmp/robomill-slurm
 test-slurm: setup
-	trap '$(SLURM) stop' EXIT; $(SLURM) start && $(BIN)/pytest -m slurm
+	trap '$(SLURM) stop' EXIT INT TERM; $(SLURM) start && $(BIN)/pytest -m slurm
 
 lint: setup
 	$(BIN)/ruff check .

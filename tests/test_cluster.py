@@ -52,6 +52,10 @@ def test_a_site_file_places_the_jobs_and_an_override_wins(tmp_path, monkeypatch)
         "runtime": 2880,
         "slurm_extra": "--signal=URG@600 --open-mode=append '--nodelist=g[1-4]'",
     }
+    asked = requests("size=small", "site.gpu_type=a100-80gb")
+    for step in ("train", "evaluate"):
+        assert asked[step].resources["slurm_extra"].startswith("--gpus-per-node=a100-80gb:1")
+        assert "gres" not in asked[step].resources
     site.write_text("partiton: cpu")
     with pytest.raises(ConfigError, match=r"site.yaml are wrong: partiton is not a config key"):
         requests()
@@ -163,7 +167,7 @@ def test_training_reads_its_copies(original, finished):
     assert finished.weights() == original.weights()
 
 
-RUNNING = {"is_running": True, "is_preempted": False, "restarts": 0, "seconds_left": 99}
+RUNNING = {"is_running": True, "grace_seconds": None, "restarts": 0, "seconds_left": 99}
 
 
 @pytest.mark.parametrize(
@@ -173,7 +177,9 @@ RUNNING = {"is_running": True, "is_preempted": False, "restarts": 0, "seconds_le
         ("time limit", {"is_running": False}, True, 0, "cancelled", False),
         ("time limit", {}, True, 2, "error", False),
         ("cancelled", {}, True, 0, "cancelled", False),
-        ("cancelled", {"is_preempted": True}, True, 5, "preempted", True),
+        ("cancelled", {"grace_seconds": 60}, True, 5, "preempted", True),
+        ("cancelled", {"grace_seconds": 8, "is_running": False}, True, 0, "preempted", False),
+        ("not finite", {"grace_seconds": 60}, True, 0, "not finite", False),
         ("cancelled", {"is_running": False, "restarts": 1}, True, 0, "requeued", False),
         ("cancelled", {"is_running": False, "seconds_left": -9}, True, 0, "time limit", True),
         ("lost contact", {}, False, 0, "node failure", True),
@@ -189,7 +195,10 @@ def test_the_policy(
     monkeypatch.setattr(JobStatus, "of", lambda job: JobStatus(**answers.pop()))
     monkeypatch.setattr(policy, "all_nodes_answer", lambda nodes: nodes_answer)
     monkeypatch.setattr(policy, "requeue", requeued.append)
-    *_, attempt = (Attempt.begin(run, "steps-9", "7") for _ in range(earlier + 1))
+    monkeypatch.setattr(policy, "configured_seconds", lambda setting: 30)
+    for _ in range(earlier):
+        Attempt.begin(run, "steps-9", "7").end(Ending(cause="time limit"))
+    attempt = Attempt.begin(run, "steps-9", "7")
     policy.Policy("7", 2, run, None).settle(attempt, Ending(cause=reported))
     assert attempt.record.ending.cause == verdict
     assert requeued == ["7"] * requeues

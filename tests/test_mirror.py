@@ -110,3 +110,14 @@ def test_a_damaged_object_is_named_and_restores_nothing(finished, bucket):
 def test_preflight_finds_a_mirror_that_cannot_be_written(finished, bucket):
     with pytest.raises(MirrorError, match=r"s3://no-such-bucket cannot be used.*NoSuchBucket"):
         finished.build("preflight", "checkpoints.mirror=s3://no-such-bucket")
+
+
+def test_an_outage_stops_no_run_that_has_its_checkpoints(finished, bucket, monkeypatch):
+    command = finished.prepare(f"checkpoints.mirror=s3://{bucket.name}", "train.steps=7")
+    with monkeypatch.context() as outage, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        outage.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        outage.setenv("AWS_MAX_ATTEMPTS", "1")
+        assert "running again only uploads" in finished.call(command, succeeds=False).output
+    assert "Training on" not in finished.call(command).output
+    assert [step for _, step in mirrored(bucket)] == [3, 6, 7]

@@ -5,12 +5,16 @@ import os
 import pty
 import shutil
 import signal
+import time
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from support.cluster import ON_SLURM, add_profile, connect
 from support.faulty_config import FAULTY
 from support.processes import DEADLINE, outcome_of, running, wait_for
+
+from robomill.artifacts.locks import lock
 
 pytestmark = pytest.mark.slurm
 LONG = [FAULTY, "train.steps=90", "train.schedule.length=90", "train.checkpoint_every=1000"]
@@ -125,6 +129,29 @@ def test_a_preempted_run_saves_and_goes_on(site, cluster, layout, partition, cau
     assert_as_unbroken(site, *layout)
 
 
+def test_a_job_that_is_preempted_before_it_can_act_is_requeued_by_snakemake(site, cluster):
+    site.brake.unlink()
+    with start(site, "site.partition=spot") as snakemake:
+        wait_for(snakemake, lambda: cluster.training("running"), pause=0.05)
+        cluster.submit("true", "--partition=urgent", "--nodes=2", "--exclusive")
+        outcome_of(snakemake)
+    (job,) = cluster.jobs()
+    assert "Restarts=1" in cluster.ask("scontrol", "show", "job", job["JobID"])
+
+
+def test_a_run_that_is_cancelled_within_its_grace_time_stays_cancelled(site, cluster):
+    with start(site, "site.partition=grace", "resources.env.FAULT=hang 0 8") as snakemake:
+        job = await_training(snakemake, site, cluster)
+        cluster.submit("true", "--partition=urgent", "--nodes=2", "--exclusive")
+        time.sleep(8)
+        assert "PreemptTime=2" in cluster.ask("scontrol", "show", "job", job)
+        cluster.ask("scancel", job)
+        outcome_of(snakemake, succeeds=False)
+    assert "Restarts=0" in cluster.ask("scontrol", "show", "job", job)
+    with lock(site.run.folder, wait=False):  # none of its processes is left
+        pass
+
+
 def test_a_run_outlasts_a_failed_node(site, cluster):
     with start(site, *TWO_NODES) as snakemake:
         await_training(snakemake, site, cluster)
@@ -174,7 +201,12 @@ def test_a_queued_job_outlives_its_terminal_and_an_edit_and_trains_once(original
         assert first.wait(DEADLINE) == -signal.SIGHUP
     rows = json.loads(site.robomill("ls", "--json").stdout)
     assert [(row["state"], row["job"]) for row in rows if row["job"]] == [("pending", job)]
-    refusal = site.call([*command, "--forcerun", "train"], succeeds=False)
+    # Neither another run's end nor a user's own defaults for squeue may hurt it.
+    site.robomill(
+        "run", *site.overrides("split.seed=9"), "--", "--profile=slurm", "--until", "filter"
+    )
+    hiding = os.environ | {"SQUEUE_PARTITION": "urgent"}
+    refusal = site.call([*command, "--forcerun", "train"], succeeds=False, env=hiding)
     assert f"cannot be forced while Slurm job {job}" in refusal.output
 
     with running(site, command, "second.log") as second:
@@ -186,6 +218,7 @@ def test_a_queued_job_outlives_its_terminal_and_an_edit_and_trains_once(original
             recipe.write_text(text.format("0.5"))
             cluster.ask("scancel", blocker)
             assert outcome_of(third).scheduled_steps == Counter()
+    site = replace(site, experiment="mine")
     assert [(j["JobID"], j["Partition"], j["NodeList"]) for j in cluster.jobs()] == [
         (job, "cpu", "n2")
     ]

@@ -66,6 +66,7 @@ class Outcome:
 @dataclass
 class Project:
     folder: Path
+    experiment: str = "demo"
 
     @property
     def data(self):
@@ -77,7 +78,7 @@ class Project:
 
     @property
     def latest(self):
-        return self.results / "experiments/demo"
+        return self.results / "experiments" / self.experiment
 
     def copy_to(self, folder):
         shutil.copytree(self.folder, folder, symlinks=True, copy_function=_copy, dirs_exist_ok=True)

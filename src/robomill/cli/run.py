@@ -21,10 +21,8 @@ def run_experiment(overrides: list[str], snakemake_arguments: list[str]) -> None
     config = f"overrides={json.dumps(overrides, ensure_ascii=False)}"
     arguments = ["--snakefile", str(WORKFLOW / "Snakefile"), "--config", config]
     if not {"--profile", "--executor", "-e"} & flags and "SNAKEMAKE_PROFILE" not in os.environ:
-        arguments += [
-            "--cores",
-            "all",
-        ]  # on a cluster, this would cap every job at the login node's
+        # Not on a cluster, where it would cap every job at the login node's cores.
+        arguments += ["--cores", "all"]
     try:
         snakemake.cli.main(arguments + _with_own_profile(snakemake_arguments))
     except SystemExit as ending:
@@ -36,10 +34,12 @@ def run_experiment(overrides: list[str], snakemake_arguments: list[str]) -> None
 
 def _with_own_profile(arguments: list[str]) -> list[str]:
     """`--profile slurm` means robomill's, unless the working directory has one."""
-    if Path("slurm").exists():
+    if any(Path("slurm").glob("config*.yaml")) or any(Path("slurm").glob("profile*.yaml")):
         return arguments
     own = str(WORKFLOW / "profiles/slurm")
     return [
-        own if (before, word) == ("--profile", "slurm") else word
+        word.removesuffix("slurm") + own
+        if word == "--profile=slurm" or (before, word) == ("--profile", "slurm")
+        else word
         for before, word in pairwise(["", *arguments])
     ]

@@ -21,10 +21,10 @@ def job_prefix(results: Results) -> str:
     return f"robomill-{digest(str(results.root.resolve()))}"
 
 
-def queued_jobs(results: Results) -> dict[str, QueuedJob]:
-    """Any user's pending and running jobs, by the artifact that each builds."""
+def queued_jobs(results: Results, *options: str) -> dict[str, QueuedJob]:
+    """Any user's jobs, by default those that are pending or running, by their artifact."""
     prefix, jobs = job_prefix(results), {}
-    for line in ask("squeue", "--all", "--noheader", "--format=%j|%i|%T|%k").splitlines():
+    for line in ask("squeue", "--all", "--noheader", "--format=%j|%i|%T|%k", *options).splitlines():
         if line.startswith(prefix):
             _, job, state, comment = line.split("|", 3)
             if match := COMMENT.fullmatch(comment):

@@ -4,8 +4,9 @@ import os
 import re
 import socket
 import subprocess
+import time
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from robomill.errors import RobomillError
 
@@ -18,16 +19,34 @@ class SlurmError(RobomillError):
     """A Slurm command failed."""
 
 
-def ask(*command: str, patience: int = PATIENCE) -> str:
-    try:
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=patience
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise SlurmError(f"{command[0]} could not be run: {error}") from None
-    if done.returncode:
-        raise SlurmError(f"{command[0]} failed: {done.stderr.strip()}")
-    return done.stdout
+def ask(*command: str, patience: int = PATIENCE, tries: int = 4) -> str:
+    """A busy controller does time out now and then."""
+    for pause in range(tries):
+        time.sleep(2 * pause)
+        try:
+            done = subprocess.run(
+                command,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=patience,
+                env={name: text for name, text in os.environ.items() if not is_in_the_way(name)},
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise SlurmError(f"{command[0]} could not be run: {error}") from None
+        if not done.returncode:
+            return done.stdout
+    raise SlurmError(f"{command[0]} failed: {done.stderr.strip()}")
+
+
+def is_in_the_way(variable: str) -> bool:
+    """Whether this variable of a user's can hide jobs, or change how times are written."""
+    return variable.startswith("SQUEUE_") or variable == "SLURM_TIME_FORMAT"
+
+
+def configured_seconds(setting: str) -> int:
+    (seconds,) = re.findall(rf"^{setting} += (\d+)", ask("scontrol", "show", "config"), re.M)
+    return int(seconds)
 
 
 def own_job() -> str | None:
@@ -40,14 +59,15 @@ def granted_gpus() -> str:
 
 
 def describe_host() -> str:
-    node = f"{os.environ.get('SLURMD_NODENAME')} (host {socket.gethostname()})"
+    node = f"{own_node()} (host {socket.gethostname()})"
     return f"Slurm job {own_job()} on {node}, GPUs: {granted_gpus() or 'none'}"
 
 
 @dataclass(frozen=True)
 class JobStatus:
     is_running: bool
-    is_preempted: bool
+    grace_seconds: float | None
+    """From its preemption to its end, if it is preempted."""
     restarts: int
     seconds_left: float
 
@@ -56,7 +76,7 @@ class JobStatus:
         facts = _facts("job", job)
         return cls(
             is_running=facts["JobState"] == "RUNNING",
-            is_preempted=facts.get("PreemptTime", "None") != "None",
+            grace_seconds=_between(facts.get("PreemptTime", ""), facts["EndTime"]),
             restarts=int(facts["Restarts"]),
             seconds_left=_seconds(facts["TimeLimit"]) - _seconds(facts["RunTime"]),
         )
@@ -67,22 +87,19 @@ def requeue(job: str) -> None:
     ask("scontrol", "requeue", job)
 
 
-def requeue_if_preempted(job: str) -> None:
-    """Where preemption cancels, the job would end in a state for which Snakemake waits forever."""
-    if JobStatus.of(job).is_preempted:
-        requeue(job)
+def job_nodes(job: str) -> list[str]:
+    """Their names, from the one that runs the batch script."""
+    facts = _facts("job", job)
+    nodes = ask("scontrol", "show", "hostnames", facts["NodeList"]).split()
+    return sorted(nodes, key=lambda node: node != facts["BatchHost"])
 
 
-def node_address() -> str:
-    """Where the other nodes reach this one."""
-    return _facts("node", os.environ["SLURMD_NODENAME"])["NodeAddr"]
+def own_node() -> str:
+    return os.environ["SLURMD_NODENAME"]
 
 
-def neighbour_address(job: str) -> str:
-    """That of another of the job's nodes."""
-    nodes = ask("scontrol", "show", "hostnames", _facts("job", job)["NodeList"]).split()
-    nodes.remove(os.environ["SLURMD_NODENAME"])
-    return _facts("node", nodes[0])["NodeAddr"]
+def address_of(node: str) -> str:
+    return _facts("node", node)["NodeAddr"]
 
 
 def on_every_node(nodes: int, *options: str) -> list[str]:
@@ -92,7 +109,7 @@ def on_every_node(nodes: int, *options: str) -> list[str]:
 
 def all_nodes_answer(nodes: int) -> bool:
     try:
-        ask(*on_every_node(nodes, "--overlap"), "true", patience=60)
+        ask(*on_every_node(nodes, "--overlap"), "true", patience=60, tries=1)
     except SlurmError:
         return False
     return True
@@ -110,3 +127,10 @@ def _seconds(text: str) -> float:
         return float("inf")
     days, hours, minutes, seconds = (int(part or 0) for part in match.groups())
     return timedelta(days=days, hours=hours, minutes=minutes, seconds=seconds).total_seconds()
+
+
+def _between(start: str, end: str) -> float | None:
+    try:
+        return (datetime.fromisoformat(end) - datetime.fromisoformat(start)).total_seconds()
+    except ValueError:  # a word, such as None
+        return None

@@ -5,7 +5,7 @@ import threading
 import time
 
 from robomill.artifacts.locks import lock
-from robomill.artifacts.mirror import Mirror
+from robomill.artifacts.mirror import Mirror, MirrorError
 from robomill.artifacts.retention import superseded
 from robomill.artifacts.run import Run
 from robomill.config.training import TrainLength
@@ -36,8 +36,13 @@ class Keeper:
                 shutil.rmtree(draft)
         if not run.origin:
             run.set_origin(mirror.latest_origin(run) if mirror else None)
-        if mirror:
-            mirror.restore(run, length)
+        try:
+            if mirror:
+                mirror.restore(run, length)
+        except MirrorError as error:
+            if not run.saved_steps():  # starting anew would waste all that is mirrored
+                raise
+            print(f"Warning: {error}\nThe run goes on from its own checkpoints.", flush=True)
 
     def start(self) -> None:
         self._thread.start()

@@ -4,6 +4,7 @@ The cluster's doing (a time limit, preemption, a lost node) is requeued, which k
 so Snakemake simply goes on waiting. A cancel or an error of the training's own is final.
 """
 
+import os
 import signal
 import threading
 import time
@@ -11,13 +12,23 @@ from dataclasses import replace
 
 from robomill.artifacts.attempts import Attempt, Cause, Ending, attempts
 from robomill.artifacts.run import Run
-from robomill.cluster.slurm import JobStatus, SlurmError, all_nodes_answer, requeue
+from robomill.cluster.slurm import (
+    JobStatus,
+    SlurmError,
+    all_nodes_answer,
+    configured_seconds,
+    requeue,
+)
 from robomill.launch.signals import StopRequest
 
 LAST_MOMENT = 5  # seconds before the time limit
 LONGEST_PAUSE = 300  # seconds between two questions to Slurm, whose limit may be changed
 FRUITLESS_ATTEMPTS = 3
-REQUEUED: tuple[Cause, ...] = ("time limit", "preempted", "node failure")
+ADVICE: dict[Cause, str] = {
+    "time limit": "Raise resources.time or resources.save_seconds.",
+    "node failure": "The last one lost a node.",
+}
+BEYOND_DOUBT: tuple[Cause, ...] = ("out of memory", "not finite", "bad data")
 # A rank whose neighbour's node is gone hangs, aborts or sees a connection close.
 MAY_BE_A_NODE: tuple[Cause, ...] = ("killed", "hung", "lost contact")
 
@@ -29,6 +40,7 @@ class Policy:
         self._run = run
         self._stop = stop
         self._restarts = JobStatus.of(job).restarts
+        self._kill_wait = configured_seconds("KillWait")
         self._verdict: Ending | None = None
         self._deciding = threading.Lock()
 
@@ -44,40 +56,47 @@ class Policy:
                 attempt.end(ending)
                 return ending
             attempt.end(ending)  # in case that Slurm does not answer
-            ending = self._judge(ending)
-            self._verdict = ending
+            ending, requeues = self._judge(ending, JobStatus.of(self._job))
             attempt.end(ending)
-            if ending.cause in REQUEUED:
+            if requeues:
                 requeue(self._job)
+            self._verdict = ending
             return ending
 
-    def _judge(self, ending: Ending) -> Ending:
-        status = JobStatus.of(self._job)
-        cause: Cause | None = None
+    def _judge(self, ending: Ending, status: JobStatus) -> tuple[Ending, bool]:
+        """The true cause, and whether to requeue. Slurm would requeue even a cancelled job."""
+
+        def because(cause: Cause) -> Ending:
+            return Ending(cause=cause, step=ending.step)
+
         if status.restarts > self._restarts:
-            cause = "requeued"
-        elif status.is_preempted:
-            cause = "preempted"
-        elif not status.is_running:
-            cause = "time limit" if status.seconds_left <= 0 else "cancelled"
-        elif ending.cause in MAY_BE_A_NODE and self._nodes > 1:
-            cause = None if all_nodes_answer(self._nodes) else "node failure"
-        if cause:
-            ending = Ending(cause=cause, step=ending.step)
-        if ending.cause in ("time limit", "node failure") and self._is_fruitless():
+            return because("requeued"), False
+        if ending.cause in BEYOND_DOUBT:
+            return ending, False
+        if status.grace_seconds is not None:
+            # One that has ended after some grace may have been cancelled within it. If it was not,
+            # Slurm or the waiting Snakemake requeues it.
+            return because("preempted"), status.is_running or status.grace_seconds <= 1
+        if not status.is_running:
+            ending = because("time limit" if status.seconds_left <= 0 else "cancelled")
+        elif (
+            ending.cause in MAY_BE_A_NODE and self._nodes > 1 and not all_nodes_answer(self._nodes)
+        ):
+            ending = because("node failure")
+        if ending.cause in ADVICE and self._is_fruitless():
             message = (
-                f"{FRUITLESS_ATTEMPTS} attempts in a row saved nothing, the last for a "
-                f"{ending.cause}. Raise resources.time or resources.save_seconds."
+                f"{FRUITLESS_ATTEMPTS} attempts in a row saved nothing. {ADVICE[ending.cause]}"
             )
-            return Ending(cause="error", message=message, step=ending.step)
-        return ending
+            return Ending(cause="error", message=message, step=ending.step), False
+        return ending, ending.cause in ADVICE
 
     def _is_fruitless(self) -> bool:
+        """The attempts before this one count unless they were preempted."""
         saved = max(self._run.saved_steps(), default=0)
-        records = (attempt.record for attempt in attempts(self._run))
-        return (
-            sum((r.job, r.from_step) == (self._job, saved) for r in records) >= FRUITLESS_ATTEMPTS
-        )
+        *records, _ = (attempt.record for attempt in attempts(self._run))
+        alike = [r.ending for r in records if (r.job, r.from_step) == (self._job, saved)]
+        fruitless = [ending for ending in alike if ending and ending.cause in ADVICE]
+        return len(fruitless) + 1 >= FRUITLESS_ATTEMPTS
 
     def _keep_watching(self, attempt: Attempt) -> None:
         ask_at = 0.0
@@ -94,3 +113,6 @@ class Policy:
             except SlurmError as error:
                 print(f"Warning: {error}", flush=True)
                 time.sleep(LAST_MOMENT)
+        # Without cgroups Slurm may lose sight of these processes, which would keep the run locked.
+        time.sleep(self._kill_wait + LAST_MOMENT)
+        os._exit(1)

@@ -10,14 +10,14 @@ from robomill.artifacts.job import Job
 from robomill.artifacts.mirror import MirrorError
 from robomill.artifacts.run import Run
 from robomill.cluster.network import reserved_port
-from robomill.cluster.slurm import node_address, on_every_node, own_job
+from robomill.cluster.slurm import address_of, on_every_node, own_job, own_node
 from robomill.config.cluster import ResourcesConfig
 from robomill.config.parallel import Layout
 from robomill.config.training import TrainConfig
 from robomill.config.watching import CheckpointsConfig
 from robomill.errors import ConfigError, RobomillError
 from robomill.launch.keeper import Keeper
-from robomill.launch.policy import REQUEUED, Policy
+from robomill.launch.policy import Policy
 from robomill.launch.signals import StopRequest
 
 
@@ -29,10 +29,14 @@ def train_to_target(job: Job, run: Run) -> None:
         raise ConfigError(f"resources.nodes={layout.nodes} needs --profile slurm.")
     keeper = Keeper(run, job.config("checkpoints", CheckpointsConfig))
     policy = Policy(slurm_job, layout.nodes, run, stop) if slurm_job else None
-    keeper.restore(config)
     attempt = Attempt.begin(run, config.target, slurm_job)
     if policy:
         policy.watch(attempt)
+    try:
+        keeper.restore(config)
+    except MirrorError as error:
+        attempt.end(Ending(cause="error", message=str(error)))
+        raise
     keeper.start()
     code = _run_nodes(job, layout, attempt, stop) if run.reached(config) is None else 0
 
@@ -49,11 +53,11 @@ def train_to_target(job: Job, run: Run) -> None:
     unknown = Ending(cause="lost contact", message=f"A launcher ended with status {code}.")
     ending = attempt.first_cause() or unknown
     attempt.end(ending)
-    with suppress(RobomillError):  # the next attempt catches up
+    with suppress(RobomillError, OSError):  # the next attempt catches up
         keeper.finish()
     if policy:
         ending = policy.settle(attempt, ending)
-    raise RobomillError(_explain(ending, run, requeues=policy is not None))
+    raise RobomillError(_explain(ending, run, on_slurm=policy is not None))
 
 
 def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) -> int:
@@ -61,7 +65,7 @@ def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) ->
     command, host = [sys.executable, "-m", "robomill.launch.node"], "127.0.0.1"
     if layout.nodes > 1:
         options = [f"--cpus-per-task={layout.cpus}", "--kill-on-bad-exit", "--export=ALL"]
-        command, host = on_every_node(layout.nodes, *options) + command, node_address()
+        command, host = on_every_node(layout.nodes, *options) + command, address_of(own_node())
     with reserved_port() as port:
         command += [str(job.spec_file.absolute()), str(attempt.folder.absolute()), host, str(port)]
         # Some variables, such as those of malloc, count only if a process starts with them.
@@ -78,10 +82,10 @@ def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) ->
                 process.send_signal(passed_on)
 
 
-def _explain(ending: Ending, run: Run, *, requeues: bool) -> str:
+def _explain(ending: Ending, run: Run, *, on_slurm: bool) -> str:
     saved = max(run.saved_steps(), default=0)
     start = f"step {saved}" if saved else "the start"
-    is_requeued = requeues and ending.cause in (*REQUEUED, "requeued")
+    is_requeued = on_slurm and not ending.is_failure and ending.cause != "cancelled"
     sequel = "Slurm starts the job again, from" if is_requeued else "The same command goes on from"
     lines = [f"Training stopped: {ending}. {ending.message}".strip(), f"{sequel} {start}."]
     return "\n".join(lines)

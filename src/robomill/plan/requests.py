@@ -1,5 +1,6 @@
 """What each submitted step asks of a cluster, as resources of Snakemake's Slurm plug-in."""
 
+import re
 import shlex
 from dataclasses import field
 
@@ -32,7 +33,7 @@ def plan_requests(config: Experiment) -> dict[str, Request]:
             resources["mem_mb"] = 1024 * wanted.model_memory_gb
             resources["runtime"] = minutes(wanted.inference_time)
         if gpus:
-            resources |= {"nodes": 1, "gres": f"gpu:{_typed(site, gpus)}"}
+            resources |= {"nodes": 1} | _gpus(site, gpus, nodes=1)
         requests[step] = Request(threads=threads, gpus=gpus, resources=resources)
     return requests
 
@@ -45,18 +46,16 @@ def _train(config: Experiment) -> Request:
         "mem_mb": 1024 * layout.memory_gb,
         "runtime": minutes(wanted.time),
     }
+    if wanted.gpus:
+        resources |= _gpus(site, wanted.gpus, layout.nodes)
+    extra = shlex.split(str(resources.get("slurm_extra", "")))
     # URG is the one warning that Snakemake, the shell and torchrun all survive.
-    extra = [f"--signal=URG@{wanted.warning_seconds}", "--open-mode=append"]
+    extra += [f"--signal=URG@{wanted.warning_seconds}", "--open-mode=append"]
     if wanted.nodelist:
         extra.append(f"--nodelist={wanted.nodelist}")
     if layout.nodes > 1:
-        # With `mpi` the plug-in leaves srun to the job. With `gres` it would count tasks by GPU.
-        resources |= {"mpi": "srun", "tasks": layout.nodes}
+        resources |= {"mpi": "srun", "tasks": layout.nodes}  # which leaves srun to the job
         extra.append("--ntasks-per-node=1")
-        if wanted.gpus:
-            extra.append(f"--gpus-per-node={_typed(site, wanted.gpus)}")
-    elif wanted.gpus:
-        resources["gres"] = f"gpu:{_typed(site, wanted.gpus)}"
     resources["slurm_extra"] = shlex.join(extra)
     return Request(threads=layout.cpus, gpus=wanted.gpus, resources=resources)
 
@@ -70,5 +69,9 @@ def _place(site: SiteConfig, gpus: int) -> Resources:
     return {key: value for key, value in place.items() if value}
 
 
-def _typed(site: SiteConfig, gpus: int) -> str:
-    return f"{site.gpu_type}:{gpus}" if site.gpu_type else str(gpus)
+def _gpus(site: SiteConfig, gpus: int, nodes: int) -> Resources:
+    """With `gres` the plug-in counts tasks by GPU, and refuses a type such as a100-80gb."""
+    typed = f"{site.gpu_type}:{gpus}" if site.gpu_type else str(gpus)
+    if nodes == 1 and re.fullmatch(r"[\w.]*", site.gpu_type or ""):
+        return {"gres": f"gpu:{typed}"}
+    return {"slurm_extra": f"--gpus-per-node={typed}"}

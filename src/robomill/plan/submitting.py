@@ -1,26 +1,67 @@
-"""Keeps a Snakemake from submitting what an earlier one, dead or alive, already has."""
+"""What the login node does around Snakemake's Slurm plug-in."""
 
+import os
+import threading
 import time
 from collections.abc import Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import Any
 
 from snakemake.logging import logger
 
 from robomill.artifacts.attempts import last_ending
 from robomill.artifacts.locks import lock
+from robomill.artifacts.results import Results
 from robomill.artifacts.run import Run
 from robomill.artifacts.spec import own_folder
-from robomill.cluster.queue import QueuedJob, queued_jobs
-from robomill.cluster.slurm import SlurmError
+from robomill.cluster.queue import QueuedJob, job_prefix, queued_jobs
+from robomill.cluster.slurm import SlurmError, configured_seconds, is_in_the_way, requeue
 from robomill.errors import ConfigError, RobomillError, some
 from robomill.plan.graph import Plan
 
 LONGEST_PAUSE = 30  # seconds between two looks at the queue
+PLUGINS_LONGEST_PAUSE = 200
+FILE_LATENCY = 90  # seconds for another node's last files to show
 SHELL_CHARACTERS = set("'\\%")
 
 
-def check_paths(*paths: Path) -> None:
+def adapt_plugin(workflow: Any, results: Results) -> None:
+    _check_paths(results.root.absolute(), Path.cwd())
+    results.planner_file("submitters").mkdir(exist_ok=True)  # `robomill ls` then asks Slurm
+    settings = workflow.executor_settings
+    settings.jobname_prefix = job_prefix(results)
+    settings.logdir = settings.logdir or (results.root / "logs/slurm").absolute()
+    # Compute nodes compose nothing, and these would reach them through a shell, badly quoted.
+    workflow.config_settings.config_args = None
+    for variable in list(filter(is_in_the_way, os.environ)):
+        del os.environ[variable]
+    if 0 < (age := configured_seconds("MinJobAge")) < PLUGINS_LONGEST_PAUSE:
+        logger.warning(
+            f"Note: Slurm forgets a job {age} s after its end, which Snakemake may miss. "
+            "If it waits for a job that is gone, interrupt it and run it again."
+        )
+    # Those that are preempted already will be submitted anew.
+    stale = {job.id for job in _preempted(results)}
+    threading.Thread(target=_requeue_preempted, args=[results, stale], daemon=True).start()
+
+
+def _requeue_preempted(results: Results, stale: set[str]) -> None:
+    """Where preemption cancels, a job ends in a state for which the plug-in waits forever."""
+    while True:
+        time.sleep(LONGEST_PAUSE)
+        with suppress(SlurmError):  # the next round tries again
+            for job in _preempted(results):
+                if job.id not in stale:
+                    requeue(job.id)
+
+
+def _preempted(results: Results) -> list[QueuedJob]:
+    jobs = queued_jobs(results, "--me", "--states=PREEMPTED").values()
+    return [job for job in jobs if job.state == "preempted"]
+
+
+def _check_paths(*paths: Path) -> None:
     """The plug-in writes paths into scripts as Python would, and sbatch expands `%`."""
     for path in paths:
         if SHELL_CHARACTERS & set(str(path)) or not str(path).isprintable():
@@ -33,9 +74,9 @@ def sole_submitter(plan: Plan) -> AbstractContextManager[None]:
     return lock(plan.results.planner_file(f"submitters/{run}"), holder="Snakemake")
 
 
-def await_earlier_jobs(plan: Plan, forced: Collection[str]) -> None:
+def await_earlier_jobs(results: Results, wanted: Collection[str], forced: Collection[str]) -> None:
     """Return once none is left in the queue. One that did not finish is not submitted again."""
-    awaited = _in_the_way(plan)
+    awaited = _in_the_way(results, wanted)
     for artifact, job in awaited.items():
         if own_folder(artifact) in map(own_folder, forced):
             raise RobomillError(
@@ -47,27 +88,33 @@ def await_earlier_jobs(plan: Plan, forced: Collection[str]) -> None:
         time.sleep(pause)
         pause = min(1.2 * pause, LONGEST_PAUSE)
         try:
-            left = _in_the_way(plan)
+            left = _in_the_way(results, wanted)
         except SlurmError as error:  # over days, the controller is bound to be away at times
             logger.warning(str(error))
-    unfinished = [
-        f"{job.id} ({artifact}{_cause(plan, artifact, job)})"
-        for artifact, job in awaited.items()
-        if not plan.results.is_finished(artifact)
-    ]
+    _require_finished(results, awaited)
+
+
+def _require_finished(results: Results, awaited: dict[str, QueuedJob]) -> None:
+    deadline = time.monotonic() + FILE_LATENCY
+    while True:
+        endings = {
+            artifact: last_ending(Run(results.folder(own_folder(artifact))), job=job.id)
+            for artifact, job in awaited.items()
+            if not results.is_finished(artifact)
+        }
+        are_known = all(ending and ending.cause != "finished" for ending in endings.values())
+        if are_known or time.monotonic() > deadline:
+            break
+        time.sleep(1)
+    unfinished = [f"{awaited[a].id} ({a}, {e or 'see its log'})" for a, e in endings.items()]
     if unfinished:
         raise RobomillError(
             f"These Slurm jobs ended unfinished: {some(unfinished)}. Their logs are in "
-            f"{plan.results.root / 'logs'}. The same command submits them anew."
+            f"{results.root / 'logs'}. The same command submits them anew."
         )
 
 
-def _in_the_way(plan: Plan) -> dict[str, QueuedJob]:
+def _in_the_way(results: Results, wanted: Collection[str]) -> dict[str, QueuedJob]:
     """Also those for another target of the run, behind which ours would idle on its GPUs."""
-    folders = set(map(own_folder, plan.specs))
-    return {a: job for a, job in queued_jobs(plan.results).items() if own_folder(a) in folders}
-
-
-def _cause(plan: Plan, artifact: str, job: QueuedJob) -> str:
-    ending = last_ending(Run(plan.results.folder(own_folder(artifact))), job=job.id)
-    return f", {ending}" if ending else ""
+    folders = set(map(own_folder, wanted))
+    return {a: job for a, job in queued_jobs(results).items() if own_folder(a) in folders}

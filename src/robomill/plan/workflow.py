@@ -1,108 +1,34 @@
-"""Presents a plan to Snakemake. The rules get their files and input functions from here."""
+"""Presents a plan to Snakemake. Only the main process knows which jobs are still to do."""
 
 import os
-import shlex
 import sys
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from snakemake.io import ancient
-from snakemake.ioflags import update
 from snakemake.logging import logger
-from snakemake.settings.types import DeploymentMethod
 
 from robomill.artifacts.links import link_experiment
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import Run
 from robomill.artifacts.spec import digest
 from robomill.artifacts.trash import discard
-from robomill.cluster.queue import job_prefix
 from robomill.cluster.slurm import JOB_VARIABLE
 from robomill.config.base import parse, plain
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError, exiting_on_errors
-from robomill.files import read_json, write_json, write_link
-from robomill.plan.compose import WORKFLOW, compose_experiment
+from robomill.files import read_json, write_json
+from robomill.plan.compose import compose_experiment
 from robomill.plan.graph import Plan, plan_experiment
+from robomill.plan.jobs import Jobs
 from robomill.plan.overrides import words_from_snakemake
 from robomill.plan.requests import Request, plan_requests
-from robomill.plan.submitting import await_earlier_jobs, check_paths, sole_submitter
+from robomill.plan.submitting import adapt_plugin, await_earlier_jobs, sole_submitter
 
 JOBS_VARIABLE = "ROBOMILL_JOBS"
 """Names the file from which a compute node, parsing the Snakefile again, learns the specs."""
-
-
-class Jobs:
-    """The rules' view on a compute node: where each job's spec is, and nothing composed."""
-
-    def __init__(
-        self, workflow: Any, results: Results, specs: dict[str, str], requests: dict[str, Request]
-    ) -> None:
-        self.results = results
-        self.specs = specs
-        self.requests = requests
-        self._workflow = workflow
-
-    def command(self, step: str) -> str:
-        """A shell's words that run a spec."""
-        words = [sys.executable, "-m", "robomill.steps"]
-        if step in self.requests and self._uses_conda:
-            words[0] = "python"
-            words = ["env", f"PYTHONPATH={self._code_folder()}", *words]
-        if self._workflow.remote_exec and not self.requests.get(step, Request()).gpus:
-            # Not every cluster hides the GPUs of other jobs.
-            return 'CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES-}" ' + shlex.join(words)
-        return shlex.join(words)
-
-    def threads(self, step: str) -> int:
-        return self.requests[step].threads
-
-    def resources(self, step: str) -> dict[str, int | str]:
-        return self.requests[step].resources
-
-    def conda(self, step: str) -> str:
-        return str(WORKFLOW / "envs" / ("cuda.yaml" if self.requests[step].gpus else "cpu.yaml"))
-
-    def receipt(self, step: str) -> Any:
-        # Without the flag Snakemake deletes the receipt as the job starts, under the feet of
-        # any other run that shares the artifact.
-        return update(str(self.results.receipt(f"{step}/{{artifact}}")))
-
-    def log(self, step: str) -> str:
-        return str(self.results.log(f"{step}/{{artifact}}"))
-
-    def spec(self, step: str) -> Callable[[Any], str]:
-        return lambda wildcards: self.specs[f"{step}/{wildcards.artifact}"]
-
-    def inputs(self, step: str) -> Callable[[Any], list[Any]]:
-        return lambda wildcards: self._inputs_of(f"{step}/{wildcards.artifact}")
-
-    def targets(self, wildcards: Any) -> list[str]:
-        return []
-
-    def start(self) -> None:
-        """Only the main process does."""
-
-    def announce(self) -> None:
-        """Only the main process does."""
-
-    def _inputs_of(self, artifact: str) -> list[Any]:
-        """The main process has waited for them."""
-        return []
-
-    @property
-    def _uses_conda(self) -> bool:
-        return DeploymentMethod.CONDA in self._workflow.deployment_settings.deployment_method
-
-    def _code_folder(self) -> Path:
-        """Holds this very robomill and no other package, to add to a conda environment."""
-        package = Path(__file__).parents[1].resolve()
-        folder = self.results.planner_file(f"code/{digest(str(package))}").resolve()
-        write_link(folder / package.name, package)
-        return folder
 
 
 class PlannedJobs(Jobs):
@@ -173,17 +99,23 @@ class PlannedJobs(Jobs):
         if not self._submits or self._is_prepared:
             return
         self._is_prepared = True
-        settings = self._workflow.executor_settings
-        settings.jobname_prefix = job_prefix(self.results)
-        settings.logdir = settings.logdir or (self.results.root / "logs/slurm").absolute()
-        # Compute nodes compose nothing, and the plug-in would pass these through a shell unquoted.
-        self._workflow.config_settings.config_args = None
+        wanted = self._wanted()
         with exiting_on_errors():
-            check_paths(self.results.root.absolute(), Path.cwd())
-            self._held.enter_context(sole_submitter(self._plan))
-            await_earlier_jobs(self._plan, self._forced)
+            adapt_plugin(self._workflow, self.results)
+            if self._plan.links["train"] in wanted:
+                self._held.enter_context(sole_submitter(self._plan))
+            await_earlier_jobs(self.results, wanted, self._forced)
         unfinished = set(self._plan.specs) - self._finished
         self._finished.update(filter(self.results.settle_receipt, unfinished))
+
+    def _wanted(self) -> set[str]:
+        """The artifacts that this command is about."""
+        settings = self._workflow.dag_settings
+        wanted = set(self._named(settings.until or settings.targets) or self._plan.specs)
+        for artifact, spec in reversed(self._plan.specs.items()):
+            if artifact in wanted:
+                wanted.update(spec.upstream)
+        return wanted
 
     @cached_property
     def _forced(self) -> set[str]:

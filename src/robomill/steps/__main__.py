@@ -1,31 +1,41 @@
 """Runs one job: `python -m robomill.steps SPEC`."""
 
-import signal
 import sys
 import time
 from importlib import import_module
 from pathlib import Path
 
 from robomill.artifacts.job import Job, execute
+from robomill.artifacts.locks import is_being_built
 from robomill.artifacts.spec import STEP_VERSIONS
 from robomill.artifacts.startup import collect_garbage_rarely
-from robomill.cluster.slurm import describe_host, own_job, requeue_if_preempted
+from robomill.cluster.slurm import describe_host, own_job
 from robomill.errors import RobomillError, exiting_on_errors
+
+LOCK_PATIENCE = 900  # seconds
 
 
 def main(spec_file: Path) -> None:
     collect_garbage_rarely()
     job = Job.read(spec_file)
     trains = job.spec.step == "train"
-    if (slurm_job := own_job()) and not trains:  # a training sees to both itself
+    if own_job() and trains:
+        _await_release(job.out)
+    elif own_job():  # each node of a training describes itself
         print(describe_host(), flush=True)
-        signal.signal(signal.SIGTERM, lambda number, frame: _give_way(slurm_job))
     execute(job, _build, in_place=trains)
 
 
-def _give_way(slurm_job: str) -> None:
-    requeue_if_preempted(slurm_job)
-    raise RobomillError("Slurm has ended the job.")
+def _await_release(folder: Path) -> None:
+    """A job must not idle on its GPUs for good. NFS can keep the locks of a crashed node."""
+    deadline = time.monotonic() + LOCK_PATIENCE
+    while is_being_built(folder):
+        if time.monotonic() > deadline:
+            raise RobomillError(
+                f"{folder} is still held by another job. If none runs, a crashed node has left its "
+                f"locks: delete the .lock files in {folder.parent}, and the one beside it."
+            )
+        time.sleep(1)
 
 
 def _build(job: Job) -> None:

@@ -18,3 +18,5 @@ slurm-init-seconds-before-status-checks: 5
 seconds-between-status-checks: 5
 # As an argument, the command would pass through one more shell.
 slurm-pass-command-as-script: true
+# Cleaning up would also delete the empty log folders of another run's queued jobs.
+slurm-delete-logfiles-older-than: 0
