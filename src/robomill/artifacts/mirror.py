@@ -79,20 +79,17 @@ class Mirror:
 
     def restore(self, run: Run, length: TrainLength) -> None:
         """Bring the latest checkpoint up to the target, unless the run already has as much."""
-        saved = run.saved_steps()
-        for step in reversed(self.steps(run)):
+        saved = max(run.saved_steps(), default=0)
+        for step in [step for step in reversed(self.steps(run)) if step > saved]:
             home = self._checkpoint(run, step)
             with self._trying("read"):
                 index = parse(_Index, json.loads(self._get(home / INDEX)))
-                target = length.last_step(index.progress.steps_per_epoch)
-                if step > target:
+                if step > length.last_step(index.progress.steps_per_epoch):
                     continue
-                if step not in saved and (step == target or step > max(saved, default=0)):
-                    print(f"Restoring step {step} from s3://{self._bucket}/{home}", flush=True)
-                    draft = self._download(home, index, run.checkpoint(step))
-                    if step > max(saved, default=0):
-                        write_text(run.metrics, self._get(home / METRICS))
-                    publish(draft, run.checkpoint(step))
+                print(f"Restoring step {step} from s3://{self._bucket}/{home}", flush=True)
+                draft = self._download(home, index, run.checkpoint(step))
+                write_text(run.metrics, self._get(home / METRICS))
+                publish(draft, run.checkpoint(step))
                 return
 
     def _download(self, home: PurePosixPath, index: _Index, folder: Path) -> Path:
