@@ -91,6 +91,8 @@ def _summary(results: Results, artifact: str, queue: dict[str, QueuedJob]) -> di
     if is_training and not manifest:
         saved = Run(folder.parent).saved_steps()
         ending = last_ending(Run(folder.parent), target=folder.name)
+        if ending and ending.cause == "finished":  # and the target has been deleted since
+            ending = None
     if manifest:
         state = "finished"
     elif job or is_being_built(folder):
