@@ -73,7 +73,7 @@ class Attempt:
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             host=socket.gethostname(),
             job=job,
-            from_step=max(run.saved_steps(), default=0),
+            from_step=run.last_saved_step(),
         )
         write_json(attempt.folder / RECORD, plain(record))
         return attempt

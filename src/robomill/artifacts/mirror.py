@@ -79,7 +79,7 @@ class Mirror:
 
     def restore(self, run: Run, length: TrainLength) -> None:
         """Bring the latest checkpoint up to the target, unless the run already has as much."""
-        saved = max(run.saved_steps(), default=0)
+        saved = run.last_saved_step()
         for step in [step for step in reversed(self.steps(run)) if step > saved]:
             home = self._checkpoint(run, step)
             with self._trying("read"):

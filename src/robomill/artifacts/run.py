@@ -105,6 +105,10 @@ class Run:
         names = (path.name.removeprefix("step-") for path in self.checkpoints.glob("step-*"))
         return sorted(int(name) for name in names if name.isdecimal())
 
+    def last_saved_step(self) -> int:
+        """0 if there is no checkpoint."""
+        return max(self.saved_steps(), default=0)
+
     def reached(self, train: TrainLength) -> int | None:
         """The step of the target's checkpoint, or None if the run has yet to get there."""
         saved = self.saved_steps()

@@ -92,7 +92,7 @@ class Policy:
 
     def _is_fruitless(self) -> bool:
         """The attempts before this one count unless they were preempted."""
-        saved = max(self._run.saved_steps(), default=0)
+        saved = self._run.last_saved_step()
         *records, _ = (attempt.record for attempt in attempts(self._run))
         alike = [r.ending for r in records if (r.job, r.from_step) == (self._job, saved)]
         fruitless = [ending for ending in alike if ending and ending.cause in ADVICE]

@@ -83,7 +83,7 @@ def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) ->
 
 
 def _explain(ending: Ending, run: Run, *, on_slurm: bool) -> str:
-    saved = max(run.saved_steps(), default=0)
+    saved = run.last_saved_step()
     start = f"step {saved}" if saved else "the start"
     is_requeued = on_slurm and not ending.is_failure and ending.cause != "cancelled"
     sequel = "Slurm starts the job again, from" if is_requeued else "The same command goes on from"

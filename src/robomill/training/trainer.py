@@ -40,7 +40,7 @@ class Trainer:
         self.run = run = Run(job.out.parent)
         self.diagnostics = Diagnostics(job.config("monitor", MonitorConfig), world, run)
         # The leader's view counts: another node's may lag behind.
-        self.saved_step = world.highest(max(run.saved_steps(), default=0) if world.leads else 0)
+        self.saved_step = world.highest(run.last_saved_step() if world.leads else 0)
         pulse.beat("loading weights")
         checkpoint = run.checkpoint(self.saved_step) if self.saved_step else None
         self.learner = starting_learner(job, checkpoint, world)
