@@ -113,6 +113,8 @@ class WindowConfig:
     """Rows from one frame to the next. The actions of all rows are kept."""
     stride: PositiveInt = 1
     """Rows from one window's start to the next."""
+    pad: bool = False
+    """Let windows reach past the episode's end. Its last row repeats there, and does not count."""
 
     def __post_init__(self) -> None:
         if self.given >= self.frames:
@@ -129,11 +131,17 @@ class WindowConfig:
     def rows(self) -> int:
         return self.action_steps + 1
 
-    def starts(self, episode_rows: int) -> range:
-        return range(0, episode_rows - self.rows + 1, self.stride)
+    @property
+    def fewest_rows(self) -> int:
+        """That an episode needs for one window."""
+        return 1 if self.pad else self.rows
 
-    def frame_rows(self, start: int) -> range:
-        return range(start, start + self.rows, self.frame_step)
+    def starts(self, episode_rows: int) -> range:
+        return range(0, episode_rows - self.fewest_rows + 1, self.stride)
+
+    def frame_rows(self, start: int, episode_rows: int) -> list[int]:
+        rows = range(start, start + self.rows, self.frame_step)
+        return [min(row, episode_rows - 1) for row in rows]
 
 
 @section
@@ -146,6 +154,12 @@ class ActionsConfig:
     def __post_init__(self) -> None:
         if self.anchors is not None and self.mode == "absolute":
             raise ValueError("actions.anchors acts only with actions.mode=relative.")
+
+
+@section
+class StateConfig:
+    channels: Annotated[IdSet, Field(min_length=1)] | None = None
+    """Those that a model with proprio reads; by default all."""
 
 
 @section

@@ -17,6 +17,7 @@ from robomill.config.data import (
     FramesConfig,
     NormalizerConfig,
     SplitConfig,
+    StateConfig,
     WindowConfig,
 )
 from robomill.config.features import CodecConfig, TextConfig
@@ -46,6 +47,7 @@ class Experiment:
     split: SplitConfig = field(default_factory=SplitConfig)
     window: WindowConfig
     actions: ActionsConfig = field(default_factory=ActionsConfig)
+    state: StateConfig = field(default_factory=StateConfig)
     normalizer: NormalizerConfig = field(default_factory=NormalizerConfig)
     text: TextConfig
     codec: CodecConfig

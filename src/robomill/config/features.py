@@ -34,6 +34,8 @@ class LinearCodecConfig:
     space_stride: PositiveInt = 8
     patches: PositiveInt = 100_000
     """About how many patches the fit sees."""
+    whiten: bool = False
+    """Give each channel unit variance, and not just all of them together."""
 
     def __post_init__(self) -> None:
         values = 3 * self.time_stride * self.space_stride**2

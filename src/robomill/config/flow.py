@@ -17,8 +17,9 @@ class FlowConfig:
     """Multiplies the ratio of noise to signal. Above 1, more time is spent at high noise."""
     shift_by_frames: bool = False
     """Multiply it by the root of the latent frames too, since more frames hide less."""
-    weighting: Literal["plain", "edm"] = "plain"
-    """The squared error of what is predicted, or that of the clean sample times 1 + 1 / sigma²."""
+    weighting: Literal["plain", "edm", "bell"] = "plain"
+    """The squared error of what is predicted; that of the clean sample times 1 + 1 / sigma²; or the
+    first, weighted by a bell around the middle level."""
     loss_scale: PositiveFloat = 1.0
     level_per_view: bool = False
     level_per_frame: bool = False
@@ -30,6 +31,8 @@ class FlowConfig:
     def __post_init__(self) -> None:
         if self.given_noise[0] > self.given_noise[1]:
             raise ValueError(f"model.flow.given_noise={list(self.given_noise)} must rise.")
+        if self.weighting == "bell" and self.levels != "uniform":
+            raise ValueError("model.flow.weighting=bell needs model.flow.levels=uniform.")
 
 
 @section

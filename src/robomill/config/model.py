@@ -7,7 +7,7 @@ from pydantic import PlainValidator
 
 from robomill.config.base import adapter, section
 from robomill.config.features import Pretrained
-from robomill.config.samples import ControlKind, SampleConfig
+from robomill.config.samples import ControlKind, SampleConfig, Tiling
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import ConfigError
 
@@ -24,6 +24,11 @@ class Needs:
     control: ControlKind | None = None
     """A second picture for each view."""
     rays: bool = False
+    state: bool = False
+    tiling: Tiling | None = None
+    """Where the cameras are coded as one picture."""
+    takes_padding: bool = False
+    """Whether its loss leaves out what lies past an episode's end."""
 
 
 @section
@@ -99,6 +104,8 @@ class Blueprint:
     model_version: int
     samples: SampleConfig
     action_stats: ChannelStats | None
+    state_stats: ChannelStats | None = None
+    """Of the whole column, if the model reads some of it."""
     text_channels: int | None
     fitted_codec: str | None = None
     """The id of a codec that was fitted on the data, and so has a latent space of its own."""
@@ -106,3 +113,10 @@ class Blueprint:
     @property
     def action_channels(self) -> int | None:
         return len(self.action_stats.mean) if self.action_stats else None
+
+    @property
+    def state_channels(self) -> int | None:
+        """How many the model reads."""
+        if not (self.samples.state and self.state_stats):
+            return None
+        return len(self.samples.state.channels or self.state_stats.mean)

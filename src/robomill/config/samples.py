@@ -8,6 +8,8 @@ from robomill.config.data import CannyConfig, FrameSize, NormalizerMode, WindowC
 from robomill.errors import ConfigError
 
 ControlKind = Literal["canny", "cameras"]
+Tiling = Literal["side_by_side", "first_above"]
+"""How cameras share one picture. Under the first, the others are shrunk to fit in one row."""
 
 
 @section
@@ -56,15 +58,32 @@ class ClipConfig:
     frames: FrameSize
     window: WindowConfig
     codec: CodecShape
+    tiling: Tiling | None = None
+
+    @property
+    def latent_views(self) -> int:
+        return 1 if self.tiling else len(self.cameras)
+
+    @property
+    def canvas(self) -> tuple[int, int]:
+        """The height and width of a picture that is coded."""
+        height, width, views = self.frames.height, self.frames.width, len(self.cameras)
+        match self.tiling:
+            case "side_by_side":
+                return height, views * width
+            case "first_above":
+                return height + height // (views - 1), width
+        return height, width
 
     @property
     def latent_shape(self) -> tuple[int, int, int, int]:
-        """Channels, frames, height and width of one view."""
+        """Channels, frames, height and width of one latent view."""
+        height, width = self.canvas
         return (
             self.codec.channels,
             self.codec.latent_frames(self.window.frames),
-            self.frames.height // self.codec.space_stride,
-            self.frames.width // self.codec.space_stride,
+            height // self.codec.space_stride,
+            width // self.codec.space_stride,
         )
 
     def check(self) -> None:
@@ -76,6 +95,12 @@ class ClipConfig:
                     f"window.{key}={frames}: the codec takes one frame and then {stride} at a "
                     f"time. Use {lower} or {lower + stride}."
                 )
+        factor = len(self.cameras) - 1 if self.tiling == "first_above" else 1
+        if self.frames.height % factor or self.frames.width % factor:
+            raise ConfigError(
+                f"frames.height={self.frames.height} and frames.width={self.frames.width} must be "
+                f"multiples of {factor}, since so many cameras share the row under the first."
+            )
 
 
 @section
@@ -86,6 +111,15 @@ class ActionInput:
     state: str | None
     """The column that they are relative to, if they are."""
     anchors: list[int | None] | None
+    normalizer: NormalizerMode
+
+
+@section
+class StateInput:
+    """The state at a sample's first row."""
+
+    column: str
+    channels: list[int] | None
     normalizer: NormalizerMode
 
 
@@ -103,5 +137,6 @@ class SampleConfig:
 
     clip: ClipConfig
     actions: ActionInput | None
+    state: StateInput | None = None
     control: ControlInput | None = None
     rays: bool = False

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from robomill.config.augment import AugmentConfig
 from robomill.config.base import Fraction, section, unhashed
 
 WIDEST_EMA = 0.28  # about that of a plain mean over the whole run
@@ -80,6 +81,7 @@ class TrainConfig(TrainLength):
     """Share of samples that get the empty prompt, which guidance needs."""
     dropped_text: Literal["empty", "zeros"] = "empty"
     """What those get: the empty prompt's embedding, or zeros in its place."""
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
     precision: Literal["bf16", "fp32"] = "bf16"
 
     # How the work is laid out.
@@ -91,6 +93,10 @@ class TrainConfig(TrainLength):
     prefetch: PositiveInt = unhashed(2)
     """Steps that each worker loads ahead."""
     compile: bool = unhashed(False)
+    cuda_graph: bool = unhashed(False)
+    """Launch a whole step as one graph, for a model so small that the GPU waits for the host."""
+    resident_frames: bool = unhashed(False)
+    """Hold all training frames in the device's memory."""
 
     # How it is watched.
     log_every: PositiveInt = unhashed(50)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import field
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -16,6 +16,15 @@ from robomill.errors import ConfigError, some
 
 Backbone = Literal["wan", "wan_control", "cosmos"]
 Stream = Literal["video", "control", "reference", "rays"]
+
+
+class Widths(NamedTuple):
+    """What Wan's parts need to know, where they make no video model."""
+
+    width: int
+    heads: int
+    ffn_width: int
+    backbone: Backbone = "wan"
 
 
 @section

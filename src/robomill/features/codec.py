@@ -1,6 +1,6 @@
 """What every video codec does."""
 
-from abc import ABC, abstractmethod
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,7 @@ PICTURES = {"video": "latents", "control_video": "control"}
 """A batch's keys for pictures, and for their latents."""
 
 
-class Codec(nn.Module, ABC):
+class Codec(nn.Module):
     """Causal: the latents of a clip's first frames do not depend on its later ones."""
 
     @torch.no_grad()
@@ -31,9 +31,12 @@ class Codec(nn.Module, ABC):
         video = ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
         return video.reshape(*latents.shape[:-4], *video.shape[1:])
 
-    @abstractmethod
+    def save(self, folder: Path) -> None:
+        """Write what was fitted to the data. A published codec has nothing of the kind."""
+
     def _encode(self, pixels: Tensor) -> Tensor:
         """(N, T, H, W, 3) in [-1, 1] to (N, C, t, h, w)."""
+        raise NotImplementedError
 
-    @abstractmethod
-    def _decode(self, latents: Tensor) -> Tensor: ...
+    def _decode(self, latents: Tensor) -> Tensor:
+        raise NotImplementedError

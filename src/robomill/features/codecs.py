@@ -2,9 +2,16 @@
 
 from pathlib import Path
 
-from robomill.config.samples import CodecShape
+from robomill.config.samples import ClipConfig, CodecShape
 from robomill.features.codec import Codec
 from robomill.features.linear_codec import LinearCodec
+from robomill.features.tiles import TiledCodec
+
+
+def clip_codec(clip: ClipConfig, folder: Path) -> Codec:
+    """For all of a sample's cameras."""
+    codec = load_codec(clip.codec, folder)
+    return TiledCodec(codec, clip) if clip.tiling else codec
 
 
 def load_codec(shape: CodecShape, folder: Path) -> Codec:

@@ -12,6 +12,7 @@ from robomill.errors import RobomillError
 from robomill.features.codec import Codec
 
 WEIGHTS = "codec.safetensors"
+FAINTEST = 1e-6  # of the first channel's variance: whitening must not blow up rounding errors
 
 
 class LinearCodec(Codec):
@@ -22,11 +23,13 @@ class LinearCodec(Codec):
         self.shape = shape
         self.mean = nn.Buffer(mean)  # (patch values,)
         self.basis = nn.Buffer(basis)  # (patch values, channels), orthonormal
-        # One scale for all channels: a squared error in latents is then one in pixels.
+        # With one scale for all channels, a squared error in latents is one in pixels.
         self.scale = nn.Buffer(scale)
 
     @classmethod
-    def fit(cls, shape: CodecShape, clips: Iterable[Tensor]) -> tuple["LinearCodec", float]:
+    def fit(
+        cls, shape: CodecShape, clips: Iterable[Tensor], *, whiten: bool = False
+    ) -> tuple["LinearCodec", float]:
         """The codec for batches of uint8 (N, T, H, W, 3), and the share of variance it keeps."""
         size = 3 * shape.time_stride * shape.space_stride**2
         count, total = 0, torch.zeros(size, dtype=torch.float64)
@@ -45,7 +48,8 @@ class LinearCodec(Codec):
             raise RobomillError("The training frames are all one flat colour. Check the camera.")
         basis = directions.flip(1)[:, : shape.channels]
         basis = basis * basis.gather(0, basis.abs().argmax(0, keepdim=True)).sign()
-        tensors = (mean / 127.5 - 1, basis.contiguous(), kept.mean().sqrt())
+        scale = (kept.clamp(min=FAINTEST * kept[0]) if whiten else kept.mean()).sqrt()
+        tensors = (mean / 127.5 - 1, basis.contiguous(), scale)
         return cls(shape, *(t.float() for t in tensors)), float(kept.sum() / variances.sum())
 
     @classmethod
@@ -53,6 +57,7 @@ class LinearCodec(Codec):
         return cls(shape, **load_file(folder / WEIGHTS))
 
     def save(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
         save_file(self.state_dict(), folder / WEIGHTS)
 
     def _encode(self, pixels: Tensor) -> Tensor:

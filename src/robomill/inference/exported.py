@@ -17,7 +17,7 @@ from robomill.config.captions import PromptConfig
 from robomill.config.model import BLUEPRINT
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError
-from robomill.features.codecs import load_codec
+from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.files import read_json, write_json
 from robomill.inference.observations import Observation, Translator
@@ -69,7 +69,7 @@ class ExportedModel:
         )
         self._generator = Generator(
             trained_model(blueprint, map_file(folder / WEIGHTS), folder / WEIGHTS, device),
-            load_codec(blueprint.samples.clip.codec, folder / CODEC).to(device),
+            clip_codec(blueprint.samples.clip, folder / CODEC).to(device),
             self._settings.sampling,
             negative=folder / NEGATIVE if self._settings.has_negative else None,
             device=device,

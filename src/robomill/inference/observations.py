@@ -13,6 +13,7 @@ from robomill.transforms.actions import ActionTransform, Values
 from robomill.transforms.edges import edges
 from robomill.transforms.images import resize
 from robomill.transforms.rays import rays
+from robomill.transforms.states import StateTransform
 
 Observation = Mapping[str, Any]
 Sample = dict[str, NDArray[Any]]
@@ -28,6 +29,8 @@ class Translator:
         self._action_channels = blueprint.action_channels or 0
         actions, stats = blueprint.samples.actions, blueprint.action_stats
         self._transform = ActionTransform(actions, stats) if actions and stats else None
+        state, stats = blueprint.samples.state, blueprint.state_stats
+        self._proprio = StateTransform(state, stats) if state and stats else None
 
     def sample(self, observation: Observation) -> Sample:
         roles, control, cameras = self._generator.roles, self._control, self._clip.cameras
@@ -45,6 +48,11 @@ class Translator:
             sample["rays"] = self._rays(observation)
         if self._transform:
             sample["actions"] = self._actions(observation, self._transform)
+        if self._proprio:
+            sample["state"] = self._proprio(_row(observation, self._proprio.config.column))
+        for key in sample.keys() & {"actions", "state"}:
+            if not np.isfinite(sample[key]).all():
+                raise RobomillError(f"The observation's {key}: not all values are finite.")
         return sample
 
     def answer(self, generated: Sample, observation: Observation) -> Sample:
@@ -70,7 +78,7 @@ class Translator:
         self, observation: Observation, cameras: list[str], counts: list[int]
     ) -> NDArray[Any]:
         size = self._clip.frames
-        shape = (len(cameras), self._clip.window.frames, size.height, size.width, 3)
+        shape = (len(cameras), self._generator.frames, size.height, size.width, 3)
         views = np.zeros(shape, np.uint8)
         for view, camera, count in zip(views, cameras, counts, strict=True):
             if not count:
@@ -107,12 +115,15 @@ class Translator:
         return transform(actions.reshape(steps, -1), self._state(observation, transform))
 
     def _state(self, observation: Observation, transform: ActionTransform) -> Values | None:
-        if not (column := transform.config.state):
-            return None
-        state = _entry(observation, column).astype(np.float64).squeeze()
-        if state.ndim > 1:
-            raise RobomillError(f"{column} is {state.shape}, not one row.")
-        return state.reshape(-1)
+        column = transform.config.state
+        return _row(observation, column) if column else None
+
+
+def _row(observation: Observation, column: str) -> Values:
+    state = _entry(observation, column).astype(np.float64).squeeze()
+    if state.ndim > 1:
+        raise RobomillError(f"{column} is {state.shape}, not one row.")
+    return state.reshape(-1)
 
 
 def _entry(observation: Observation, key: str) -> NDArray[Any]:

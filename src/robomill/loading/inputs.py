@@ -8,6 +8,7 @@ from robomill.artifacts.manifest import read_manifest
 from robomill.config.base import Place, parse
 from robomill.config.model import Blueprint, parse_model
 from robomill.config.samples import ClipConfig, SampleConfig
+from robomill.errors import ConfigError
 from robomill.sources.fingerprint import require_unchanged
 from robomill.sources.shard import Shard
 from robomill.store.frames import FrameStore, SourceFrames, StoredFrames
@@ -41,13 +42,18 @@ def draw_blueprint(job: Job) -> Blueprint:
     """The blueprint of a new model, with the sizes that only the data can tell."""
     samples = job.config("samples", SampleConfig)
     has_text = job.has("text_embeddings")
+    stats = read_stats(job.input("normalizer")) if job.has("normalizer") else {}
+    if (state := samples.state) and max(state.channels or [0]) >= len(stats[state.column].mean):
+        raise ConfigError(
+            f"state.channels={state.channels}: {state.column} has "
+            f"{len(stats[state.column].mean)} channels."
+        )
     return Blueprint(
         model=parse_model(job.spec.config["model"]),
         model_version=job.config("model_version", int),
         samples=samples,
-        action_stats=(
-            read_stats(job.input("normalizer"))[samples.actions.column] if samples.actions else None
-        ),
+        action_stats=stats[samples.actions.column] if samples.actions else None,
+        state_stats=stats[state.column] if state else None,
         text_channels=Embeddings(job.input("text_embeddings")).channels if has_text else None,
         fitted_codec=job.spec.inputs["codec"][0] if samples.clip.codec.kind == "linear" else None,
     )

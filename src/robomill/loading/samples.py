@@ -9,13 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robomill.artifacts.job import Job
+from robomill.config.augment import MirrorConfig
 from robomill.config.model import Blueprint
 from robomill.config.samples import SampleConfig
 from robomill.config.validation import ValidationSet
 from robomill.curate.selection import mismatches
 from robomill.errors import RobomillError, SourceError
 from robomill.loading.inputs import open_frames
+from robomill.loading.motion import Motion
 from robomill.loading.order import Draw
+from robomill.loading.resident import FrameNumbers, ResidentFrames
 from robomill.loading.windows import Windows, spread
 from robomill.sources.episode import CALIBRATION
 from robomill.store.frames import FrameStore, StoredFrames
@@ -23,7 +26,6 @@ from robomill.store.latents import StoredLatents
 from robomill.store.prompts import Captions, Embeddings
 from robomill.store.selection import Split, episodes_of
 from robomill.store.staged import Staged
-from robomill.transforms.actions import ActionTransform, Values
 from robomill.transforms.rays import rays
 
 
@@ -39,26 +41,29 @@ class Samples:
         *,
         pixels: bool = False,
         dropped_text: Literal["empty", "zeros"] = "empty",
+        mirror: MirrorConfig | None = None,
     ) -> None:
-        """`chosen` narrows the split. With `pixels`, frames are read even if latents are cached."""
+        """`chosen` narrows the split. With `pixels`, frames are read even if latents are cached.
+
+        A `mirror` acts here on actions and states, and on the pictures only in the train step.
+        """
         config, chosen = blueprint.samples, chosen or ValidationSet()
-        clip, actions = config.clip, config.actions
+        clip = config.clip
         staged = Staged(job.inputs("stage"))
         episodes = _narrowed(episodes_of(job.input("filter"), split), chosen, staged)
         self.windows = Windows(staged, episodes, clip.window, first_only=chosen.windows == "first")
         self._clip = clip
+        self._rows = {episode: staged.frames[episode] for episode in episodes}
         is_cached = job.has("latents") and not pixels
         self._latents = _open_latents(job, staged, config) if is_cached else {}
         self._frames = {} if is_cached else _open_pixels(job, staged, config)
+        self._numbers: FrameNumbers | None = None
         self._calibrations = [
             staged.column(CALIBRATION.format(camera=camera), episodes)
             for camera in (clip.cameras if config.rays else [])
         ]
-        self._transform = None
-        if actions and blueprint.action_stats:
-            self._transform = ActionTransform(actions, blueprint.action_stats)
-            self._actions = staged.column(actions.column, episodes)
-            self._states = staged.column(actions.state, episodes) if actions.state else None
+        self.motion = Motion(staged, episodes, blueprint) if config.actions else None
+        self._mirror = mirror
         self._captions = Captions(job.inputs("captions")) if job.has("captions") else None
         self._prompt = chosen.prompt
         if self._captions:
@@ -73,6 +78,14 @@ class Samples:
             return self._captions.at(episode, start)
         return self._prompt
 
+    def move_frames(self, device: torch.device) -> ResidentFrames:
+        """From now on a batch has only the numbers of its frames, for the result to fill in."""
+        self._numbers = FrameNumbers(self._rows)
+        try:
+            return ResidentFrames(self._frames, self._numbers, device)
+        except OSError as error:
+            raise SourceError(str(error)) from None
+
     def batch(self, draws: Sequence[Draw]) -> dict[str, Tensor]:
         """The keys are those of `robomill.models.model.Batch`, but frames that are still to be
         encoded come as `video` in place of `latents`, and `control_video` in place of `control`."""
@@ -83,18 +96,18 @@ class Samples:
 
     def _read(self, draws: Sequence[Draw]) -> dict[str, Tensor]:
         windows = [self.windows[draw.window] for draw in draws]
-        clips = [(episode, self._clip.window.frame_rows(start)) for episode, start in windows]
+        clips = [(episode, self.windows.frame_rows(episode, start)) for episode, start in windows]
         batch = {"seed": np.array([draw.seed for draw in draws])}
+        if self._clip.window.pad:
+            batch["length"] = np.array([self.windows.length(*window) for window in windows])
         for key, latents in self._latents.items():
             batch[key] = np.stack([latents.read(*window) for window in windows])
         for key, frames in self._frames.items():
-            batch[key] = np.stack([frames.read(*clip) for clip in clips])
+            batch[key] = np.stack([(self._numbers or frames).read(*clip) for clip in clips])
         if self._calibrations:
             batch["rays"] = np.stack([self._rays(*clip) for clip in clips])
-        if self._transform:
-            batch["actions"] = np.stack(
-                [self._transform(*self._raw_actions(*window)) for window in windows]
-            )
+        if self.motion:
+            batch |= self.motion.batch(windows, batch["seed"], self._mirror)
         if self._captions:
             prompts = [
                 None if draw.drops_text else self.prompt(*window)
@@ -104,12 +117,8 @@ class Samples:
             batch["text"] = np.stack([texts[prompt] for prompt in prompts])
         return {key: torch.from_numpy(values) for key, values in batch.items()}
 
-    def _rays(self, episode: int, rows: range) -> NDArray[np.float32]:
+    def _rays(self, episode: int, rows: list[int]) -> NDArray[np.float32]:
         return rays(np.stack([view[episode][rows] for view in self._calibrations]), self._clip)
-
-    def _raw_actions(self, episode: int, start: int) -> tuple[Values, Values | None]:
-        actions = self._actions[episode][start : start + self._clip.window.action_steps]
-        return actions, self._states[episode][start] if self._states else None
 
 
 def _narrowed(episodes: list[int], chosen: ValidationSet, staged: Staged) -> list[int]:

@@ -9,7 +9,7 @@ from robomill.store.staged import Staged
 
 
 class Windows:
-    """A window is an (episode, first row), and never reaches past its episode's end."""
+    """A window is an (episode, first row). It never takes a row of another episode."""
 
     def __init__(
         self,
@@ -20,6 +20,8 @@ class Windows:
         first_only: bool = False,
     ) -> None:
         self.episodes = list(episodes)
+        self._config = config
+        self._rows = staged.frames
         limit = 1 if first_only else None
         self._starts = [config.starts(staged.frames[episode])[:limit] for episode in self.episodes]
         self.counts = list(map(len, self._starts))
@@ -35,6 +37,13 @@ class Windows:
 
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return map(self.__getitem__, range(len(self)))
+
+    def frame_rows(self, episode: int, start: int) -> list[int]:
+        return self._config.frame_rows(start, self._rows[episode])
+
+    def length(self, episode: int, start: int) -> int:
+        """A window's rows that are not padding."""
+        return min(self._config.rows, self._rows[episode] - start)
 
     def spread(self, count: int) -> list[int]:
         return spread(len(self), count)

@@ -18,10 +18,12 @@ Batch = dict[str, Tensor]
 """For B samples of V views, whichever of these the model needs:
 
 seed           (B,) int64; all of a sample's randomness must come from it
-latents        (B, V, C, T, H, W)
+latents        (B, V, C, T, H, W); tiled cameras are one view
 control        like `latents`: a second stream, such as edges
 rays           (B, V, 6, T, H, W): the direction and moment of the ray through each latent
 actions        (B, steps, channels), normalised; step i leads from row i to row i + 1
+state          (B, channels), normalised, at the first row
+length         (B,) int64, where windows are padded: the rows that lie within the episode
 text           (B, length, channels)
 negative_text  like `text`, where sampling is guided
 """
@@ -38,7 +40,10 @@ class Question(NamedTuple):
     """What `predict` is asked."""
 
     roles: dict[str, Role]
-    """By the keys of a batch. Masks are (V, T), and for actions (1, 1)."""
+    """By the keys of a batch. Masks are (cameras, T), and for actions (1, 1).
+
+    Those of `latents` may end early: `predict` then gets only so many frames.
+    """
     from_target: list[str]
     """Inputs that are made from the very clip that is generated: `noise`, `control`, `rays`."""
 

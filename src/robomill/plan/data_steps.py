@@ -114,7 +114,7 @@ class DataSteps:
             "filter": rules,
             "split": split,
             "columns": self.source.streams.columns,
-            "min_rows": config.window.rows,
+            "min_rows": config.window.fewest_rows,
         }
         return self.steps.add("filter", self._episodes_label, settings, {"stage": self.stage})
 
@@ -129,6 +129,7 @@ class DataSteps:
             "anchors": config.actions.anchors,
             "relative_window": replace(config.window, given=0) if is_relative else None,
             "tolerance": config.normalizer.tolerance,
+            "mirror": config.train.augment.mirror,
         }
         inputs = {"stage": self.stage, "filter": self.filter}
         return self.steps.add("normalizer", config.actions.mode, settings, inputs)

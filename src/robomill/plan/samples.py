@@ -12,6 +12,7 @@ from robomill.config.samples import (
     CodecShape,
     ControlInput,
     SampleConfig,
+    StateInput,
     Streams,
 )
 from robomill.errors import ConfigError
@@ -27,26 +28,59 @@ def derive_samples(
         frames=config.frames.size,
         window=config.window,
         codec=_codec_shape(config.codec, vae),
+        tiling=config.model.needs.tiling if len(streams.cameras) > 1 else None,
     )
     clip.check()
     samples = SampleConfig(
         clip=clip,
         actions=_action_input(config, streams),
+        state=_state_input(config, streams),
         control=_control_input(config, streams),
         rays=config.model.needs.rays,
     )
+    if clip.window.pad and not config.model.needs.takes_padding:
+        raise ConfigError(f"window.pad=true: {config.model.type} would learn from the padding.")
     config.model.check(samples)
+    _check_training(config, samples)
     return samples
 
 
 def latent_disk_need(samples: SampleConfig, shards: Iterable[Shard]) -> str:
     clip, streams = samples.clip, 2 if samples.control else 1
-    window_bytes = 2 * math.prod(clip.latent_shape) * len(clip.cameras) * streams  # float16
+    window_bytes = 2 * math.prod(clip.latent_shape) * clip.latent_views * streams  # float16
     need = f"Cached latents take up to {window_bytes / 1e6:.3g} MB a window"
     entries = (entry for shard in shards for entry in shard.entries)
     windows = sum(len(clip.window.starts(entry.declared_length or 0)) for entry in entries)
     total = f", {windows * window_bytes / 1e9:.3g} GB for {windows}" if windows else ""
     return f"{need}{total}. A larger window.stride lists fewer."
+
+
+def _check_training(config: Experiment, samples: SampleConfig) -> None:
+    train, size = config.train, samples.clip.frames
+    for key, is_set in [("augment", train.augment), ("resident_frames", train.resident_frames)]:
+        if is_set and config.codec.cache_latents:
+            raise ConfigError(f"train.{key} needs pictures: set codec.cache_latents=false.")
+    if train.augment and samples.rays:
+        raise ConfigError("train.augment would move the pictures away from their rays.")
+    if train.augment.shift >= min(size.height, size.width):
+        raise ConfigError(
+            f"train.augment.shift={train.augment.shift} is in pixels, and frames have only "
+            f"{size.height} x {size.width}."
+        )
+    mirror = train.augment.mirror
+    if mirror and "diagonal" in mirror.axis and size.height != size.width:
+        raise ConfigError(f"train.augment.mirror.axis={mirror.axis} needs square frames.")
+
+
+def _state_input(config: Experiment, streams: Streams) -> StateInput | None:
+    channels = config.state.channels
+    if config.model.needs.state and streams.state:
+        return StateInput(
+            column=streams.state, channels=channels, normalizer=config.normalizer.mode
+        )
+    if channels:
+        raise ConfigError(f"state.channels={channels} acts only with a model that has proprio.")
+    return None
 
 
 def _control_input(config: Experiment, streams: Streams) -> ControlInput | None:

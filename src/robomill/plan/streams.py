@@ -44,7 +44,7 @@ def find_streams(key: str, config: SourceConfig, listing: Listing, needs: Needs)
     return Streams(
         cameras=cameras,
         action=_column(key, listing, "action", config.action, required=needs.actions),
-        state=_column(key, listing, "state", config.state, required=False),
+        state=_column(key, listing, "state", config.state, required=needs.state),
         control_cameras=_control_cameras(key, config.control_cameras or [], listing, needs),
         calibrations=_calibrations(key, cameras, listing) if needs.rays else [],
     )

@@ -32,6 +32,8 @@ class Generator:
         self.from_target = question.from_target
         self.roles = in_raw_frames(question.roles, model.blueprint.samples.clip.codec.time_stride)
         self.generates = [key for key, role in self.roles.items() if role.generated.any()]
+        self.frames = self.roles["video"].given.shape[1]
+        """Of a window's frames, those that the model reads or generates."""
         self._model = model
         self._bf16 = bf16
         self._negative = torch.zeros(())
@@ -51,6 +53,7 @@ class Generator:
         """
         if self.sampling.guidance != 1:
             batch = batch | {"negative_text": self._negative.expand_as(batch["text"])}
+        batch = batch | {"video": batch["video"][:, :, : self.frames]}
         batch = {key: value.to(self.device) for key, value in batch.items()}
         seen = batch | {key: self._only(self.sees(key), key, batch[key]) for key in self.roles}
         inputs = self.codec.encode_batch(seen)

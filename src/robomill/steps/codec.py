@@ -23,12 +23,12 @@ def run(job: Job) -> None:
     staged = Staged(job.inputs("stage"))
     frames = open_frames(job, staged, clip)
     windows = Windows(staged, episodes_of(job.input("filter"), "train"), clip.window)
-    patches = len(clip.cameras) * math.prod(clip.latent_shape[1:])
+    patches = clip.latent_views * math.prod(clip.latent_shape[1:])
     chosen = [windows[number] for number in windows.spread(math.ceil(config.patches / patches))]
     batches = (
-        np.concatenate([frames.read(e, clip.window.frame_rows(start)) for e, start in lot])
+        np.concatenate([frames.read(e, windows.frame_rows(e, start)) for e, start in lot])
         for lot in in_lots(chosen, math.ceil(PATCHES_AT_ONCE / patches))
     )
-    codec, share = LinearCodec.fit(clip.codec, map(torch.from_numpy, batches))
+    codec, share = LinearCodec.fit(clip.codec, map(torch.from_numpy, batches), whiten=config.whiten)
     codec.save(job.out)
     print(f"{config.channels} channels keep {share:.2%} of the variance of {len(chosen)} windows")

@@ -9,7 +9,7 @@ from robomill.config.sampling import SamplingConfig
 from robomill.config.training import EvaluateConfig
 from robomill.config.validation import MetricsConfig, ValidationSet
 from robomill.evaluation.scores import score
-from robomill.features.codecs import load_codec
+from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.files import write_json
 from robomill.inference.trained import trained_model
@@ -28,7 +28,7 @@ def run(job: Job) -> None:
     generator = partial(
         Generator,
         trained_model(blueprint, best_weights(checkpoint), checkpoint, device),
-        load_codec(clip.codec, codec_folder(job, clip.codec, checkpoint)).to(device),
+        clip_codec(clip, codec_folder(job, clip.codec, checkpoint)).to(device),
         negative=job.input("negative") if job.has("negative") else None,
         device=device,
         bf16=read_config(checkpoint).precision == "bf16" and device.type == "cuda",

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from robomill.artifacts.job import Job
 from robomill.config.samples import ClipConfig
 from robomill.errors import RobomillError
-from robomill.features.codecs import load_codec
+from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.loading.inputs import open_frames
 from robomill.loading.windows import Windows
@@ -21,7 +21,7 @@ from robomill.store.staged import Staged
 def run(job: Job) -> None:
     clip, staged = job.config("clip", ClipConfig), Staged(job.inputs("stage"))
     windows = list(Windows(staged, staged.places, clip.window))
-    shape = (len(clip.cameras), *clip.latent_shape)
+    shape = (clip.latent_views, *clip.latent_shape)
     need = len(windows) * math.prod(shape) * np.dtype(DTYPE).itemsize
     free = shutil.disk_usage(job.out).free
     message = f"{len(windows)} windows need {need / 1e6:,.1f} MB, and {free / 1e6:,.0f} MB are free"
@@ -29,10 +29,11 @@ def run(job: Job) -> None:
         raise RobomillError(f"{message}. Raise window.stride, or set codec.cache_latents=false.")
     print(message, flush=True)
     frames, device = open_frames(job, staged, clip), best_device()
-    codec = load_codec(clip.codec, job.input("codec")).to(device)
+    codec = clip_codec(clip, job.input("codec")).to(device)
 
     def encode(episode: int, start: int) -> NDArray[np.float32]:
-        video = torch.from_numpy(frames.read(episode, clip.window.frame_rows(start)))
+        rows = clip.window.frame_rows(start, staged.frames[episode])
+        video = torch.from_numpy(frames.read(episode, rows))
         return codec.encode(video.to(device)).cpu().numpy()
 
     write_latents(job.out, windows, encode, shape)

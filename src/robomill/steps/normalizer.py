@@ -5,12 +5,14 @@ from collections.abc import Iterator
 import numpy as np
 
 from robomill.artifacts.job import Job
+from robomill.config.augment import MirrorConfig
 from robomill.config.data import WindowConfig
 from robomill.config.samples import Streams
 from robomill.curate.statistics import describe
 from robomill.store.selection import episodes_of, write_stats
 from robomill.store.staged import Staged
 from robomill.transforms.actions import Values, origins
+from robomill.transforms.mirror import reflect
 
 
 def run(job: Job) -> None:
@@ -18,6 +20,13 @@ def run(job: Job) -> None:
     window = job.optional("relative_window", WindowConfig)
     staged, episodes = Staged(job.inputs("stage")), episodes_of(job.input("filter"), "train")
     columns = {name: list(staged.column(name, episodes).values()) for name in streams.columns}
+    if mirror := job.optional("mirror", MirrorConfig):  # training sees both sides
+        for role, name, rows in [
+            ("action", streams.action, mirror.action),
+            ("state", streams.state, mirror.state),
+        ]:
+            if name and rows:
+                columns[name] += [reflect(values, rows, role) for values in columns[name]]
     channels = {name: iter(np.concatenate(values).T) for name, values in columns.items()}
     if window and streams.action and streams.state:
         actions, states = columns[streams.action], columns[streams.state]
@@ -32,11 +41,13 @@ def _relative_channels(
 ) -> Iterator[Values]:
     """A relative action depends on its window's start, so each counts once for each window."""
     starts = [np.array(window.starts(len(episode)))[:, None] for episode in actions]
-    steps = np.arange(window.action_steps)
+    rows = [start + np.arange(window.action_steps) for start in starts]
     for channel in range(actions[0].shape[1]):
         yield np.concatenate(
             [
-                (action[start + steps, channel] - base[start, channel]).ravel()
-                for action, base, start in zip(actions, bases, starts, strict=True)
+                (action[:, channel].take(own, mode="clip") - base[start, channel])[
+                    own < len(action)  # padding does not count
+                ]
+                for action, base, start, own in zip(actions, bases, starts, rows, strict=True)
             ]
         )

@@ -19,7 +19,7 @@ def camera_array(folder: Path, view: int) -> Path:
 
 class FrameStore(Protocol):
     def read(self, episode: int, rows: Sequence[int]) -> NDArray[np.uint8]:
-        """Views x rows x height x width x 3, for rising `rows`."""
+        """Views x rows x height x width x 3, for `rows` that never fall."""
 
 
 class StoredFrames:
@@ -48,4 +48,6 @@ class SourceFrames:
 
     def read(self, episode: int, rows: Sequence[int]) -> NDArray[np.uint8]:
         videos = (self._videos[episode, camera] for camera in self._cameras)
-        return np.array([[self._resize(picture) for picture in v.read(rows)] for v in videos])
+        distinct, places = np.unique(rows, return_inverse=True)
+        views = [list(map(self._resize, video.read(distinct.tolist()))) for video in videos]
+        return np.array(views)[:, places]

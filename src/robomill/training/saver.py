@@ -13,7 +13,6 @@ from robomill.artifacts.spec import Spec
 from robomill.config.base import plain
 from robomill.config.model import BLUEPRINT
 from robomill.errors import RobomillError
-from robomill.features.linear_codec import LinearCodec
 from robomill.files import draft_of, flush, fresh_draft, publish, write_json
 from robomill.training.checkpoint import CODEC, SPEC, tensor_file
 from robomill.training.learner import Learner
@@ -86,8 +85,7 @@ class Saver:
 
     def _describe(self, draft: Path, progress: Progress) -> None:
         # The weights mean nothing beside another fit, and the cache may be deleted and refitted.
-        if isinstance(self._learner.codec, LinearCodec):
-            (draft / CODEC).mkdir()
+        if self._learner.codec:
             self._learner.codec.save(draft / CODEC)
         write_json(draft / BLUEPRINT, plain(self._learner.model.blueprint))
         write_json(draft / SPEC, plain(self._spec))

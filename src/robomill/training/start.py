@@ -5,7 +5,7 @@ from pathlib import Path
 from robomill.artifacts.job import Job
 from robomill.config.parallel import ParallelConfig
 from robomill.config.training import TrainConfig
-from robomill.features.codecs import load_codec
+from robomill.features.codecs import clip_codec
 from robomill.loading.inputs import draw_blueprint
 from robomill.training.checkpoint import codec_folder, read_blueprint
 from robomill.training.learner import Learner
@@ -17,9 +17,9 @@ def starting_learner(job: Job, checkpoint: Path | None, world: World) -> Learner
     blueprint = read_blueprint(checkpoint) if checkpoint else draw_blueprint(job)
     codec = None
     if job.has("codec"):
-        shape = blueprint.samples.clip.codec
-        folder = codec_folder(job, shape, checkpoint) if checkpoint else job.input("codec")
-        codec = load_codec(shape, folder).to(world.device)
+        clip = blueprint.samples.clip
+        folder = codec_folder(job, clip.codec, checkpoint) if checkpoint else job.input("codec")
+        codec = clip_codec(clip, folder).to(world.device)
     unsharded = job.config("parallel", ParallelConfig).unsharded
     learner = Learner(blueprint, job.config("train", TrainConfig), world, unsharded, codec)
     if checkpoint:

@@ -5,6 +5,7 @@ Cosmos writes the same as clean + sigma * noise, scaled by 1 - s, with sigma = s
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -16,6 +17,7 @@ from robomill.models.diffusion import draws
 Level = TypeVar("Level", float, Tensor)
 # Cosmos draws a few sigmas log-uniformly from far above the rest.
 HIGH_SHARE, HIGH_SIGMAS = 0.05, (200, 1e5)
+BELL_LEVELS = 1000  # over which its mean is taken, as in Fast-WAM
 
 
 def draw_levels(seeds: Tensor, shape: Sequence[int], config: FlowConfig) -> Tensor:
@@ -39,9 +41,22 @@ def flow_errors(
     errors = (output - (clean if is_clean else noise - clean)).square()
     if config.weighting == "plain":
         return errors
+    if config.weighting == "bell":
+        return errors * _bell(levels) / _mean_bell(config.shift)
     # 1 + 1 / sigma² is this over s², and an error in velocity is 1 / s of one in the clean sample.
     weight = levels**2 + (1 - levels) ** 2
     return errors * (weight / levels**2 if is_clean else weight)
+
+
+def _bell(levels: Tensor) -> Tensor:
+    """0 at both ends."""
+    return torch.exp(-2 * (levels - 0.5) ** 2) - math.exp(-0.5)
+
+
+@cache
+def _mean_bell(shift: float) -> float:
+    shares = torch.arange(1, BELL_LEVELS + 1, dtype=torch.float64, device="cpu") / BELL_LEVELS
+    return _bell(shifted(shares, shift)).mean().item()
 
 
 def denoised(output: Tensor, noisy: Tensor, level: float, config: FlowConfig) -> Tensor:

@@ -12,13 +12,22 @@ EPS = 1e-6
 
 class Attention(nn.Module):
     def __init__(
-        self, width: int, heads: int, context_width: int, *, bias: bool, norm_each_head: bool
+        self,
+        width: int,
+        heads: int,
+        context_width: int,
+        *,
+        bias: bool,
+        norm_each_head: bool,
+        inner: int | None = None,
     ) -> None:
+        """`inner` is the width of all heads together, if it is not that of the tokens."""
         super().__init__()
-        self.heads = heads
-        inputs = (width, context_width, context_width, width)
-        self.q, self.k, self.v, self.o = (nn.Linear(size, width, bias) for size in inputs)
-        normed = width // heads if norm_each_head else width
+        self.heads, inner = heads, inner or width
+        inputs = (width, context_width, context_width)
+        self.q, self.k, self.v = (nn.Linear(size, inner, bias) for size in inputs)
+        self.o = nn.Linear(inner, width, bias)
+        normed = inner // heads if norm_each_head else inner
         self.norm_q, self.norm_k = (nn.RMSNorm(normed, EPS) for _ in range(2))
 
     def forward(
@@ -34,20 +43,29 @@ class Attention(nn.Module):
         With a `split`, both are this rank's part of the same tokens. `offset` adds to the values
         that are found.
         """
-        q = self._normed(self.q(tokens), self.norm_q)
-        k = self._normed(self.k(context), self.norm_k)
-        v = self.v(context).unflatten(-1, (self.heads, -1))
+        q, k, v = self.project(tokens, context)
         if rotation is not None:
             q, k = rotation.turn(q), rotation.turn(k)
         q, k = q.to(v.dtype), k.to(v.dtype)
         if split:
             q, k, v = split.for_attention(torch.cat([q, k, v])).chunk(3)
-        q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-        heads = F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+        heads = attend(q, k, v)
         found = (split.from_attention(heads) if split else heads).flatten(2)
         return self.o(found if offset is None else found + offset)
+
+    def project(self, tokens: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries and keys, normalised and not yet turned, and values: (B, N or M, heads, size)."""
+        q = self._normed(self.q(tokens), self.norm_q)
+        k = self._normed(self.k(context), self.norm_k)
+        return q, k, self.v(context).unflatten(-1, (self.heads, -1))
 
     def _normed(self, values: Tensor, norm: nn.RMSNorm) -> Tensor:
         batch, tokens, _ = values.shape
         spans = values.float().unflatten(-1, (-1, *norm.normalized_shape))
         return norm(spans).view(batch, tokens, self.heads, -1)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """All are (B, tokens, heads, size). It works in the values' precision."""
+    q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)

@@ -39,6 +39,13 @@ def grid_positions(frames: range, height: int, width: int, device: torch.device)
     return torch.cartesian_prod(*(torch.arange(*span, device=device) for span in spans)).float()
 
 
+def rotation_1d(steps: int, head_size: int, device: torch.device) -> Rotation:
+    """The whole of each head turns with the step."""
+    pairs = torch.arange(head_size // 2, dtype=torch.float64, device=device)
+    angles = torch.arange(steps, device=device)[:, None, None] * BASE ** -(pairs / len(pairs))
+    return Rotation(angles.cos().float(), angles.sin().float(), pairs_neighbours=True)
+
+
 def rotation_3d(
     positions: Tensor, head_size: int, scales: Sequence[float], *, pairs_neighbours: bool
 ) -> Rotation:

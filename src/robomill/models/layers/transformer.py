@@ -43,13 +43,14 @@ class Transformer(nn.Module):
         text_channels: int | None,
         views: int = 1,
         extra_channels: int | None = None,
+        block: type[WanBlock] | None = None,
     ) -> None:
         """With one view and no extra tokens, it is the published model."""
         super().__init__()
         self.config = config
         self.context_ranks: ProcessGroup | None = None
         self.is_wan = config.backbone != "cosmos"
-        width, (time, block, head) = config.width, PARTS[config.backbone]
+        width, (time, usual_block, head) = config.width, PARTS[config.backbone]
         own = range(views if config.view_projections else 1)
         self.inputs = nn.ModuleList(nn.Linear(in_channels, width, self.is_wan) for _ in own)
         self.times = nn.ModuleList(
@@ -62,7 +63,9 @@ class Transformer(nn.Module):
         if text_channels and self.is_wan:
             self.text_embedding = mlp(text_channels, width, width, nn.GELU("tanh"))
         self.no_image = NoImage(width) if config.backbone == "wan_control" else None
-        self.blocks = nn.ModuleList(block(config, text_channels) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(
+            (block or usual_block)(config, text_channels) for _ in range(config.layers)
+        )
         self.heads = nn.ModuleList(head(config, out_channels) for _ in own)
         self.extra_head = head(config, extra_channels) if extra_channels else None
 

@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from robomill.config.video_model import VideoModelConfig
+from robomill.config.video_model import VideoModelConfig, Widths
 from robomill.models.layers.attention import EPS, Attention
 from robomill.models.layers.modulation import Surroundings, Time, add_gated, mlp, modulate, zeroed
 from robomill.models.layers.positions import sinusoid
@@ -16,7 +16,7 @@ IMAGE_CHANNELS = 1280
 
 
 class WanTime(nn.Module):
-    def __init__(self, config: VideoModelConfig) -> None:
+    def __init__(self, config: VideoModelConfig | Widths) -> None:
         super().__init__()
         self.condition_width = width = config.width
         self.embedding = mlp(TIME_CHANNELS, width, width, nn.SiLU())
@@ -29,10 +29,14 @@ class WanTime(nn.Module):
 
 
 class WanBlock(nn.Module):
-    def __init__(self, config: VideoModelConfig, text_channels: int | None) -> None:
+    def __init__(
+        self, config: VideoModelConfig | Widths, text_channels: int | None, inner: int | None = None
+    ) -> None:
         super().__init__()
         width = config.width
-        attention = partial(Attention, width, config.heads, width, bias=True, norm_each_head=False)
+        attention = partial(
+            Attention, width, config.heads, width, bias=True, norm_each_head=False, inner=inner
+        )
         self.modulation = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
         self.self_attn = attention()
         if text_channels:
@@ -43,10 +47,21 @@ class WanBlock(nn.Module):
         self.ffn = mlp(width, config.ffn_width, width, nn.GELU("tanh"))
 
     def forward(self, x: Tensor, around: Surroundings) -> Tensor:
+        normed, vectors = self.before_attention(x, around)
+        found = self.self_attn(normed, normed, around.rotation, around.split)
+        return self.after_attention(x, found, vectors, around)
+
+    def before_attention(self, x: Tensor, around: Surroundings) -> tuple[Tensor, list[Tensor]]:
+        """Self-attention's input, and the modulation of all that follows it."""
         vectors = self.modulation + around.time.modulation.unflatten(-1, (6, -1))
-        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = vectors.unbind(2)
-        normed = modulate(x, shift, scale)
-        x = add_gated(x, self.self_attn(normed, normed, around.rotation, around.split), gate)
+        shift, scale, *others = vectors.unbind(2)
+        return modulate(x, shift, scale), others
+
+    def after_attention(
+        self, x: Tensor, found: Tensor, vectors: list[Tensor], around: Surroundings
+    ) -> Tensor:
+        gate, ffn_shift, ffn_scale, ffn_gate = vectors
+        x = add_gated(x, found, gate)
         if around.text is not None:
             offset = None if around.image is None else self.image_values(around.image)
             x = x + self.cross_attn(self.norm3(x), around.text, offset=offset)

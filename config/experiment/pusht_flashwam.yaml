@@ -1,0 +1,26 @@
+# @package _global_
+# FlashWAM on 100 demonstrations of a real arm pushing a T. Put or link them at dataset.source.
+defaults:
+  - override /model: flashwam
+
+dataset: {source: data/pusht_franka}
+expect:
+  episodes: 100
+  fps: 10
+  constant_actions: [3, 4, 5, 6]
+  constant_states: [6, 7]
+  constant_margin: 2
+model: {views: 2}
+split: {val_fraction: 0}
+train:
+  steps: null
+  epochs: 30
+  batch_size: 32
+  schedule: {warmup: 1508, length: 30150}
+  checkpoint_every: 5
+  checkpoint_unit: epochs
+resources: {gpus: 4, cpus: 64, memory_gb: 500, time: 48h}
+
+sizes: # a trial is scored on episodes that it has not seen
+  tiny: &held_out {split: {val_fraction: null}}
+  small: *held_out

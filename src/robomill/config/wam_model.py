@@ -1,0 +1,137 @@
+"""Keys of the world-action model: Fast-WAM, FlashWAM and what lies between."""
+
+from collections.abc import Iterator
+from dataclasses import field
+from typing import ClassVar, Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from robomill.config.base import section
+from robomill.config.flow import FlowConfig
+from robomill.config.model import ModelConfig, Needs
+from robomill.config.samples import SampleConfig, Tiling
+from robomill.config.sampling import SamplingConfig
+from robomill.config.video_model import VideoModelConfig, Widths
+from robomill.errors import ConfigError
+
+VIDEO_MODEL = f"{VideoModelConfig.__module__}.{VideoModelConfig.__name__}"
+UNUSED_SAMPLING = ("guidance", "given_views", "generates", "given_noise", "cutoff")
+
+
+@section
+class ExpertFlow:
+    """Those keys of `FlowConfig` that an expert has."""
+
+    predict: Literal["velocity", "clean"] = "velocity"
+    shift: PositiveFloat = 5.0
+    weighting: Literal["plain", "bell"] = "bell"
+
+    @property
+    def whole(self) -> FlowConfig:
+        return FlowConfig(predict=self.predict, shift=self.shift, weighting=self.weighting)
+
+
+@section
+class ActionExpertConfig:
+    """Its heads are the video expert's, in number and size."""
+
+    width: PositiveInt
+    layers: PositiveInt
+    ffn_width: PositiveInt
+    reads: Literal["layers", "fused"] = "fused"
+    """Each layer reads the video layer at its own depth, or a learned mix of all."""
+    undo_rope: bool = True
+    """Read the video's keys unturned, as if they stood at the first action."""
+    cross_attention: bool = False
+    """Without it, text and proprio arrive only through the video's keys and values."""
+    flow: ExpertFlow = field(default_factory=ExpertFlow)
+    draws: PositiveInt = 1
+    """Noisy chunks for each training sample. They share its pass through the video expert."""
+
+
+@section
+class WamConfig(ModelConfig):
+    module: ClassVar[str] = "robomill.models.wam.policy.WorldActionModel"
+    version: ClassVar[int] = 1
+
+    # The video expert.
+    width: PositiveInt
+    layers: PositiveInt
+    heads: PositiveInt
+    ffn_width: PositiveInt
+    patch: PositiveInt = 2
+    flow: ExpertFlow = field(default_factory=ExpertFlow)
+    video_loss_weight: NonNegativeFloat = 1.0
+    expert: ActionExpertConfig
+
+    views: PositiveInt = 1
+    tiling: Tiling = "side_by_side"
+    text: bool = True
+    proprio: bool = True
+
+    # For models from scratch.
+    stem_width: PositiveInt | None = None
+    """Of convolutions over the first frame's latents, which add to its tokens."""
+    learned_positions: bool = False
+
+    def __post_init__(self) -> None:
+        self.video_expert  # noqa: B018 (it checks the widths)
+        if self.expert.cross_attention and not (self.text or self.proprio):
+            raise ValueError("model.expert.cross_attention needs model.text or model.proprio.")
+        if self.weights and (self.stem_width or self.learned_positions):
+            raise ValueError(
+                "model.stem_width and model.learned_positions would disturb what model.weights "
+                "has learned. They are for models from scratch."
+            )
+
+    @property
+    def label(self) -> str:
+        return f"wam-{self.width}x{self.layers}-{self.expert.layers}"
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            cameras=self.views,
+            actions=True,
+            text=self.text,
+            state=self.proprio,
+            tiling=self.tiling,
+            takes_padding=True,
+        )
+
+    @property
+    def video_expert(self) -> VideoModelConfig:
+        """The Wan model that it is."""
+        sizes = {key: getattr(self, key) for key in ("width", "layers", "heads", "ffn_width")}
+        return VideoModelConfig(type=VIDEO_MODEL, patch=self.patch, text=self.text, **sizes)
+
+    @property
+    def action_expert(self) -> Widths:
+        return Widths(self.expert.width, self.heads, self.expert.ffn_width)
+
+    def check(self, samples: SampleConfig) -> None:
+        clip = samples.clip
+        (height, width), pixels = clip.canvas, clip.codec.space_stride * self.patch
+        if height % pixels or width % pixels:
+            raise ConfigError(
+                f"frames.height={clip.frames.height} and frames.width={clip.frames.width} give a "
+                f"picture of {height} x {width}, whose sides must be multiples of {pixels}: the "
+                f"codec's stride times model.patch={self.patch}."
+            )
+        if clip.window.given != 1:
+            raise ConfigError(f"window.given={clip.window.given}: this model acts on one frame.")
+
+    def check_sampling(self, ways: list[SamplingConfig], samples: SampleConfig) -> None:
+        if faults := [fault for way in ways for fault in _sampling_faults(way)]:
+            raise ConfigError("\n".join(dict.fromkeys(faults)))
+
+
+def _sampling_faults(sampling: SamplingConfig) -> Iterator[str]:
+    if sampling.tasks and set(sampling.tasks) - {"forecast"} != {"policy"}:
+        yield (
+            f"Sampling asks for {sampling.tasks}. A world-action model answers [policy], or "
+            "[policy, forecast] to show the video that it expects too."
+        )
+    for key in UNUSED_SAMPLING:
+        if getattr(sampling, key) != getattr(SamplingConfig(), key):
+            yield f"sampling.{key} does not act on a world-action model."

@@ -1,0 +1,45 @@
+"""Codes all cameras as one picture."""
+
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from robomill.config.samples import ClipConfig
+from robomill.features.codec import Codec
+
+
+class TiledCodec(Codec):
+    """Takes (..., V, T, H, W, 3), and gives the latents of a single view."""
+
+    def __init__(self, inner: Codec, clip: ClipConfig) -> None:
+        super().__init__()
+        self.inner = inner
+        self._clip = clip
+
+    def encode(self, video: Tensor) -> Tensor:
+        views = video.unbind(-5)
+        if self._clip.tiling == "side_by_side":
+            canvas = torch.cat(views, dim=-2)
+        else:
+            row = [_shrunk(view, len(views) - 1) for view in views[1:]]
+            canvas = torch.cat([views[0], torch.cat(row, dim=-2)], dim=-3)
+        return self.inner.encode(canvas).unsqueeze(-5)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        canvas = self.inner.decode(latents.squeeze(-5))
+        count, height = len(self._clip.cameras), self._clip.frames.height
+        if self._clip.tiling == "side_by_side":
+            return torch.stack(canvas.chunk(count, dim=-2), dim=-5)
+        row = canvas[..., height:, :, :]
+        row = row.repeat_interleave(count - 1, -3).repeat_interleave(count - 1, -2)
+        return torch.stack([canvas[..., :height, :, :], *row.chunk(count - 1, dim=-2)], dim=-5)
+
+    def save(self, folder: Path) -> None:
+        self.inner.save(folder)
+
+
+def _shrunk(view: Tensor, factor: int) -> Tensor:
+    means = F.avg_pool2d(view.flatten(0, -4).movedim(-1, 1).float(), factor)
+    return means.round().byte().movedim(1, -1).unflatten(0, view.shape[:-3])

@@ -1,0 +1,58 @@
+"""A window's actions and state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robomill.config.augment import MirrorConfig
+from robomill.config.model import Blueprint
+from robomill.store.staged import Staged
+from robomill.transforms.actions import ActionTransform, Values
+from robomill.transforms.mirror import is_mirrored, reflect
+from robomill.transforms.states import StateTransform
+
+Window = tuple[int, int]
+
+
+class Motion:
+    def __init__(self, staged: Staged, episodes: list[int], blueprint: Blueprint) -> None:
+        actions, state = blueprint.samples.actions, blueprint.samples.state
+        assert actions and blueprint.action_stats
+        self.transform = ActionTransform(actions, blueprint.action_stats)
+        self._steps = np.arange(blueprint.samples.clip.window.action_steps)
+        self._actions = staged.column(actions.column, episodes)
+        column = state.column if state else actions.state
+        self._states = staged.column(column, episodes) if column else None
+        self._proprio = None
+        if state and blueprint.state_stats:
+            self._proprio = StateTransform(state, blueprint.state_stats)
+
+    def actions(self, windows: Sequence[Window]) -> Values:
+        """Windows x steps x channels, in the robot's units. Beyond an episode its ends repeat."""
+        return np.stack(
+            [self._actions[e].take(start + self._steps, 0, mode="clip") for e, start in windows]
+        )
+
+    def states(self, windows: Sequence[Window]) -> Values | None:
+        """Windows x 1 x channels: the first rows, if the model or its actions depend on them."""
+        if not self._states:
+            return None
+        return np.stack([self._states[episode][start] for episode, start in windows])[:, None]
+
+    def batch(
+        self, windows: Sequence[Window], seeds: NDArray[np.int64], mirror: MirrorConfig | None
+    ) -> dict[str, NDArray[Any]]:
+        actions, states = self.actions(windows), self.states(windows)
+        if mirror:
+            chosen = is_mirrored(seeds)
+            actions[chosen] = reflect(actions[chosen], mirror.action, "action")
+            if states is not None:
+                states[chosen] = reflect(states[chosen], mirror.state, "state")
+        batch = {
+            "actions": self.transform(actions, states if self.transform.config.state else None)
+        }
+        if self._proprio and states is not None:
+            batch["state"] = self._proprio(states[:, 0])
+        return batch

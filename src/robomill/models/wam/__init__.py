@@ -1,0 +1,1 @@
+"""World-action models: a video expert learns the future, and an action expert reads its keys."""

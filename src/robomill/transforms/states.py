@@ -1,0 +1,20 @@
+"""From a row of the state column, in the robot's units, to what a model takes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robomill.config.model import ChannelStats
+from robomill.config.samples import StateInput
+from robomill.transforms.actions import Values
+from robomill.transforms.normalizer import Normalizer
+
+
+class StateTransform:
+    def __init__(self, config: StateInput, stats: ChannelStats) -> None:
+        """`stats` are of the whole column."""
+        self.config = config
+        self._normalizer = Normalizer(stats, config.normalizer)
+        self._channels = config.channels or slice(None)
+
+    def __call__(self, state: Values) -> NDArray[np.float32]:
+        return self._normalizer.normalise(state)[..., self._channels].astype(np.float32)
