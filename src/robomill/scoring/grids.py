@@ -1,6 +1,5 @@
 """Draws a scene as one video that browsers play: a row for each view, a column for each panel."""
 
-from collections.abc import Iterator
 from fractions import Fraction
 from itertools import cycle
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from robomill.scoring.scenes import Scene
+from robomill.scoring.video import write_video
 
 SMALLEST_WIDTH = 256  # px; smaller frames are enlarged by a whole factor, so pixels stay sharp
 BORDER, TITLE, PLOT = 4, 16, 96  # px
@@ -28,22 +28,8 @@ def write_grid(folder: Path, scene: Scene, fps: float | None) -> Path:
         next(pictures).save(path)
     else:
         slowest = frames / MIN_SECONDS
-        _write_video(path, pictures, Fraction(min(fps or slowest, slowest)).limit_denominator(1000))
+        write_video(path, pictures, Fraction(min(fps or slowest, slowest)).limit_denominator(1000))
     return path
-
-
-def _write_video(path: Path, pictures: Iterator[Image.Image], rate: Fraction) -> None:
-    import av  # here, so that a training that writes no video runs without it
-
-    with av.open(str(path), "w", options={"movflags": "faststart"}) as container:
-        stream = container.add_stream("libx264", rate=rate, options={"crf": "14"})
-        stream.codec_context.thread_count = 2  # the loaders need the other cores
-        stream.pix_fmt = "yuv420p"
-        for number, picture in enumerate(pictures):
-            if not number:
-                stream.width, stream.height = picture.size
-            container.mux(stream.encode(av.VideoFrame.from_image(picture)))
-        container.mux(stream.encode())
 
 
 def _draw(scene: Scene, frame: int) -> Image.Image:
