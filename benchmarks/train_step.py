@@ -21,14 +21,28 @@ import torch.distributed as dist
 from robomill.config.base import parse, plain
 from robomill.config.experiment import Experiment
 from robomill.config.model import Blueprint, ChannelStats
-from robomill.config.samples import ClipConfig, CodecShape, SampleConfig
+from robomill.config.samples import ClipConfig, Streams
 from robomill.features.codec import Codec
+from robomill.features.codecs import clip_codec
+from robomill.plan.samples import derive_samples
 from robomill.training.blocks import compile_block
 from robomill.training.learner import Learner
 from robomill.training.world import World
 
-WAN_VAE = CodecShape(kind="wan_vae", channels=16, time_stride=4, space_stride=8)
-ACTIONS = 7
+WAN_21_VAE = {"z_dim": 16, "dim_mult": [1, 2, 4, 4], "temperal_downsample": [False, True, True]}
+WAN_22_VAE = WAN_21_VAE | {
+    "z_dim": 48,
+    "latents_mean": [0.0] * 48,
+    "latents_std": [1.0] * 48,
+    "base_dim": 160,
+    "decoder_base_dim": 256,
+    "is_residual": True,
+    "in_channels": 12,
+    "out_channels": 12,
+    "patch_size": 2,
+    "scale_factor_spatial": 16,
+}
+CHANNELS = 7  # of the action, and of the state
 WARM_UP, STEPS = 2, 4
 
 
@@ -50,7 +64,9 @@ def measure(config: Experiment, as_shard: bool) -> None:
     else:
         layout = replace(layout, nodes=1, ranks=1, shard_size=1, context=1)
     world = World(0, torch.device("cuda", 0), layout, timedelta(minutes=10))
-    codec = None if config.codec.cache_latents else random_vae().cuda()
+    codec = (
+        None if config.codec.cache_latents else random_vae(config, blueprint.samples.clip).cuda()
+    )
     learner = Learner(blueprint, config.train, world, config.parallel.unsharded, codec)
     learner.begin(seed=0)
     for block in learner.model.blocks if config.train.compile else []:
@@ -71,29 +87,34 @@ def measure(config: Experiment, as_shard: bool) -> None:
     print(f"peak: {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
 
 
+def vae_of(config: Experiment) -> dict[str, object]:
+    return WAN_22_VAE if "Wan2.2" in config.codec.wan_vae.source else WAN_21_VAE
+
+
 def blueprint_of(config: Experiment) -> Blueprint:
-    cameras = [str(view) for view in range(config.model.needs.cameras)]
-    clip = ClipConfig(
-        cameras=cameras, frames=config.frames.size, window=config.window, codec=WAN_VAE
-    )
-    stats = dict.fromkeys(["min", "max", "mean", "std", "q01", "q99", "constant"], [0] * ACTIONS)
+    needs = config.model.needs
+    streams = Streams(cameras=list(map(str, range(needs.cameras))), action="action", state="state")
+    keys = ["min", "max", "mean", "std", "q01", "q99", "constant"]
+    stats = ChannelStats(**dict.fromkeys(keys, [0] * CHANNELS))
+    is_cosmos = getattr(config.model, "backbone", None) == "cosmos"
     return Blueprint(
         model=config.model,
         model_version=config.model.version,
-        samples=SampleConfig(clip=clip, actions=None),
-        action_stats=ChannelStats(**stats) if config.model.needs.actions else None,
-        text_channels=1024 if config.model.backbone == "cosmos" else 4096,  # T5-11B's, UMT5's
+        samples=derive_samples(
+            config, streams, vae_of(config) | {"_class_name": "AutoencoderKLWan"}
+        ),
+        action_stats=stats if needs.actions else None,
+        state_stats=stats if needs.state else None,
+        text_channels=1024 if is_cosmos else 4096,  # T5-11B's, UMT5's
     )
 
 
-def random_vae() -> Codec:
+def random_vae(config: Experiment, clip: ClipConfig) -> Codec:
     from diffusers import AutoencoderKLWan
 
-    from robomill.features.wan_vae import WanVae
-
     with tempfile.TemporaryDirectory() as folder:
-        AutoencoderKLWan().save_pretrained(folder)
-        return WanVae(Path(folder))
+        AutoencoderKLWan(**vae_of(config)).save_pretrained(folder)
+        return clip_codec(clip, Path(folder))
 
 
 def random_batch(config: Experiment, blueprint: Blueprint, size: int) -> dict[str, torch.Tensor]:
@@ -103,12 +124,16 @@ def random_batch(config: Experiment, blueprint: Blueprint, size: int) -> dict[st
         "text": torch.randn(size, config.text.length, blueprint.text_channels).half(),
     }
     if needs.actions:
-        batch["actions"] = torch.rand(size, clip.window.action_steps, ACTIONS)
+        batch["actions"] = torch.rand(size, clip.window.action_steps, CHANNELS)
+    if needs.state:
+        batch["state"] = torch.rand(size, CHANNELS)
+    if clip.window.pad:
+        batch["length"] = torch.randint(1, clip.window.rows + 1, (size,))
     for pictures, latents in [("video", "latents"), ("control_video", "control")][
         : 1 + bool(needs.control)
     ]:
         if config.codec.cache_latents:
-            batch[latents] = torch.randn(size, needs.cameras, *clip.latent_shape)
+            batch[latents] = torch.randn(size, clip.latent_views, *clip.latent_shape)
         else:
             shape = (clip.window.frames, clip.frames.height, clip.frames.width, 3)
             batch[pictures] = torch.randint(256, (size, needs.cameras, *shape), dtype=torch.uint8)

@@ -14,7 +14,9 @@ from support.parity import random_model
 
 from robomill.artifacts.run import Run
 from robomill.config.sampling import SamplingConfig
+from robomill.config.training import ScheduleConfig
 from robomill.config.watching import MonitorConfig
+from robomill.errors import ConfigError
 from robomill.training.diagnostics import Diagnostics, record_allocations
 from robomill.training.failures import diagnose
 from robomill.training.memory import MIB, MemoryWatch
@@ -87,3 +89,31 @@ def test_losses_and_predictions_are_those_of_the_cpu(name):
         model, batch = model.cuda(), {key: values.cuda() for key, values in batch.items()}
         found = model.loss(batch) | model.predict(batch, sampling)
     torch.testing.assert_close(found, expected, check_device=False, atol=5e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_cuda_graph_takes_the_same_steps(name, recompute):
+    """Its batches, rate and average must all change from one replay to the next."""
+    family, found = FAMILIES[name], []
+    keys = {"precision": "fp32", "recompute": recompute, "schedule": ScheduleConfig(warmup=500)}
+    for cuda_graph in (False, True):
+        learner = new_learner(family, world_of_one("cuda"), cuda_graph=cuda_graph, **keys)
+        figures = []
+        for step in range(1, 7):
+            batch = family.batch | {"seed": family.batch["seed"] + 100 * step}
+            halves = [{key: values[half::2] for key, values in batch.items()} for half in (0, 1)]
+            figures.append(learner.optimise(step, halves))
+        with torch.no_grad(), learner.ema.swapped_in():
+            found.append([*figures, learner.losses(family.batch)])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+
+
+def test_a_loss_that_reads_a_value_on_the_host_is_refused_as_a_graph():
+    """Last, since a broken recording can leave the process unfit for others."""
+    family = FAMILIES["Fast-WAM"]
+    learner = new_learner(family, world_of_one("cuda"), cuda_graph=True)
+    learner.model.register_forward_hook(lambda _, inputs, losses: print(losses["loss"].item()))
+    with pytest.raises(ConfigError, match=r"train\.cuda_graph=true: the step cannot be recorded"):
+        for step in range(1, 4):
+            learner.optimise(step, [family.batch])

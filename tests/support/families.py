@@ -6,7 +6,7 @@ import torch
 
 from robomill.config.data import FrameSize, WindowConfig
 from robomill.config.model import Blueprint, ChannelStats, parse_model
-from robomill.config.samples import ClipConfig, CodecShape, SampleConfig
+from robomill.config.samples import ClipConfig, CodecShape, SampleConfig, StateInput
 from robomill.models.video.tasks import TASKS
 from support.odd_model import OddConfig
 
@@ -44,15 +44,39 @@ def video_blueprint(channels=4, text_channels=10, given=1, frames=9, size=(32, 4
     )
 
 
+def wam_blueprint(expert=(), frames=9, size=(16, 32), **keys):
+    usual = {"width": 32, "layers": 3, "heads": 2, "ffn_width": 40}
+    usual["expert"] = {"width": 20, "layers": 1, "ffn_width": 23} | dict(expert)
+    model = parse_model({"type": "robomill.config.wam_model.WamConfig"} | usual | keys)
+    video = video_blueprint(frames=frames, size=size, views=model.views)
+    clip = replace(
+        video.samples.clip,
+        window=WindowConfig(frames=frames, frame_step=2, pad=True),
+        tiling=model.tiling if model.views > 1 else None,
+    )
+    state = StateInput(column="state", channels=None, normalizer="min_max")
+    return replace(
+        video,
+        model=model,
+        model_version=model.version,
+        samples=SampleConfig(clip=clip, actions=None, state=state if model.proprio else None),
+        state_stats=video.action_stats if model.proprio else None,
+        text_channels=video.text_channels if model.text else None,
+    )
+
+
 def random_batch(blueprint, samples=SAMPLES):
     clip, needs = blueprint.samples.clip, blueprint.model.needs
-    latents = (needs.cameras, *clip.latent_shape)
-    shapes = {"latents": latents, "text": (5, blueprint.text_channels)}
+    latents = (clip.latent_views, *clip.latent_shape)
+    shapes = {"latents": latents, "text": (5, blueprint.text_channels or 1)}
+    shapes |= {"state": (2,)} if needs.state else {}
     shapes |= {"actions": (clip.window.action_steps, 2)} if needs.actions else {}
     shapes |= {"control": latents} if needs.control else {}
     shapes |= {"rays": (needs.cameras, 6, *latents[2:])} if needs.rays else {}
     random = torch.Generator().manual_seed(0)
     batch = {key: torch.randn(samples, *shape, generator=random) for key, shape in shapes.items()}
+    if clip.window.pad:
+        batch["length"] = torch.linspace(1, clip.window.rows, samples).long()
     return {"seed": torch.arange(samples)} | batch
 
 
@@ -60,6 +84,11 @@ def _video(**keys):
     blueprint = video_blueprint(**keys)
     unsharded = ["transformer.heads", "*.times", "*.blocks.1.self_attn.o"]
     return Family(blueprint, random_batch(blueprint), unsharded)
+
+
+def _wam(**keys):
+    blueprint = wam_blueprint(**keys)
+    return Family(blueprint, random_batch(blueprint), ["video.heads", "*.blocks.0.self_attn.o"])
 
 
 # Neither their tokens nor the rows of all their weights divide evenly among the ranks.
@@ -87,6 +116,12 @@ FAMILIES = {
     ),
     "Wan, given frames as channels": _video(
         frames=5, size=(24, 24), patch=1, given_as="channels", learned_positions=True, ffn_width=3
+    ),
+    "FlashWAM, 2 cameras, 2 draws": _wam(
+        views=2, expert={"layers": 2, "draws": 2}, stem_width=5, learned_positions=True
+    ),
+    "Fast-WAM": _wam(
+        expert={"layers": 3, "reads": "layers", "undo_rope": False, "cross_attention": True}
     ),
 }
 ODD = Family(

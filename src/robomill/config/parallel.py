@@ -70,6 +70,8 @@ def lay_out(resources: ResourcesConfig, parallel: ParallelConfig, train: TrainCo
     for key, divisor in divisors.items():
         if ranks % divisor:
             raise ValueError(f"{key}={divisor} must divide the number of ranks, {ranks}.")
+    if train.cuda_graph and ranks > 1:
+        raise ValueError(f"train.cuda_graph=true needs one rank, not {ranks}. Set it to false.")
     micro_batch = train.micro_batch if isinstance(train.micro_batch, int) else None
     if train.batch_size % (layout.readers * (micro_batch or 1)):
         raise ValueError(

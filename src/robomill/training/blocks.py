@@ -23,11 +23,13 @@ DEAR_OPERATIONS = [
 
 def recompute(block: nn.Module, kind: str) -> None:
     """Replaces `forward` in place: a wrapper would rename the weights, and enclose FSDP's hooks."""
+    # Models draw from their samples' seeds, and a CUDA graph cannot read a generator's state.
+    again = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
     if kind == "full":
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        block.forward = again
     elif kind == "selective":
         contexts = partial(create_selective_checkpoint_contexts, DEAR_OPERATIONS)
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=contexts)
+        block.forward = partial(again, context_fn=contexts)
 
 
 def compile_block(block: nn.Module) -> None:

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from robomill.config.model import Blueprint
 from robomill.config.training import TrainConfig
 from robomill.features.codec import Codec
+from robomill.loading.resident import ResidentFrames
 from robomill.models.model import Batch, Model, require_fit
+from robomill.training.augment import augment
 from robomill.training.blocks import recompute
 from robomill.training.checkpoint import EMA, MODEL, OPTIMIZER, read_tensors
 from robomill.training.ema import Ema
 from robomill.training.first_weights import first_weights, hollow_model
+from robomill.training.graph import GraphedStep
 from robomill.training.parallel import Parallel
 from robomill.training.schedule import rate_factor
 from robomill.training.shards import Pieces, fill, is_sharded, shape_of
@@ -41,6 +44,12 @@ class Learner:
         self.parallel = Parallel(self.model, world, unsharded, bf16=config.precision == "bf16")
         self.optimizer = _adamw(self.model, config)
         self.ema: Ema | None = None
+        self.frames: ResidentFrames | None = None
+        """Where training batches have only the numbers of their frames."""
+        self._graphed: GraphedStep | None = None
+        if config.cuda_graph and self.device.type == "cuda":
+            self._graphed = GraphedStep(self._descend, self.optimizer, self.device)
+            self._rate = torch.zeros((), device=self.device)  # a graph would keep a number for good
 
     def begin(self, seed: int, published: Path | None = None) -> None:
         weights = first_weights(self.model.blueprint, seed, published)
@@ -71,7 +80,7 @@ class Learner:
         return {MODEL: self.model.state_dict(), OPTIMIZER: moments} | averaged
 
     def losses(self, batch: Batch, module: nn.Module | None = None) -> dict[str, Tensor]:
-        batch = {key: value.to(self.device, non_blocking=True) for key, value in batch.items()}
+        batch = self._on_device(batch)
         if self.codec:
             batch = self.codec.encode_batch(batch)
         with torch.autocast(self.device.type, torch.bfloat16, self.config.precision == "bf16"):
@@ -82,25 +91,39 @@ class Learner:
         figures: dict[str, Tensor] = {}
         for number, batch in enumerate(micro_batches, start=1):
             with self.parallel.accumulating(is_last=number == len(micro_batches)):
-                losses = self.losses(batch, self.parallel.module)
+                losses = self.losses(self._for_training(batch), self.parallel.module)
                 (losses["loss"] / len(micro_batches)).backward()
             for name, value in losses.items():
                 figures[name] = figures.get(name, 0) + value.detach() / len(micro_batches)
         return figures
 
     def optimise(self, step: int, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
-        figures = self.accumulate(micro_batches)
-        figures["grad_norm"] = self.parallel.clip(self.config.clip)
+        rate = self._rate.fill_(self.rate(step)) if self._graphed else self.rate(step)
         for group in self.optimizer.param_groups:
-            group["lr"] = self.rate(step)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+            group["lr"] = rate
+        figures = (self._graphed or self._descend)(micro_batches)
         if self.ema:
             self.ema.update(step)
         return figures
 
     def rate(self, step: int) -> float:
         return self.config.lr * rate_factor(self.config.schedule, step)
+
+    def _descend(self, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
+        figures = self.accumulate(micro_batches)
+        figures["grad_norm"] = self.parallel.clip(self.config.clip)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return figures
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return {key: value.to(self.device, non_blocking=True) for key, value in batch.items()}
+
+    def _for_training(self, batch: Batch) -> Batch:
+        batch = self._on_device(batch)
+        if self.frames:
+            batch = self.frames.fill(batch)
+        return augment(batch, self.config.augment) if self.config.augment else batch
 
     def _take(self, weights: Mapping[str, Pieces], origin: Path) -> None:
         _fill_all(self.model.state_dict(), weights, origin)

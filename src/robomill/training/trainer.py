@@ -48,7 +48,11 @@ class Trainer:
         beat_in_passes(self.learner.model, pulse)
         pulse.beat("opening the data")
         blueprint = self.learner.model.blueprint
-        self.samples = Samples(job, blueprint, "train", dropped_text=config.dropped_text)
+        self.samples = Samples(
+            job, blueprint, "train", dropped_text=config.dropped_text, mirror=config.augment.mirror
+        )
+        if config.resident_frames:
+            self.learner.frames = self.samples.move_frames(world.device)
         self.validator = Validator(job, self.learner, world, pulse)
         seed = job.config("seed", int)
         self.order = Order(self.samples.windows.counts, config, seed, config.text_dropout)
@@ -151,6 +155,7 @@ class Trainer:
             layout.shard_size > 1 and f"shards of {layout.shard_size}",
             layout.context > 1 and f"tokens split {layout.context} ways",
             f"{self.pass_size} samples a pass",
+            self.config.cuda_graph and self.world.device.type == "cuda" and "as a CUDA graph",
             self.saved_step and f"resuming after step {self.saved_step}",
         ]
         print(", ".join(str(fact) for fact in facts if fact), flush=True)
