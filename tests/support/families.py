@@ -18,6 +18,7 @@ class Family:
     blueprint: Blueprint
     batch: dict[str, torch.Tensor]
     unsharded: list[str]
+    splits_tokens: bool = True
 
 
 COSMOS = {"backbone": "cosmos", "adaln_rank": 7, "rope_scale": (5 / 6, 3, 2)}
@@ -88,7 +89,8 @@ def _video(**keys):
 
 def _wam(**keys):
     blueprint = wam_blueprint(**keys)
-    return Family(blueprint, random_batch(blueprint), ["video.heads", "*.blocks.0.self_attn.o"])
+    unsharded = ["video.heads", "*.blocks.0.self_attn.o"]
+    return Family(blueprint, random_batch(blueprint), unsharded, splits_tokens=False)
 
 
 # Neither their tokens nor the rows of all their weights divide evenly among the ranks.

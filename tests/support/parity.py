@@ -43,6 +43,7 @@ def random_model(family):
 
 
 def measure(family, shard_size=1, context=1, unsharded=False, compiles=False, **keys):
+    context = context if family.splits_tokens else 1
     layout = Layout(
         nodes=1, ranks=RANKS, shard_size=shard_size, context=context, cpus=1, memory_gb=1
     )
