@@ -23,7 +23,11 @@ def controls(generator: Generator, batch: Batch, other: Batch | None) -> dict[st
     """
     guesses: dict[str, Batch] = {}
     roles, codec = generator.roles, generator.codec
-    pictures = {k: batch[k].to(generator.device) for k in generator.generates if k in PICTURES}
+    pictures = {
+        key: batch[key][:, :, : generator.frames].to(generator.device)
+        for key in generator.generates
+        if key in PICTURES
+    }
     for key, truth in pictures.items():
         counts = roles[key].given.sum(1)
         if counts.all():

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 Record = dict[str, Any]
@@ -34,22 +35,36 @@ def _data_url(content: bytes, media_type: str) -> str:
 
 def plot_curves(records: Sequence[Record]) -> str:
     """The lines of metrics.jsonl as a picture's URL."""
-    figure = Figure(figsize=(11, 3), layout="constrained")
-    charts: dict[str, dict[str, str | None]] = {
-        "Loss": {"loss": "training", "val_loss": "held out"},
-        "Gradient norm": {"grad_norm": None},
-        "Learning rate": {"lr": None},
-    }
-    axes = figure.subplots(1, 3, width_ratios=[2, 1, 1])
-    for axis, (title, curves) in zip(axes, charts.items(), strict=True):
-        for key, label in curves.items():
-            points = [(record["step"], record[key]) for record in records if key in record]
-            if points:
-                marker = "." if len(points) < 30 else None
-                axis.plot(*zip(*points, strict=True), label=label, marker=marker)
-        axis.set(title=title, xlabel="step", yscale="linear" if "lr" in curves else "log")
-        axis.spines[["top", "right"]].set_visible(False)
-    axes[0].legend(frameon=False)
     picture = io.BytesIO()
-    figure.savefig(picture, format="svg", metadata={"Date": None})
+    draw_curves(records).savefig(picture, format="svg", metadata={"Date": None})
     return _data_url(picture.getvalue(), "image/svg+xml")
+
+
+def draw_curves(records: Sequence[Record]) -> Figure:
+    keys = dict.fromkeys(key for record in records for key in record)
+    parts = [key for key in keys if key.endswith("_loss") and not key.startswith("val_")]
+    if len(parts) < 2:  # a lone part is the loss itself
+        parts = []
+    figure = Figure(figsize=(11, 5.6 if parts else 3), layout="constrained")
+    rows = figure.add_gridspec(2 if parts else 1)
+    loss, norm, rate = rows[0].subgridspec(1, 3, width_ratios=[2, 1, 1]).subplots()
+    _chart(loss, "Loss", records, {"loss": "training", "val_loss": "held out"})
+    _chart(norm, "Gradient norm", records, {"grad_norm": None})
+    _chart(rate, "Learning rate", records, {"lr": None})
+    loss.legend(frameon=False)
+    if parts:
+        for axis, key in zip(rows[1].subgridspec(1, len(parts)).subplots(), parts, strict=True):
+            _chart(axis, key, records, {key: None, f"val_{key}": None})
+    return figure
+
+
+def _chart(
+    axis: Axes, title: str, records: Sequence[Record], curves: dict[str, str | None]
+) -> None:
+    for key, label in curves.items():
+        points = [(record["step"], record[key]) for record in records if key in record]
+        if points:
+            marker = "." if len(points) < 30 else None
+            axis.plot(*zip(*points, strict=True), label=label, marker=marker)
+    axis.set(title=title, xlabel="step", yscale="linear" if "lr" in curves else "log")
+    axis.spines[["top", "right"]].set_visible(False)

@@ -5,9 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from robomill.config.validation import MetricsConfig
+from robomill.evaluation.action_errors import ActionErrors
+from robomill.evaluation.chunks import Chunks
 from robomill.evaluation.controls import controls, deranged
 from robomill.loading.batches import in_lots
 from robomill.scoring.board import Board, Distance
+from robomill.scoring.padding import within_episodes
 from robomill.scoring.scenes import Scene
 from robomill.scoring.trial import Trial
 
@@ -20,24 +23,36 @@ def score(
     lpips: Distance | None,
     batch_size: int,
     film: Callable[[Scene, int, int], None],
-) -> dict[str, Any]:
-    """`film` gets each chosen scene, with its episode and first row."""
+) -> tuple[dict[str, Any], ActionErrors | None]:
+    """`film` gets each chosen scene, with its episode and first row. A policy has errors."""
     generator, samples, draws = trial.generator, trial.samples, trial.draws
+    clip, stats = generator.blueprint.samples.clip, generator.blueprint.action_stats
+    errors = None
+    if stats and "actions" in generator.generates:
+        errors = ActionErrors(clip.window.action_steps, stats.constant)
     boards: dict[str, Board] = defaultdict(lambda: Board(generator.roles, metrics, lpips))
     needs_other = len(draws) > 1 and ("actions" in generator.roles or "rays" in generator.generates)
     lots = zip(in_lots(draws, batch_size), in_lots(deranged(draws), batch_size), strict=True)
     for own, others in lots:
         batch, other = samples.batch(own), samples.batch(others) if needs_other else None
         guesses = {"model": generator(batch)} | controls(generator, batch, other)
+        within = within_episodes(batch, clip)
+        if errors:
+            chunks = Chunks.of(trial, own)
+            raw = chunks.controls()
+            guesses |= {maker: {"actions": chunks.normalised(raw[maker])} for maker in raw}
+            raw = {"model": chunks.restored(guesses["model"]["actions"])} | raw
+            for maker, actions in raw.items():
+                normalised = (guesses[maker]["actions"].cpu() - batch["actions"]).numpy()
+                errors.add(maker, actions - chunks.truth, normalised, within["actions"].numpy())
         for maker, guess in guesses.items():
-            boards[maker].add(guess, batch)
+            boards[maker].add(guess, batch, within)
         shown = {"truth": batch} | {maker: guesses[maker] for maker in FILMED if maker in guesses}
         for row, draw in enumerate(own):
             if draw in trial.filmed:
                 film(trial.scene(draw, shown, row), *samples.windows[draw.window])
-    cameras = generator.blueprint.samples.clip.cameras
-    by_view = {camera: _by_metric(boards, view) for view, camera in enumerate(cameras)}
-    return {
+    by_view = {camera: _by_metric(boards, view) for view, camera in enumerate(clip.cameras)}
+    scores = {
         "episodes": len({samples.windows[draw.window][0] for draw in draws}),
         "clips": len(draws),
         "generated": generator.generates,
@@ -45,6 +60,7 @@ def score(
         **_by_metric(boards, None),
         "views": {camera: figures for camera, figures in by_view.items() if figures},
     }
+    return scores | ({"actions": errors.figures()} if errors else {}), errors
 
 
 def _by_metric(boards: Mapping[str, Board], view: int | None) -> dict[str, dict[str, Any]]:

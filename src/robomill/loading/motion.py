@@ -35,6 +35,10 @@ class Motion:
             [self._actions[e].take(start + self._steps, 0, mode="clip") for e, start in windows]
         )
 
+    def episode_actions(self, episode: int) -> Values:
+        """Rows x channels, in the robot's units."""
+        return self._actions[episode]
+
     def states(self, windows: Sequence[Window]) -> Values | None:
         """Windows x 1 x channels: the first rows, if the model or its actions depend on them."""
         if not self._states:

@@ -11,13 +11,14 @@ from robomill.config.validation import MetricsConfig
 from robomill.features.codec import PICTURES
 from robomill.models.model import Batch, Role
 from robomill.scoring.metrics import psnr, squared_error, ssim
+from robomill.scoring.padding import Within
 
 Distance = Callable[[Tensor, Tensor], Tensor]
 PIXELS_AT_ONCE = 2**22
 
 
 class Board:
-    """Of one source of guesses. Only what is generated counts."""
+    """Of one source of guesses. Only what is generated counts, and no padding."""
 
     def __init__(
         self, roles: Mapping[str, Role], metrics: MetricsConfig, lpips: Distance | None
@@ -35,12 +36,12 @@ class Board:
         self.sums = torch.zeros(len(self._cells), 2, dtype=torch.float64)
         """A total and a count in each row. Those of several ranks add up."""
 
-    def add(self, guesses: Batch, truth: Batch) -> None:
+    def add(self, guesses: Batch, truth: Batch, within: Within) -> None:
         for (key, metric, view), row in self._cells.items():
             if key in guesses:
                 guess, real = guesses[key], truth[key].to(guesses[key].device)
-                values = self._measure(key, metric, view, guess, real)
-                self.sums[row] += torch.tensor([values.double().sum().item(), len(values)])
+                values = self._measure(key, metric, view, guess, real, within[key])
+                self.sums[row] += self.sums.new_tensor([values.double().sum().item(), len(values)])
 
     def figures(self, view: int | None = None) -> dict[str, Any]:
         """By metric: of one view, or pooled over all that are scored."""
@@ -52,12 +53,18 @@ class Board:
         return means | ({"psnr": psnr(means["psnr"])} if "psnr" in means else {})
 
     def _measure(
-        self, key: str, metric: str, view: int | None, guess: Tensor, real: Tensor
+        self, key: str, metric: str, view: int | None, guess: Tensor, real: Tensor, within: Tensor
     ) -> Tensor:
+        """A value for each frame or step that counts."""
         if view is None:
-            return (guess - real).square().flatten(1).mean(1)
-        distance, frames = self._distances[metric], self._masks[key][view]
+            errors = (guess - real).square().movedim(3 if key == "rays" else 1, 1)
+            return errors.flatten(2).mean(2)[within]
+        distance, generated = self._distances[metric], self._masks[key][view]
         assert distance
+        frames = slice(len(generated))  # roles may end before the window does
+        counts = generated & within[:, frames]
+        if not counts.any():
+            return torch.zeros(0)
         lot = max(PIXELS_AT_ONCE // real.shape[3:5].numel(), 1)
-        lots = (clips[:, view, frames].flatten(0, 1).split(lot) for clips in (guess, real))
+        lots = (clips[:, view, frames][counts].split(lot) for clips in (guess, real))
         return torch.cat([distance(a / 255, b / 255) for a, b in zip(*lots, strict=True)])

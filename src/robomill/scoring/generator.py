@@ -54,6 +54,7 @@ class Generator:
         if self.sampling.guidance != 1:
             batch = batch | {"negative_text": self._negative.expand_as(batch["text"])}
         batch = batch | {"video": batch["video"][:, :, : self.frames]}
+        batch.pop("length", None)  # a robot does not know when its episode will end
         batch = {key: value.to(self.device) for key, value in batch.items()}
         seen = batch | {key: self._only(self.sees(key), key, batch[key]) for key in self.roles}
         inputs = self.codec.encode_batch(seen)

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from robomill.config.model import Blueprint
 from robomill.features.codec import PICTURES
 from robomill.models.model import Batch, Role
+from robomill.scoring.padding import within_episodes
 
 LARGEST_WIDTH = 512  # px
 
@@ -34,34 +36,44 @@ class Scene:
     actions: dict[str, NDArray[np.float32]]
     """Steps x channels, normalised, by who made them."""
     actions_given: bool
+    constant_channels: tuple[int, ...] = ()
+    frame_step: int = 1
+    """Actions from one frame to the next."""
 
 
 def scene_of(
     name: str,
     prompt: str | None,
-    cameras: list[str],
+    blueprint: Blueprint,
     roles: Mapping[str, Role],
     clips: Mapping[str, Batch],
     row: int,
 ) -> Scene:
-    """`clips` are batches by who made them, the `truth` first."""
+    """`clips` are batches by who made them, the `truth` first. Padding is cut off."""
+    clip, stats = blueprint.samples.clip, blueprint.action_stats
+    within = within_episodes(clips["truth"], clip)
+    made = [batch["video"].shape[2] for batch in clips.values() if "video" in batch]
+    frames, steps = min(*made, int(within["video"][row].sum())), int(within["actions"][row].sum())
     panels = [
         Panel(
             maker if key == "video" else "control" if maker == "truth" else f"{maker}: control",
-            _small(batch[key][row]),
-            roles[key].given.numpy(),
+            _small(batch[key][row, :, :frames]),
+            F.pad(roles[key].given, (0, frames))[:, :frames].numpy(),  # roles may end early
         )
         for key in reversed(PICTURES)
         for maker, batch in clips.items()
         if key in batch
     ]
     actions = {
-        maker: batch["actions"][row].cpu().numpy()
+        maker: batch["actions"][row, :steps].float().cpu().numpy()
         for maker, batch in clips.items()
         if "actions" in batch
     }
     is_given = "actions" in roles and bool(roles["actions"].given)
-    return Scene(name, prompt, cameras, panels, actions, is_given)
+    constant = tuple(np.flatnonzero(stats.constant).tolist()) if stats else ()
+    return Scene(
+        name, prompt, clip.cameras, panels, actions, is_given, constant, clip.window.frame_step
+    )
 
 
 def _small(views: Tensor) -> NDArray[np.uint8]:

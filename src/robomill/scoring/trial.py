@@ -29,7 +29,7 @@ class Trial:
         return scene_of(
             f"{self.name}-episode-{episode}-frame-{start}",
             self.samples.prompt(episode, start),
-            self.generator.blueprint.samples.clip.cameras,
+            self.generator.blueprint,
             self.generator.roles,
             clips,
             row,

@@ -3,11 +3,15 @@
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT
 from robomill.config.sampling import SamplingConfig
 from robomill.config.training import EvaluateConfig
 from robomill.config.validation import MetricsConfig, ValidationSet
+from robomill.evaluation.policy_plots import write_plots
 from robomill.evaluation.scores import score
 from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
@@ -36,21 +40,28 @@ def run(job: Job) -> None:
     metrics, lpips = job.config("metrics", MetricsConfig), open_lpips(job, device)
     split = scored_split(job)
     sets: dict[str, dict[str, Any]] = {}
-    videos = []
+    videos: list[dict[str, Any]] = []
+    action_errors = []
 
     def film(set_name: str, scene: Scene, episode: int, start: int) -> None:
         path = write_grid(job.out / "videos", scene, fps and fps / clip.window.frame_step)
         facts = {"set": set_name, "episode": episode, "start": start, "prompt": scene.prompt}
-        videos.append({"file": f"videos/{path.name}"} | facts)
+        videos.append({"file": f"videos/{path.name}", "shows": "clip"} | facts)
 
     for name, chosen in job.config("sets", list[tuple[str, ValidationSet]]):
         samples = Samples(job, blueprint, split, chosen, pixels=True)
         asked = generator(chosen.sampling(job.config("sampling", SamplingConfig)))
         trial = Trial(name, samples, asked, clips=config.clips, videos=config.videos)
-        figures = score(trial, metrics, lpips, config.batch_size, partial(film, name))
+        figures, errors = score(trial, metrics, lpips, config.batch_size, partial(film, name))
         sets[name] = {"split": split, "prompt": chosen.prompt} | figures
         print(_summary(name, sets[name]))
-    write_json(job.out / "metrics.json", next(iter(sets.values())) | {"sets": sets})
+        if errors:
+            action_errors += [{"set": name} | cell for cell in errors.cells()]
+            videos += write_plots(job.out, trial, errors, config.batch_size)
+    if action_errors:
+        pq.write_table(pa.Table.from_pylist(action_errors), job.out / "action_errors.parquet")
+    first = {key: value for key, value in next(iter(sets.values())).items() if key != "actions"}
+    write_json(job.out / "metrics.json", first | {"sets": sets})
     write_json(job.out / "videos.json", videos)
 
 

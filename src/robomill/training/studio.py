@@ -82,7 +82,7 @@ class Studio:
         return scene_of(
             f"training-{number}-episode-{episode}-frame-{start}",
             "" if draw.drops_text else self._training.prompt(episode, start),
-            self._clip.cameras,
+            self._model.blueprint,
             in_raw_frames(roles, self._clip.codec.time_stride),
             {"truth": self._training.batch([draw])},
             row=0,

@@ -17,6 +17,7 @@ from robomill.loading.order import Draw, fixed_draws
 from robomill.loading.samples import Samples
 from robomill.scoring.board import Board
 from robomill.scoring.generator import Generator
+from robomill.scoring.padding import within_episodes
 from robomill.scoring.scenes import Scene
 from robomill.scoring.trial import Trial, open_lpips
 from robomill.training.failures import NotFiniteError
@@ -105,13 +106,13 @@ class Validator:
         return dict(zip(totals, (sums / len(draws)).tolist(), strict=True))
 
     def _sample(self, trial: Trial, pass_size: int, scenes: list[Scene]) -> dict[str, float]:
-        generator = trial.generator
+        generator, clip = trial.generator, trial.generator.blueprint.samples.clip
         board = Board(generator.roles, self.config.metrics, self._lpips)
         for lot, counts in self._lots(trial.draws, pass_size):
             batch = trial.samples.batch(lot)
             clips = {"truth": batch, "model": generator(batch)}
             if counts:
-                board.add(clips["model"], batch)
+                board.add(clips["model"], batch, within_episodes(batch, clip))
                 filmed = ((row, draw) for row, draw in enumerate(lot) if draw in trial.filmed)
                 scenes += [trial.scene(draw, clips, row) for row, draw in filmed]
         board.sums = self._world.gather(board.sums).sum(0)
@@ -119,7 +120,7 @@ class Validator:
         caveat = (
             "_with_target_" + "_and_".join(generator.from_target) if generator.from_target else ""
         )
-        views = len(generator.blueprint.samples.clip.cameras)
+        views = len(clip.cameras)
         return {
             f"{trial.name}/{metric}{caveat}" + ("" if view is None else f"/{view}"): value
             for view in [None, *range(views if views > 1 else 0)]

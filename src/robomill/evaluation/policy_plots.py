@@ -1,0 +1,107 @@
+"""Plots a policy's errors and its actions, with a panel for each channel that moves."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from robomill.evaluation.action_errors import CHANNELS, ActionErrors
+from robomill.evaluation.traces import Trace, trace
+from robomill.loading.windows import spread
+from robomill.scoring.trial import Trial
+from robomill.transforms.actions import Values
+
+EPISODES = 2
+WIDTH, DPI = 11, 140  # inches
+LINES: dict[str, dict[str, Any]] = {
+    "model": {"label": "model", "color": "#1f6fd0", "zorder": 3},
+    "hold_still": {"label": "hold still", "color": "#e08214", "linestyle": "--"},
+    "mean_action": {"label": "mean action", "color": "#777777", "linestyle": ":"},
+}
+
+
+def write_plots(
+    out: Path, trial: Trial, errors: ActionErrors, batch_size: int
+) -> Iterator[dict[str, Any]]:
+    """Gives each file's entry for videos.json."""
+
+    def saved(figure: Figure, name: str, **facts: Any) -> dict[str, Any]:
+        file = f"plots/{trial.name}-{name}.png"
+        (out / file).parent.mkdir(exist_ok=True)
+        figure.savefig(out / file, dpi=DPI)
+        return {"file": file, "set": trial.name} | facts
+
+    if not errors.moving:
+        return
+    yield saved(plot_horizon(errors), "horizon", shows="horizon")
+    scored = sorted({trial.samples.windows[draw.window][0] for draw in trial.draws})
+    for episode in (scored[place] for place in spread(len(scored), EPISODES)):
+        followed = trace(trial, episode, batch_size)
+        start = min(followed.chunks)
+        facts = {"episode": episode, "start": start, "prompt": trial.samples.prompt(episode, start)}
+        figure = plot_trace(followed, errors.moving)
+        yield saved(figure, f"episode-{episode}", shows="episode", **facts)
+
+
+def plot_horizon(errors: ActionErrors) -> Figure:
+    count = len(errors.moving) + 1
+    columns = min(count, 4 if count <= 16 else 6)
+    figure, (whole, *axes) = _panels(count, columns, height=2.4 if count <= 8 else 1.5)
+    _against_steps(whole, errors.mean("normalised_mse", CHANNELS))
+    whole.set_title("all: normalised MSE", fontsize=9, fontweight="bold")
+    mae = errors.mean("mae")
+    for axis, channel in zip(axes, errors.moving, strict=True):
+        _against_steps(axis, {maker: values[:, channel] for maker, values in mae.items()})
+        axis.set_title(f"channel {channel}", fontsize=9)
+    return _labelled(figure, "step of the chunk", "mean absolute error, robot's units")
+
+
+def plot_trace(followed: Trace, channels: Sequence[int]) -> Figure:
+    columns = 1 if len(channels) <= 3 else 2 if len(channels) <= 16 else 3
+    figure, axes = _panels(len(channels), columns, height=1.9 if len(channels) <= 8 else 1.3)
+    last = max(followed.chunks)
+    rows = np.arange(min(followed.chunks), last + len(followed.chunks[last]))
+    for axis, channel in zip(axes, channels, strict=True):
+        axis.plot(rows, followed.truth[rows, channel], color="#999999", lw=2.5, label="recorded")
+        for start, chunk in followed.chunks.items():
+            axis.plot(
+                start + np.arange(len(chunk)),
+                chunk[:, channel],
+                color=LINES["model"]["color"],
+                lw=1.1,
+                marker="o",
+                markersize=3,
+                markevery=[0],
+                label="a predicted chunk, from its dot" if start == last else None,
+            )
+        axis.set_title(f"channel {channel}", fontsize=9)
+    return _labelled(figure, "row of the episode", "action, robot's units")
+
+
+def _against_steps(axis: Axes, curves: Mapping[str, Values]) -> None:
+    for maker, values in curves.items():
+        axis.plot(values, marker="." if len(values) <= 8 else None, **LINES[maker])
+    axis.set_ylim(bottom=0)
+
+
+def _panels(count: int, columns: int, height: float) -> tuple[Figure, list[Axes]]:
+    rows = -(-count // columns)
+    figure = Figure(figsize=(WIDTH, rows * height + 0.7), layout="constrained")
+    axes = [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
+    for axis in axes:
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.tick_params(labelsize=8)
+        axis.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
+    return figure, axes
+
+
+def _labelled(figure: Figure, x: str, y: str) -> Figure:
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=len(labels), frameon=False)
+    figure.supxlabel(x, fontsize=10)
+    figure.supylabel(y, fontsize=10)
+    return figure
