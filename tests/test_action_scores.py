@@ -183,6 +183,15 @@ def test_the_report_has_the_table_and_the_plots(policy):
     assert page.count(">constant<") == 2
 
 
+@pytest.mark.slow
+def test_ranks_leave_out_the_same_padding(policy, tmp_path):
+    two = Project(tmp_path, policy.experiment)
+    datasets.write_v2(two.data)
+    two.build("train", *POLICY, "parallel.ranks=2")
+    for key in ("act/actions_mse", "dream/psnr", "dream/ssim", "val_loss"):
+        assert two.figures(key) == pytest.approx(policy.figures(key), rel=1e-3)
+
+
 def test_constant_channels_get_no_panel():
     errors = ActionErrors(steps=2, constant=[False, True, False])
     errors.add("model", np.ones((1, 2, 3)), np.ones((1, 2, 3)), np.ones((1, 2), bool))

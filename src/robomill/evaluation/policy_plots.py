@@ -57,7 +57,7 @@ def plot_horizon(errors: ActionErrors) -> Figure:
     for axis, channel in zip(axes, errors.moving, strict=True):
         _against_steps(axis, {maker: values[:, channel] for maker, values in mae.items()})
         axis.set_title(f"channel {channel}", fontsize=9)
-    return _labelled(figure, "step of the chunk", "mean absolute error, robot's units")
+    return _labelled(figure, "Each channel's mean absolute error", "step of the chunk")
 
 
 def plot_trace(followed: Trace, channels: Sequence[int]) -> Figure:
@@ -79,12 +79,14 @@ def plot_trace(followed: Trace, channels: Sequence[int]) -> Figure:
                 label="a predicted chunk, from its dot" if start == last else None,
             )
         axis.set_title(f"channel {channel}", fontsize=9)
-    return _labelled(figure, "row of the episode", "action, robot's units")
+    return _labelled(figure, "Actions", "row of the episode")
 
 
 def _against_steps(axis: Axes, curves: Mapping[str, Values]) -> None:
     for maker, values in curves.items():
-        axis.plot(values, marker="." if len(values) <= 8 else None, **LINES[maker])
+        (line,) = axis.plot(values, marker="." if len(values) <= 8 else None, **LINES[maker])
+        line.set_clip_on(False)
+    axis.spines["bottom"].set_zorder(1)  # or it would hide an error of 0
     axis.set_ylim(bottom=0)
 
 
@@ -99,9 +101,8 @@ def _panels(count: int, columns: int, height: float) -> tuple[Figure, list[Axes]
     return figure, axes
 
 
-def _labelled(figure: Figure, x: str, y: str) -> Figure:
+def _labelled(figure: Figure, what: str, x: str) -> Figure:
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside upper center", ncols=len(labels), frameon=False)
-    figure.supxlabel(x, fontsize=10)
-    figure.supylabel(y, fontsize=10)
+    figure.supxlabel(f"{what} in the robot's units, against the {x}", fontsize=10)
     return figure

@@ -41,20 +41,22 @@ def plot_curves(records: Sequence[Record]) -> str:
 
 
 def draw_curves(records: Sequence[Record]) -> Figure:
-    keys = dict.fromkeys(key for record in records for key in record)
+    keys = dict.fromkeys(key for record in records for key, value in record.items() if value)
     parts = [key for key in keys if key.endswith("_loss") and not key.startswith("val_")]
     if len(parts) < 2:  # a lone part is the loss itself
         parts = []
     figure = Figure(figsize=(11, 5.6 if parts else 3), layout="constrained")
     rows = figure.add_gridspec(2 if parts else 1)
-    loss, norm, rate = rows[0].subgridspec(1, 3, width_ratios=[2, 1, 1]).subplots()
+    top = rows[0].subgridspec(1, 3, width_ratios=[2, 1, 1])
+    loss, norm, rate = (figure.add_subplot(top[place]) for place in range(3))
     _chart(loss, "Loss", records, {"loss": "training", "val_loss": "held out"})
     _chart(norm, "Gradient norm", records, {"grad_norm": None})
     _chart(rate, "Learning rate", records, {"lr": None})
     loss.legend(frameon=False)
     if parts:
-        for axis, key in zip(rows[1].subgridspec(1, len(parts)).subplots(), parts, strict=True):
-            _chart(axis, key, records, {key: None, f"val_{key}": None})
+        bottom = rows[1].subgridspec(1, len(parts))
+        for place, key in enumerate(parts):
+            _chart(figure.add_subplot(bottom[place]), key, records, {key: None, f"val_{key}": None})
     return figure
 
 

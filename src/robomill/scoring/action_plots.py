@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from robomill.scoring.look import BACKGROUND, BORDER, GIVEN, INK, TITLE
 from robomill.scoring.scenes import Scene
 
-GIVEN_HEIGHT, CELL_HEIGHT, SMALLEST_CELL_WIDTH = 96, 64, 128  # px
+GIVEN_HEIGHT, CELL_HEIGHT, SMALLEST_CELL_WIDTH = 96, 64, 110  # px
 MOST_CHANNELS = 8
 SMALLEST_SPAN = 0.2  # so that noise about a resting channel does not look like motion
 COLOURS = ["#4e9be6", "#f2666b", "#59c26a", "#e8c547", "#b687e8", "#4fd1c5", "#e88fc0"]
@@ -56,7 +56,7 @@ def _by_channel(scene: Scene, width: int, progress: float) -> Image.Image:
     for place, channel in enumerate(channels):
         x, y = place % columns * each, TITLE + place // columns * CELL_HEIGHT
         lines = np.stack([values[:, channel] for values in scene.actions.values()])
-        middle, span = (lines.min() + lines.max()) / 2, max(np.ptp(lines), SMALLEST_SPAN)
+        middle, span = (lines.min() + lines.max()) / 2, max(float(np.ptp(lines)), SMALLEST_SPAN)
         title = f"{channel}: {middle - span / 2:.2f} to {middle + span / 2:.2f}"
         pen.text((x + BORDER, y + 3), title, INK)
         box = (x + 1, y + TITLE, x + each - 2, y + CELL_HEIGHT - 1)
