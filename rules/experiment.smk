@@ -61,6 +61,26 @@ rule evaluate:
         RUN_STEP
 
 
+rule rollouts:
+    """Run the policy in a simulator, in closed loop."""
+    input:
+        jobs.inputs("rollouts"),
+    output:
+        jobs.receipt("rollouts"),
+    log:
+        jobs.log("rollouts"),
+    conda:
+        jobs.conda("rollouts")
+    threads: jobs.threads("rollouts")
+    resources:
+        **jobs.resources("rollouts"),
+    params:
+        command=jobs.command("rollouts"),
+        spec=jobs.spec("rollouts"),
+    shell:
+        RUN_STEP
+
+
 rule export:
     """Write a model that needs no results folder."""
     input:

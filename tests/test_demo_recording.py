@@ -15,7 +15,7 @@ from PIL import Image
 from robomill.demo.expert import expert_actions
 from robomill.demo.lerobot_writer import Feature, write_dataset
 from robomill.demo.record import TASK, episode_seed, record_pusht
-from robomill.demo.simulator import MAX_STEPS, PushT, PushTEnv
+from robomill.simulation.pusht_env import MAX_STEPS, PushT, PushTEnv
 
 EPISODES = 3
 SEED = 7

@@ -1,7 +1,9 @@
 """Which checkpoints a run keeps."""
 
 from robomill.artifacts.run import Run, read_progress
+from robomill.config.rollouts import Candidates
 from robomill.config.watching import CheckpointsConfig
+from robomill.errors import ConfigError, some
 
 
 def superseded(run: Run, steps: list[int], config: CheckpointsConfig) -> list[int]:
@@ -16,3 +18,17 @@ def superseded(run: Run, steps: list[int], config: CheckpointsConfig) -> list[in
     if config.keep_every:
         kept.update(step for step in scheduled if step % config.keep_every == 0)
     return [step for step in saved if step not in kept]
+
+
+def kept_candidates(run: Run, candidates: Candidates, target: int) -> list[int]:
+    """They follow from the keys, not from what happens to be there: one id means one choice."""
+    saved = run.saved_steps()
+    steps = candidates.steps(target, read_progress(run.checkpoint(saved[-1])).steps_per_epoch)
+    if missing := [step for step in steps if step < saved[-1] and step not in saved]:
+        raise ConfigError(
+            f"rollouts.select chooses among the checkpoints of train.checkpoint_every="
+            f"{candidates.checkpoint_every} and checkpoints.keep_last={candidates.keep_last}, but "
+            f"{run.folder} has none at step {some(missing)}. Set these keys to fit those that it "
+            f"has ({some(saved, 24)}), or train anew with --forcerun train."
+        )
+    return steps

@@ -24,6 +24,7 @@ STEP_VERSIONS = {
     "preflight": 1,
     "train": 1,
     "evaluate": 1,
+    "rollouts": 1,
     "export": 1,
     "report": 1,
 }

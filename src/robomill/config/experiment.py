@@ -23,6 +23,7 @@ from robomill.config.data import (
 from robomill.config.features import CodecConfig, TextConfig
 from robomill.config.model import AnyModelConfig
 from robomill.config.parallel import Layout, ParallelConfig, lay_out
+from robomill.config.rollouts import RolloutsConfig
 from robomill.config.sampling import SamplingConfig
 from robomill.config.training import EvaluateConfig, TrainConfig
 from robomill.config.validation import ValidationConfig
@@ -56,6 +57,7 @@ class Experiment:
     validation: ValidationConfig
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
+    rollouts: RolloutsConfig = field(default_factory=RolloutsConfig)
 
     # No id depends on these.
     site: SiteConfig = field(default_factory=SiteConfig)

@@ -18,7 +18,7 @@ import numpy as np
 import shapely
 from numpy.typing import NDArray
 
-from robomill.demo.simulator import ARENA_SIZE, PushT
+from robomill.simulation.pusht_env import ARENA_SIZE, PushT
 
 Points = NDArray[np.complex128]
 Lengths = NDArray[np.float64]

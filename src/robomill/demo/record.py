@@ -15,7 +15,7 @@ import numpy as np
 from robomill.demo.contents import ACTION, CAMERA, FPS, STATE
 from robomill.demo.expert import expert_actions
 from robomill.demo.lerobot_writer import Episode, Feature, write_dataset
-from robomill.demo.simulator import MAX_STEPS, PushT
+from robomill.simulation.pusht_env import MAX_STEPS, PushT
 
 TASK = "Push the T-shaped block onto the T-shaped target."
 FEATURES = {

@@ -7,10 +7,12 @@ from robomill.artifacts.results import Results
 from robomill.artifacts.spec import Spec
 from robomill.config.base import Place
 from robomill.config.data import ExpectConfig
+from robomill.config.rollouts import SelectConfig
 from robomill.config.training import TrainLength
 from robomill.config.validation import MetricsConfig
 from robomill.plan.compose import Composed
 from robomill.plan.data_steps import DataSteps
+from robomill.plan.rollouts import candidates, checked_adapter_version
 from robomill.plan.steps import Inputs
 from robomill.plan.validation import checked_validation
 
@@ -28,7 +30,7 @@ class Plan:
 
 def plan_experiment(composed: Composed) -> Plan:
     graph = _Graph(composed)
-    targets = graph.evaluate + graph.export + graph.report
+    targets = graph.evaluate + graph.rollouts + graph.export + graph.report
     # Preflight is otherwise only a gate to training, but a new expectation must be checked.
     if composed.experiment.expect != ExpectConfig():
         targets += graph.preflight
@@ -63,6 +65,10 @@ class _Graph:
             "metrics": self.validation.metrics if self.validation.clips else None,
             "sampling": config.sampling if self.validation.clips else None,
         }
+        if config.rollouts.environment:
+            # How many episodes are played is nothing that preflight could object to.
+            tried = replace(config.rollouts, episodes=1, first_seed=0, select=SelectConfig())
+            settings |= self._loop_settings | {"rollouts": tried}
         inputs = self._training_inputs | self._scoring_inputs
         return self.steps.add("preflight", config.model.label, settings, inputs)
 
@@ -108,6 +114,20 @@ class _Graph:
         return self.steps.add("evaluate", self._run_label, settings, inputs)
 
     @cached_property
+    def rollouts(self) -> list[str]:
+        config = self.config
+        if not config.rollouts.environment:
+            return []
+        settings = self._loop_settings | {
+            "rollouts": config.rollouts,
+            "candidates": candidates(config),
+            "fps": self.data.source.fps,
+        }
+        # Preflight tries the environment, and a finished training no longer waits for it.
+        inputs, gate = self._inference_inputs, self.preflight
+        return self.steps.add("rollouts", self._run_label, settings, inputs, after=gate)
+
+    @cached_property
     def export(self) -> list[str]:
         settings = {"sampling": self.config.sampling, "captions": self.config.captions.prompts}
         inputs = self._inference_inputs | {"validation_prompts": self.data.validation_prompts}
@@ -121,6 +141,7 @@ class _Graph:
             "filter": self.data.filter,
             "train": self.train,
             "evaluate": self.evaluate,
+            "rollouts": self.rollouts,
         }
         return self.steps.add("report", self._run_label, settings, inputs)
 
@@ -170,6 +191,14 @@ class _Graph:
             "codec": self.data.vae.fetch if self.data.vae else [],
             "text_embeddings": self.data.text_embeddings,
             "negative": self._negative,
+        }
+
+    @cached_property
+    def _loop_settings(self) -> dict[str, object]:
+        return {
+            "adapter_version": checked_adapter_version(self.config, self.data.samples),
+            "sampling": self.config.sampling,
+            "captions": self.config.captions.prompts,
         }
 
     @property

@@ -26,8 +26,9 @@ class Request:
 def plan_requests(config: Experiment) -> dict[str, Request]:
     site, wanted = config.site, config.resources
     requests = {"train": _train(config)}
-    for step, threads in (ON_DATA | ON_MODELS | ON_A_GPU).items():
-        gpus = int(step in ON_A_GPU and wanted.gpus > 0)
+    on_a_gpu = ON_A_GPU | {"rollouts": config.rollouts.cpus}
+    for step, threads in (ON_DATA | ON_MODELS | on_a_gpu).items():
+        gpus = int(step in on_a_gpu and wanted.gpus > 0)
         resources = _place(site, gpus)
         if step not in ON_DATA:
             resources["mem_mb"] = 1024 * wanted.model_memory_gb

@@ -7,16 +7,20 @@ import numpy as np
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.mirror import Mirror
+from robomill.config.captions import PromptConfig
 from robomill.config.data import ExpectConfig, NormalizerConfig
 from robomill.config.model import Blueprint
+from robomill.config.rollouts import RolloutsConfig
 from robomill.config.samples import Streams
 from robomill.config.sampling import SamplingConfig
 from robomill.config.training import TrainLength
 from robomill.config.validation import MetricsConfig, ValidationSet
 from robomill.curate.expectations import Check, check_expectations
 from robomill.errors import RobomillError, some
+from robomill.evaluation.rehearsal import rehearse
 from robomill.features.codecs import load_codec
 from robomill.files import write_json, write_text
+from robomill.inference.predictor import Prompts
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import Order, fixed_draws
 from robomill.loading.samples import Samples
@@ -56,6 +60,8 @@ def run(job: Job) -> None:
     if broken := [key for key, values in batch.items() if not values.isfinite().all()]:
         raise RobomillError(f"A training batch has values that are not finite in {some(broken)}.")
     _check_validation(job, model)
+    if "rollouts" in job.spec.config:
+        _check_rollouts(job, model)
 
     steps_per_epoch = Order(samples.windows.counts, length, seed=0, text_dropout=0).steps_per_epoch
     steps = length.last_step(steps_per_epoch)
@@ -85,6 +91,17 @@ def _check_validation(job: Job, model: Model) -> None:
                     "would be scored. Name one that it generates."
                 )
     open_lpips(job)
+
+
+def _check_rollouts(job: Job, model: Model) -> None:
+    prompts = None
+    if job.has("text_embeddings"):
+        prompts = Prompts(job.config("captions", PromptConfig), job.input("text_embeddings"))
+    config, sampling = (
+        job.config("rollouts", RolloutsConfig),
+        job.config("sampling", SamplingConfig),
+    )
+    rehearse(config, model, sampling, prompts, job.optional("fps", float))
 
 
 def _check_data(job: Job, blueprint: Blueprint) -> Iterator[Check]:

@@ -1,0 +1,45 @@
+"""Videos of some episodes of a closed loop."""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from robomill.scoring.video import write_video
+from robomill.simulation.environment import Picture
+from robomill.simulation.episode import Episode
+from robomill.simulation.simulators import Simulators
+
+LEAST_SIDE = 256  # px; a browser would blur what is smaller
+USUAL_FPS = 10
+
+
+def film(
+    simulators: Simulators, episodes: Sequence[Episode], count: int, out: Path, fps: float | None
+) -> list[dict[str, Any]]:
+    """The first `count` successes and failures, so that none is picked for its looks."""
+    chosen = [e for e in episodes if e.success][:count]
+    chosen += [e for e in episodes if not e.success][:count]
+    rate = Fraction(fps or USUAL_FPS).limit_denominator(1001)
+
+    def write(episode: Episode, pictures: Iterator[Picture]) -> None:
+        path = out / _file(episode)
+        path.parent.mkdir(exist_ok=True)
+        write_video(path, map(_enlarged, pictures), rate)
+
+    simulators.replay(chosen, write)
+    return [{"file": _file(episode)} | episode.record for episode in chosen]
+
+
+def _file(episode: Episode) -> str:
+    return f"videos/{'success' if episode.success else 'failure'}-{episode.seed}.mp4"
+
+
+def _enlarged(picture: Picture) -> Image.Image:
+    """To even sides, which H.264 needs."""
+    image = Image.fromarray(picture)
+    scale = -(-LEAST_SIDE // min(image.size))
+    width, height = (side * scale + side * scale % 2 for side in image.size)
+    return image.resize((width, height), Image.Resampling.NEAREST)

@@ -1,0 +1,62 @@
+"""Runs a model in closed loop, and sums up its episodes."""
+
+import math
+import os
+from collections.abc import Sequence
+from statistics import NormalDist, fmean
+from typing import Any
+
+import numpy as np
+
+from robomill.config.rollouts import LoopConfig
+from robomill.evaluation.wiring import Wiring, require_policy
+from robomill.inference.predictor import Predictor
+from robomill.simulation.environment import Values, View
+from robomill.simulation.episode import Episode
+from robomill.simulation.simulators import Policy, Simulators
+
+Z_95 = NormalDist().inv_cdf(0.975)
+
+
+def roll_out(
+    model: Predictor, config: LoopConfig, seeds: Sequence[int], *, workers: int | None = None
+) -> list[Episode]:
+    """An episode for each seed. `model` is what `robomill.load` gives, for one."""
+    with Simulators(config, workers or len(os.sched_getaffinity(0))) as simulators:
+        return simulators.play(model_policy(model, config, simulators), seeds)
+
+
+def model_policy(model: Predictor, config: LoopConfig, simulators: Simulators) -> Policy:
+    blueprint = model.generator.blueprint
+    require_policy(model.generator.roles)
+    observe = Wiring(config, simulators.facts, blueprint, model.prompts)
+    assert blueprint.samples.actions
+    column = blueprint.samples.actions.column
+
+    def act(views: list[View], seeds: list[int]) -> Values:
+        answers = model.predict_many([observe(view) for view in views], seeds)
+        return np.stack([answer[column] for answer in answers])
+
+    return act
+
+
+def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
+    count, successes = len(episodes), sum(episode.success for episode in episodes)
+    means = {name: fmean(e.figures[name] for e in episodes) for name in episodes[0].figures}
+    return {
+        "episodes": count,
+        "successes": successes,
+        "success": successes / count,
+        "interval": wilson_interval(successes, count),
+        "means": means | {"steps": fmean(episode.steps for episode in episodes)},
+    }
+
+
+def wilson_interval(successes: int, count: int) -> tuple[float, float]:
+    """Of 95%. Unlike the normal approximation, it has a width at 0 and at 100% too."""
+
+    def lower(hits: int) -> float:
+        spread = Z_95 * math.sqrt(hits * (count - hits) / count + Z_95**2 / 4)
+        return (hits + Z_95**2 / 2 - spread) / (count + Z_95**2) if hits else 0.0
+
+    return lower(successes), 1 - lower(count - successes)

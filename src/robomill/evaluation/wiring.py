@@ -1,0 +1,137 @@
+"""Connects a model to an environment, or says why they do not fit."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from robomill.config.model import Blueprint
+from robomill.config.rollouts import LoopConfig
+from robomill.errors import ConfigError, RobomillError, some, suggest
+from robomill.inference.observations import Observation
+from robomill.inference.predictor import Prompts
+from robomill.models.model import Role
+from robomill.simulation.environment import View
+from robomill.simulation.simulators import Facts
+
+
+class Wiring:
+    """Turns an environment's view into an observation under the dataset's own keys."""
+
+    def __init__(
+        self, config: LoopConfig, facts: Facts, blueprint: Blueprint, prompts: Prompts | None
+    ) -> None:
+        samples = blueprint.samples
+        assert samples.actions
+        self._name = f"rollouts.environment={config.environment}"
+        self._blueprint, self._facts = blueprint, facts
+        self._cameras = self._match_cameras(config.cameras)
+        self._state = samples.state.column if samples.state else samples.actions.state
+        self.task = _task(config.task, prompts)
+        if facts.action_channels != blueprint.action_channels:
+            raise ConfigError(
+                f"{self._name} takes actions of {facts.action_channels} channels, and the "
+                f"dataset's {samples.actions.column} has {blueprint.action_channels}. Train on "
+                "recordings of this environment, or name another column as dataset.action."
+            )
+        self._width = self._state_width()
+        if faults := list(self._hidden_channels()):
+            raise ConfigError("\n".join(faults))
+
+    def __call__(self, view: View) -> Observation:
+        observation: dict[str, object] = {"task": self.task}
+        observation |= {own: view.cameras[theirs] for own, theirs in self._cameras.items()}
+        if self._state:
+            # What the environment hides stays NaN, which the predictor would refuse to read.
+            observation[self._state] = state = np.full(self._width, np.nan)
+            state[: len(view.state)] = view.state[: self._width]
+        return observation
+
+    def _match_cameras(self, named: list[str] | None) -> dict[str, str]:
+        own, offered = self._blueprint.samples.clip.cameras, list(self._facts.view.cameras)
+        if named is None:
+            named = own if set(own) <= set(offered) else offered
+            is_crossed = any(a != b and a in offered for a, b in zip(own, named, strict=False))
+            if is_crossed or len(named) != len(own):
+                raise ConfigError(
+                    f"The model sees {some(own)}, and {self._name} has {some(offered)}. "
+                    "Name one of those for each of the model's, as rollouts.cameras."
+                )
+        if len(named) != len(own):
+            raise ConfigError(f"rollouts.cameras={named}: name one for each of {some(own)}.")
+        for name in named:
+            if name not in offered:
+                raise ConfigError(
+                    f"rollouts.cameras: the environment has no {name}. {suggest(name, offered)}"
+                )
+            picture = np.asarray(self._facts.view.cameras[name])
+            if picture.dtype != np.uint8 or picture.shape[2:] != (3,):
+                raise ConfigError(
+                    f"{self._name}: its camera {name} gives {picture.dtype} {picture.shape}. "
+                    "Have the adapter give uint8 (H, W, 3)."
+                )
+        return dict(zip(own, named, strict=True))
+
+    def _state_width(self) -> int:
+        stats, revealed = self._blueprint.state_stats, len(self._facts.view.state)
+        if stats and revealed > len(stats.mean):
+            raise ConfigError(
+                f"{self._name} gives a state of {revealed} channels, and the dataset's "
+                f"{self._state} has {len(stats.mean)}. Have the adapter give that column."
+            )
+        if stats:
+            return len(stats.mean)
+        actions = self._blueprint.samples.actions
+        return revealed if actions and actions.anchors else self._facts.action_channels
+
+    def _hidden_channels(self) -> Iterator[str]:
+        samples = self._blueprint.samples
+        revealed = np.flatnonzero(np.isfinite(self._facts.view.state)).tolist()
+        read: dict[str, list[int]] = {}
+        if state := samples.state:
+            read["state.channels"] = state.channels or list(range(self._width))
+        if (actions := samples.actions) and actions.state:
+            anchors = actions.anchors or range(self._width)
+            read["actions.anchors"] = [channel for channel in anchors if channel is not None]
+        for key, channels in read.items():
+            if not set(channels) <= set(revealed):
+                yield (
+                    f"The model reads the channels {channels} of {self._state}, and {self._name} "
+                    f"reveals only {revealed}. Set {key} to channels among those."
+                )
+
+
+def require_policy(roles: dict[str, Role]) -> None:
+    """`roles` are in raw frames. The loop has the present pictures and state, and no more."""
+    if "actions" not in roles or not roles["actions"].generated.any():
+        raise ConfigError(
+            "rollouts.environment is set, but the model is not asked for actions. "
+            "Train it with model.tasks.policy above 0, and set sampling.tasks=[policy]."
+        )
+    for key, role in roles.items():
+        if role.given[:, 1:].any():
+            raise ConfigError(
+                f"The model is given {int(role.given.sum(1).max())} frames of its {key}, and a "
+                "rollout has only the present one. Use window.given=1 and sampling.tasks=[policy]."
+            )
+
+
+def _task(task: str | None, prompts: Prompts | None) -> str:
+    if not prompts:
+        if task is not None:
+            raise ConfigError(f"rollouts.task={task!r} needs a model with text. Set it to null.")
+        return ""
+    tasks = prompts.tasks
+    if task is None and len(tasks) > 1:
+        raise ConfigError(
+            f"The dataset has {len(tasks)} texts. Set rollouts.task to one of: "
+            f"{some(map(repr, tasks))}."
+        )
+    task = next(iter(tasks), "") if task is None else task
+    try:
+        prompts[task]
+    except RobomillError:
+        raise ConfigError(
+            f"rollouts.task={task!r} has no embedding. Set it to null, or to one of the "
+            f"dataset's texts: {some(map(repr, tasks))}."
+        ) from None
+    return task

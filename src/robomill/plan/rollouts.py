@@ -1,0 +1,41 @@
+"""Checks what can be known of a closed loop from the keys alone."""
+
+from robomill.config.experiment import Experiment
+from robomill.config.rollouts import Candidates
+from robomill.config.samples import SampleConfig
+from robomill.errors import ConfigError
+from robomill.simulation.environment import find_adapter
+
+
+def checked_adapter_version(config: Experiment, samples: SampleConfig) -> int:
+    rollouts, chunk = config.rollouts, samples.clip.window.action_steps
+    adapter = find_adapter(str(rollouts.environment), rollouts.options)
+    key = f"rollouts.environment={rollouts.environment}"
+    if not samples.actions:
+        raise ConfigError(
+            f"{key} needs a policy, and this model has no actions. Choose one such as "
+            "model=flashwam, or set rollouts.environment=null."
+        )
+    if samples.rays or (samples.control and samples.control.cameras):
+        raise ConfigError(
+            f"{key}: an environment gives no calibration and no control cameras. "
+            "Use a model without rays and without control from cameras."
+        )
+    if (rollouts.execute or 0) > chunk:
+        raise ConfigError(
+            f"rollouts.execute={rollouts.execute}: a chunk has only {chunk} actions, by "
+            f"window.frames and window.frame_step. Use {chunk} or fewer."
+        )
+    return adapter.version
+
+
+def candidates(config: Experiment) -> Candidates | None:
+    """No other id depends on these keys, but the choice of a checkpoint does."""
+    if not config.rollouts.select.episodes:
+        return None
+    return Candidates(
+        checkpoint_every=config.train.checkpoint_every,
+        checkpoint_unit=config.train.checkpoint_unit,
+        keep_last=config.checkpoints.keep_last,
+        keep_every=config.checkpoints.keep_every,
+    )

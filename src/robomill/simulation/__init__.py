@@ -1,0 +1,1 @@
+"""Simulators behind one interface, and their episodes, played on many cores."""
