@@ -12,17 +12,23 @@ BASE = 10_000.0
 
 class Rotation(NamedTuple):
     cos: Tensor
-    """(tokens, 1, head size / 2)"""
+    """(tokens, 1, head size)"""
     sin: Tensor
+    """With the sign that each channel's partner gets."""
     pairs_neighbours: bool
     """As Wan does; Cosmos pairs a channel of each half."""
 
+    @classmethod
+    def by(cls, angles: Tensor, *, pairs_neighbours: bool) -> "Rotation":
+        """(tokens, 1, head size / 2)"""
+        cos, sin, axis = angles.cos().float(), angles.sin().float(), -1 if pairs_neighbours else -2
+        both = (torch.stack(pair, dim=axis).flatten(-2) for pair in [(cos, cos), (-sin, sin)])
+        return cls(next(both), next(both), pairs_neighbours)
+
     def turn(self, heads: Tensor) -> Tensor:
-        """(B, tokens, heads, head size)"""
+        """(B, tokens, heads, head size). Stacking the halves would compile to a far slower kernel."""
         shape, axis = ((-1, 2), -1) if self.pairs_neighbours else ((2, -1), -2)
-        x, y = heads.unflatten(-1, shape).unbind(axis)
-        turned = [x * self.cos - y * self.sin, x * self.sin + y * self.cos]
-        return torch.stack(turned, dim=axis).flatten(-2)
+        return heads * self.cos + heads.unflatten(-1, shape).flip(axis).flatten(-2) * self.sin
 
 
 def sinusoid(values: Tensor, channels: int) -> Tensor:
@@ -43,7 +49,7 @@ def rotation_1d(steps: int, head_size: int, device: torch.device) -> Rotation:
     """The whole of each head turns with the step."""
     pairs = torch.arange(head_size // 2, dtype=torch.float64, device=device)
     angles = torch.arange(steps, device=device)[:, None, None] * BASE ** -(pairs / len(pairs))
-    return Rotation(angles.cos().float(), angles.sin().float(), pairs_neighbours=True)
+    return Rotation.by(angles, pairs_neighbours=True)
 
 
 def rotation_3d(
@@ -58,5 +64,4 @@ def rotation_3d(
         base = BASE * scales[axis] ** (pairs / max(pairs - 1, 1))
         steps = torch.arange(pairs, dtype=torch.float64, device=positions.device)
         angles.append(positions[:, axis, None] * base ** -(steps / pairs))
-    joined = torch.cat(angles, dim=-1)[:, None]
-    return Rotation(joined.cos().float(), joined.sin().float(), pairs_neighbours)
+    return Rotation.by(torch.cat(angles, dim=-1)[:, None], pairs_neighbours=pairs_neighbours)
