@@ -33,7 +33,10 @@ def recompute(block: nn.Module, kind: str) -> None:
 
 
 def compile_block(block: nn.Module) -> None:
-    block.forward = torch.compile(block.forward, dynamic=False)
+    # From torch 2.10 on, these fused sums can leave the gradient of a modulation unwritten:
+    # https://github.com/pytorch/pytorch/issues/193061
+    options: dict[str, str | int | bool] = {"triton.mix_order_reduction": False}
+    block.forward = torch.compile(block.forward, dynamic=False, options=options)
 
 
 def beat_in_passes(model: Model, pulse: Pulse) -> None:

@@ -65,7 +65,18 @@ class Attention(nn.Module):
         return norm(spans).view(batch, tokens, self.heads, -1)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """All are (B, tokens, heads, size). It works in the values' precision."""
+class OneToken(nn.Module):
+    """Attention to a single token, which every query finds whatever it asks."""
+
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.v, self.o = nn.Linear(width, inner), nn.Linear(inner, width)
+
+    def forward(self, tokens: Tensor, context: Tensor, offset: None = None) -> Tensor:
+        return self.o(self.v(context))
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, sees: Tensor | None = None) -> Tensor:
+    """(B, tokens, heads, size), in the values' precision. `sees` is (queries, keys)."""
     q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
+    return F.scaled_dot_product_attention(q, k, v, sees).transpose(1, 2)

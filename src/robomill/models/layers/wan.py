@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from robomill.config.video_model import VideoModelConfig, Widths
-from robomill.models.layers.attention import EPS, Attention
+from robomill.models.layers.attention import EPS, Attention, OneToken
 from robomill.models.layers.modulation import Surroundings, Time, add_gated, mlp, modulate, zeroed
 from robomill.models.layers.positions import sinusoid
 
@@ -40,11 +40,16 @@ class WanBlock(nn.Module):
         self.modulation = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
         self.self_attn = attention()
         if text_channels:
-            self.norm3 = nn.LayerNorm(width, EPS)
-            self.cross_attn = attention()
+            self.norm3: nn.Module = nn.LayerNorm(width, EPS)
+            self.cross_attn: nn.Module = attention()
         if config.backbone == "wan_control":
             self.image_values = nn.Linear(width, width)
         self.ffn = mlp(width, config.ffn_width, width, nn.GELU("tanh"))
+
+    def expect_one_token(self) -> None:
+        """Drop the queries and keys of cross-attention, which then have nothing to choose from."""
+        self.norm3 = nn.Identity()
+        self.cross_attn = OneToken(self.self_attn.v.in_features, self.self_attn.v.out_features)
 
     def forward(self, x: Tensor, around: Surroundings) -> Tensor:
         normed, vectors = self.before_attention(x, around)

@@ -39,9 +39,10 @@ class ActionExpert(nn.Module):
         self.text_embedding = None
         if context_channels:
             self.text_embedding = mlp(context_channels, expert.width, expert.width, nn.GELU("tanh"))
-        self.blocks = nn.ModuleList(
-            ActionBlock(own, context_channels, config.width) for _ in range(expert.layers)
-        )
+        blocks = [ActionBlock(own, context_channels, config.width) for _ in range(expert.layers)]
+        for block in blocks if context_channels and not config.text else []:
+            block.expect_one_token()
+        self.blocks = nn.ModuleList(blocks)
         self.head = zeroed(nn.Linear(expert.width, channels))
         self.fusion = None
         if expert.reads == "fused":
@@ -52,11 +53,8 @@ class ActionExpert(nn.Module):
         if self.fusion is None:  # evenly over the depth, and the last reads the last
             count, own = len(video_layers), len(self.blocks)
             return [video_layers[((layer + 1) * count - 1) // own] for layer in range(own)]
-        shares = self.fusion.softmax(-1)
-        keys, values = (
-            torch.einsum("ahl,hlbpd->abphd", shares, _by_head(parts)).contiguous()
-            for parts in zip(*video_layers, strict=True)
-        )
+        shares = self.fusion.softmax(-1).transpose(0, 1)
+        keys, values = (_mixed(parts, shares) for parts in zip(*video_layers, strict=True))
         return list(map(Memory, keys, values))
 
     def forward(
@@ -75,9 +73,14 @@ class ActionExpert(nn.Module):
             return self.head(x).view_as(actions)
 
 
-def _by_head(layers: tuple[Tensor, ...]) -> Tensor:
-    """L of (B, P, heads, size) to (heads, L, B, P, size): a batched product copies none."""
-    return torch.stack([layer.movedim(2, 0) for layer in layers], dim=1)
+def _mixed(layers: tuple[Tensor, ...], shares: Tensor) -> Tensor:
+    """L of (B, P, heads, size), by `shares` (heads, A, L), to (A, B, P, heads, size).
+
+    One product for each sample: the gradient of one for all would keep few GPU cores busy.
+    """
+    stacked = torch.stack([layer.transpose(1, 2) for layer in layers], dim=2)
+    mixed = (shares @ stacked.flatten(3)).unflatten(3, stacked.shape[3:])
+    return mixed.permute(2, 0, 3, 1, 4).contiguous()
 
 
 def _for_each_chunk(values: Tensor, chunks: int) -> Tensor:

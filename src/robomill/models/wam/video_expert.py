@@ -4,7 +4,7 @@ So that frame's keys and values, which are all that the actions read, are the sa
 the frames after it. Shapes: B samples, C channels, T x H x W latents, P tokens of a frame.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -34,10 +34,8 @@ class VideoBlock(WanBlock):
         normed, vectors = self.before_attention(x, around)
         q, unturned, v = self.self_attn.project(normed, normed)
         q, k = around.rotation.turn(q).to(v.dtype), around.rotation.turn(unturned).to(v.dtype)
-        # Two plain attentions, since a mask would rule out the fastest kernels.
-        found = attend(q[:, :first], k[:, :first], v[:, :first])
-        if x.shape[1] > first:
-            found = torch.cat([found, attend(q[:, first:], k, v)], dim=1)
+        is_future = torch.arange(x.shape[1], device=x.device) >= first
+        found = attend(q, k, v, is_future[:, None] | ~is_future if x.shape[1] > first else None)
         memory = Memory((unturned if undo_rope else k)[:, :first].to(v.dtype), v[:, :first])
         return self.after_attention(x, self.self_attn.o(found.flatten(2)), vectors, around), memory
 
@@ -53,6 +51,8 @@ class VideoExpert(Transformer):
             text_channels=context_channels,
             block=VideoBlock,
         )
+        for block in self.blocks if context_channels and not config.text else []:
+            cast(VideoBlock, block).expect_one_token()
         self.undo_rope = config.expert.undo_rope
         self.grid = (height // config.patch, width // config.patch)
         self.stem = _stem(channels, config) if config.stem_width else None
