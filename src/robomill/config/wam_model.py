@@ -1,14 +1,16 @@
 """Keys of the world-action model: Fast-WAM, FlashWAM and what lies between."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import field
+from pathlib import Path
 from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from robomill.config.base import section
 from robomill.config.flow import FlowConfig
-from robomill.config.model import ModelConfig, Needs
+from robomill.config.model import BLUEPRINT, ModelConfig, Needs
 from robomill.config.samples import SampleConfig, Tiling
 from robomill.config.sampling import SamplingConfig
 from robomill.config.video_model import VideoModelConfig, Widths
@@ -16,6 +18,8 @@ from robomill.errors import ConfigError
 
 VIDEO_MODEL = f"{VideoModelConfig.__module__}.{VideoModelConfig.__name__}"
 UNUSED_SAMPLING = ("guidance", "given_views", "generates", "given_noise", "cutoff")
+AS_PUBLISHED = {"text": True, "stem_width": None, "learned_positions": False}
+"""Without text the context has another width, and the others would disturb what Wan has learned."""
 
 
 @section
@@ -44,6 +48,8 @@ class ActionExpertConfig:
     """Read the video's keys unturned, as if they stood at the first action."""
     cross_attention: bool = False
     """Without it, text and proprio arrive only through the video's keys and values."""
+    init: Literal["random", "video"] = "random"
+    """With `video` it starts as the published video expert, resized. An export brings its own."""
     flow: ExpertFlow = field(default_factory=ExpertFlow)
     draws: PositiveInt = 1
     """Noisy chunks for each training sample. They share its pass through the video expert."""
@@ -78,10 +84,11 @@ class WamConfig(ModelConfig):
         self.video_expert  # noqa: B018 (it checks the widths)
         if self.expert.cross_attention and not (self.text or self.proprio):
             raise ValueError("model.expert.cross_attention needs model.text or model.proprio.")
-        if self.weights and (self.stem_width or self.learned_positions):
+        if self.expert.init == "video" and self.expert.layers != self.layers:
             raise ValueError(
-                "model.stem_width and model.learned_positions would disturb what model.weights "
-                "has learned. They are for models from scratch."
+                f"model.expert.init=video starts each action layer from its video layer, but "
+                f"model.expert.layers={self.expert.layers} and model.layers={self.layers}. "
+                "Set model.expert.init=random."
             )
 
     @property
@@ -120,10 +127,28 @@ class WamConfig(ModelConfig):
             )
         if clip.window.given != 1:
             raise ConfigError(f"window.given={clip.window.given}: this model acts on one frame.")
+        if faults := list(self._weights_faults()):
+            raise ConfigError("\n".join(faults))
 
     def check_sampling(self, ways: list[SamplingConfig], samples: SampleConfig) -> None:
         if faults := [fault for way in ways for fault in _sampling_faults(way)]:
             raise ConfigError("\n".join(dict.fromkeys(faults)))
+
+    def _weights_faults(self) -> Iterator[str]:
+        """Only for planning: a blueprint's config has lost its `weights`."""
+        if not self.weights:
+            if self.expert.init == "video":
+                yield "model.expert.init=video needs model.weights. Set model.expert.init=random."
+            return
+        if Path(self.weights.source, BLUEPRINT).expanduser().exists():
+            return  # an export, which preflight holds to its own blueprint
+        for key, needed in AS_PUBLISHED.items():
+            if (value := getattr(self, key)) != needed:
+                yield (
+                    f"model.{key}={json.dumps(value)} does not fit the published weights in "
+                    f"{self.weights.source}. Set model.{key}={json.dumps(needed)}, or "
+                    "model.weights to null or to a local export that was trained so."
+                )
 
 
 def _sampling_faults(sampling: SamplingConfig) -> Iterator[str]:

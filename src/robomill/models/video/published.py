@@ -1,6 +1,7 @@
 """Reads a checkpoint strictly, into our names: a published one, or an export of our own."""
 
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from operator import attrgetter
@@ -93,15 +94,10 @@ def read_checkpoint(folder: Path, blueprint: Blueprint) -> Checkpoint:
         elif not NO_WEIGHTS.search(name):
             tensors[name] = tensor
     if (folder / BLUEPRINT).exists():
-        channels = _channels_of_export(folder, blueprint)
+        channels = channels_of(export_blueprint(folder, blueprint, UNSEEN_KEYS))
         return Checkpoint(folder, tensors, {name: name for name in tensors}, channels, unused)
 
-    _check_settings(folder, config)
-    renames = COSMOS if config.backbone == "cosmos" else WAN
-    names = renamed({name: name for name in tensors}, renames)
-    ours = {name: in_our_order(name, tensors[theirs], config) for name, theirs in names.items()}
-    shapes = {name: tensor.shape for name, tensor in ours.items()}
-    require_fit(published_outline(blueprint), shapes, folder)
+    ours, names = as_transformer(tensors, folder, config, published_outline(blueprint))
     for name in [name for name in names if ".image_key" in name]:
         unused[names.pop(name)] = "keys among equal image tokens change nothing"
     return Checkpoint(
@@ -111,6 +107,18 @@ def read_checkpoint(folder: Path, blueprint: Blueprint) -> Checkpoint:
         published_channels(config.backbone, blueprint.samples.clip.codec.channels),
         unused,
     )
+
+
+def as_transformer(
+    tensors: dict[str, Tensor], folder: Path, config: VideoModelConfig, wanted: Mapping[str, Tensor]
+) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """Published tensors by the transformer's names, and what the files call each. All must fit."""
+    _check_settings(folder, config)
+    renames = COSMOS if config.backbone == "cosmos" else WAN
+    names = renamed({name: name for name in tensors}, renames)
+    ours = {name: in_our_order(name, tensors[theirs], config) for name, theirs in names.items()}
+    require_fit(wanted, {name: tensor.shape for name, tensor in ours.items()}, folder)
+    return ours, names
 
 
 def published_outline(blueprint: Blueprint) -> dict[str, Tensor]:
@@ -154,12 +162,14 @@ def _check_settings(folder: Path, config: VideoModelConfig) -> None:
             raise RobomillError(f"model.{key}={ours}, but {path} has {theirs}.")
 
 
-def _channels_of_export(folder: Path, blueprint: Blueprint) -> Channels:
-    theirs = parse(Blueprint, read_json(folder / BLUEPRINT))
-    if not isinstance(theirs.model, VideoModelConfig) or (
-        theirs.model_version != VideoModelConfig.version
-    ):
-        raise RobomillError(f"{folder} is not of this version of the video world model.")
+def export_blueprint(folder: Path, blueprint: Blueprint, unseen_keys: Iterable[str]) -> Blueprint:
+    """That of an export, which must share the run's family, latents and `unseen_keys`."""
+    theirs, family = parse(Blueprint, read_json(folder / BLUEPRINT)), type(blueprint.model)
+    if not isinstance(theirs.model, family) or theirs.model_version != family.version:
+        raise RobomillError(
+            f"{folder} is an export of {theirs.model.type}, version {theirs.model_version}. "
+            f"model.weights needs one of {blueprint.model.type}, version {family.version}."
+        )
     if theirs.samples.clip.codec != blueprint.samples.clip.codec:
         raise RobomillError(
             f"{folder} was trained on the latents of {theirs.samples.clip.codec}, "
@@ -170,8 +180,8 @@ def _channels_of_export(folder: Path, blueprint: Blueprint) -> Channels:
             f"{folder} was trained on the latents of {theirs.fitted_codec}, and this run fits "
             "another linear codec. Only codec.kind=wan_vae is the same for all data and views."
         )
-    for key in UNSEEN_KEYS:
+    for key in unseen_keys:
         ours, other = map(attrgetter(key), (blueprint.model, theirs.model))
         if ours != other:
             raise RobomillError(f"model.{key}={ours}, but {folder} has {other}.")
-    return channels_of(theirs)
+    return theirs

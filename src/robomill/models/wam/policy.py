@@ -4,6 +4,7 @@ Shapes: B samples, N noisy chunks of each, S steps, and T latent frames.
 """
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -15,8 +16,9 @@ from robomill.config.wam_model import ExpertFlow, WamConfig
 from robomill.models.diffusion import draws
 from robomill.models.diffusion.flow import denoised, draw_levels, flow_errors, shifted
 from robomill.models.diffusion.solvers import Streams, sampling_levels, solve
-from robomill.models.model import Batch, Model, Question, Role
+from robomill.models.model import Batch, Model, Published, Question, Role
 from robomill.models.wam.action_expert import ActionExpert
+from robomill.models.wam.published import starting_weights
 from robomill.models.wam.video_expert import Memory, VideoExpert
 
 
@@ -37,6 +39,9 @@ class WorldActionModel(Model):
     @property
     def blocks(self) -> Sequence[nn.Module]:
         return [*self.video.blocks, *self.expert.blocks]
+
+    def published_weights(self, folder: Path) -> Published:
+        return starting_weights(folder, self.blueprint, self.state_dict())
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         context = self._context(batch)
