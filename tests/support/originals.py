@@ -1,42 +1,47 @@
-"""Random weights under the names of Wan2.1's own files, and what Wan's UMT5 makes of them."""
+"""Random weights under the names of Wan's own files, and what Wan's UMT5 makes of them."""
 
 import math
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 
 
+class _VaeShapes(dict):
+    """At first, what both generations have around their levels."""
+
+    def __init__(self, width, decoder_width, pixels, channels):
+        for half, top, into, first, last, out in [
+            ("encoder", 4 * width, pixels, width, 4 * width, 2 * channels),
+            ("decoder", 4 * decoder_width, channels, 4 * decoder_width, decoder_width, pixels),
+        ]:
+            self.conv(f"{half}.conv1", first, into, 3, 3, 3)
+            self.block(f"{half}.middle.0", top, top)
+            self[f"{half}.middle.1.norm.gamma"] = (top, 1, 1)
+            self.conv(f"{half}.middle.1.to_qkv", 3 * top, top, 1, 1)
+            self.conv(f"{half}.middle.1.proj", top, top, 1, 1)
+            self.block(f"{half}.middle.2", top, top)
+            self[f"{half}.head.0.gamma"] = (last, 1, 1, 1)
+            self.conv(f"{half}.head.2", out, last, 3, 3, 3)
+        self.conv("conv1", 2 * channels, 2 * channels, 1, 1, 1)
+        self.conv("conv2", channels, channels, 1, 1, 1)
+
+    def conv(self, name, out, into, *kernel):
+        self[f"{name}.weight"], self[f"{name}.bias"] = (out, into, *kernel), (out,)
+
+    def block(self, name, into, out):
+        self[f"{name}.residual.0.gamma"] = (into, 1, 1, 1)
+        self.conv(f"{name}.residual.2", out, into, 3, 3, 3)
+        self[f"{name}.residual.3.gamma"] = (out, 1, 1, 1)
+        self.conv(f"{name}.residual.6", out, out, 3, 3, 3)
+        if into != out:
+            self.conv(f"{name}.shortcut", out, into, 1, 1, 1)
+
+
 def wan_vae(width=4, channels=16):
     """The tensors of `Wan2.1_VAE.pth`, whose width is 96."""
-    shapes = {}
-
-    def conv(name, out, into, *kernel):
-        shapes[f"{name}.weight"], shapes[f"{name}.bias"] = (out, into, *kernel), (out,)
-
-    def block(name, into, out):
-        shapes[f"{name}.residual.0.gamma"] = (into, 1, 1, 1)
-        conv(f"{name}.residual.2", out, into, 3, 3, 3)
-        shapes[f"{name}.residual.3.gamma"] = (out, 1, 1, 1)
-        conv(f"{name}.residual.6", out, out, 3, 3, 3)
-        if into != out:
-            conv(f"{name}.shortcut", out, into, 1, 1, 1)
-
-    top = 4 * width
-    for half, into, first, last, out in [
-        ("encoder", 3, width, top, 2 * channels),
-        ("decoder", channels, top, width, 3),
-    ]:
-        conv(f"{half}.conv1", first, into, 3, 3, 3)
-        block(f"{half}.middle.0", top, top)
-        shapes[f"{half}.middle.1.norm.gamma"] = (top, 1, 1)
-        conv(f"{half}.middle.1.to_qkv", 3 * top, top, 1, 1)
-        conv(f"{half}.middle.1.proj", top, top, 1, 1)
-        block(f"{half}.middle.2", top, top)
-        shapes[f"{half}.head.0.gamma"] = (last, 1, 1, 1)
-        conv(f"{half}.head.2", out, last, 3, 3, 3)
-    conv("conv1", 2 * channels, 2 * channels, 1, 1, 1)
-    conv("conv2", channels, channels, 1, 1, 1)
-
+    shapes = _VaeShapes(width, width, 3, channels)
+    conv, block = shapes.conv, shapes.block
     for level, (into, out) in enumerate(width * torch.tensor([[1, 1], [1, 2], [2, 4], [4, 4]])):
         names = [f"encoder.downsamples.{3 * level + place}" for place in range(3)]
         block(names[0], into, out)
@@ -53,6 +58,24 @@ def wan_vae(width=4, channels=16):
             conv(f"{names[3]}.resample.1", out // 2, out, 3, 3)
         if level < 2:
             conv(f"{names[3]}.time_conv", 2 * out, out, 3, 1, 1)
+    return _random(shapes, std=0.2)
+
+
+def wan22_vae(width=4, decoder_width=6):
+    """The tensors of `Wan2.2_VAE.pth`, whose widths are 160 and 256."""
+    shapes = _VaeShapes(width, decoder_width, 12, 48)
+    for half, part, base, factors, blocks, growth_in_time in [
+        ("encoder", "downsamples", width, [1, 1, 2, 4, 4], 2, {1: 1, 2: 1}),
+        ("decoder", "upsamples", decoder_width, [4, 4, 4, 2, 1], 3, {0: 2, 1: 2}),
+    ]:
+        for level, (into, out) in enumerate(pairwise(base * factor for factor in factors)):
+            name = f"{half}.{part}.{level}.{part}"
+            for place in range(blocks):
+                shapes.block(f"{name}.{place}", out if place else into, out)
+            if level < 3:
+                shapes.conv(f"{name}.{blocks}.resample.1", out, out, 3, 3)
+            if level in growth_in_time:
+                shapes.conv(f"{name}.{blocks}.time_conv", growth_in_time[level] * out, out, 3, 1, 1)
     return _random(shapes, std=0.2)
 
 

@@ -126,6 +126,24 @@ def save_wan_vae(folder):
     return folder
 
 
+def save_wan22_vae(folder):
+    """Wan2.2's design, with narrow layers and statistics of its own."""
+    torch.manual_seed(0)
+    AutoencoderKLWan(
+        base_dim=4,
+        decoder_base_dim=6,
+        z_dim=48,
+        is_residual=True,
+        in_channels=12,
+        out_channels=12,
+        patch_size=2,
+        scale_factor_spatial=16,
+        latents_mean=torch.linspace(-0.3, 0.5, 48).tolist(),
+        latents_std=torch.linspace(0.4, 1.7, 48).tolist(),
+    ).save_pretrained(folder)
+    return folder
+
+
 POOL = 0
 VGG16 = [64, 64, POOL, 128, 128, POOL, *[256] * 3, POOL, *[512] * 3, POOL, *[512] * 3, POOL]
 

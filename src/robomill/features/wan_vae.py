@@ -36,6 +36,7 @@ RENAMES = {
     r"\.residual\.6\.": ".conv2.",
     r"\.shortcut\.": ".conv_shortcut.",
 }
+ONLY_IN_WAN22 = "encoder.downsamples.0.downsamples."
 
 
 class WanVae(Codec):
@@ -71,6 +72,12 @@ def _load(folder: Path) -> Any:
     if (folder / MODEL_CONFIG).exists():
         config = read_json(folder / MODEL_CONFIG)
         fault = f"does not fit its own {MODEL_CONFIG}."
+    elif any(name.startswith(ONLY_IN_WAN22) for name in weights):
+        raise RobomillError(
+            "codec.wan_vae holds Wan2.2's original VAE, which states neither its sizes nor its "
+            "latents' statistics. Set codec.wan_vae.source=Wan-AI/Wan2.2-TI2V-5B-Diffusers, "
+            "codec.wan_vae.folders=[vae] and codec.wan_vae.files=[]."
+        )
     elif "encoder.conv1.weight" in weights:
         # The class's defaults are Wan2.1's, with its latents' mean and deviation.
         config = {"base_dim": len(weights["encoder.conv1.weight"])}
@@ -84,5 +91,11 @@ def _load(folder: Path) -> Any:
     with torch.device("meta"):
         vae = AutoencoderKLWan.from_config(config)
     require_fit(vae, weights, f"codec.wan_vae {fault}")
+    counts = {key: len(vae.config[key]) for key in ("latents_mean", "latents_std")}
+    if set(counts.values()) != {vae.config.z_dim}:  # the class fills in Wan2.1's for any that lack
+        raise RobomillError(
+            f"codec.wan_vae has {vae.config.z_dim} latent channels, and its {MODEL_CONFIG} must "
+            f"give {' and '.join(counts)} for each of them."
+        )
     vae.load_state_dict({name: tensor.float() for name, tensor in weights.items()}, assign=True)
     return vae

@@ -1,0 +1,140 @@
+"""Wan2.2's VAE, and the path of pusht_flashwam at size=full, with small random models."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from diffusers import AutoencoderKLWan
+from safetensors.torch import load_file
+from support import datasets, originals, pretrained
+from support.project import Project
+from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
+
+import robomill
+from robomill.config.samples import CodecShape
+from robomill.errors import RobomillError
+from robomill.features.wan_vae import WanVae
+from robomill.files import read_json, write_json
+from robomill.training.checkpoint import read_blueprint
+from robomill.training.first_weights import hollow_model
+
+WRIST = "observation.images.wrist"
+WAN22 = CodecShape(kind="wan_vae", channels=48, time_stride=4, space_stride=16)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return pretrained.save_wan22_vae(tmp_path_factory.mktemp("wan") / "vae")
+
+
+def video(frames):
+    return torch.randint(256, (1, frames, 32, 64, 3), generator=torch.manual_seed(0)).byte()
+
+
+def planned_codec(project, *keys):
+    sizes = ["frames.height=32", "frames.width=32"]
+    plan = project.plan("codec.kind=wan_vae", "model.text=false", *sizes, *keys)
+    return CodecShape(**plan.specs[plan.links["train"]].config["samples"]["clip"]["codec"])
+
+
+def test_the_planner_reads_the_vaes_shape_from_its_config(project, folder):
+    assert planned_codec(project, f"codec.wan_vae.source={folder.parent}") == WAN22
+
+
+def test_the_vae_is_diffusers_in_the_units_of_its_config(folder):
+    ours, theirs = WanVae(folder), AutoencoderKLWan.from_pretrained(folder)
+    with torch.no_grad():
+        raw = theirs.encode(video(9).permute(0, 4, 1, 2, 3) / 127.5 - 1).latent_dist.mean
+        pixels = theirs.decode(raw).sample.permute(0, 2, 3, 4, 1)
+    latents = ours.encode(video(9))
+    assert (latents.shape, pixels.shape) == ((1, 48, 3, 2, 4), video(9).shape)
+    mean, std = (torch.linspace(*ends, 48).view(-1, 1, 1, 1) for ends in [(-0.3, 0.5), (0.4, 1.7)])
+    torch.testing.assert_close(latents, (raw - mean) / std)
+    assert (ours.decode(latents) - (pixels + 1) * 127.5).abs().max() <= 0.51
+
+
+def test_a_frame_alone_has_the_latent_that_it_has_in_its_clip(folder):
+    vae, clip = WanVae(folder), video(9)
+    whole = vae.encode(clip)
+    for frames, latent_frames in [(1, 1), (5, 2)]:
+        torch.testing.assert_close(vae.encode(clip[:, :frames]), whole[:, :, :latent_frames])
+    assert (vae.encode(clip[:, 1:2]) - whole[:, :, :1]).abs().max() > 1e-2
+
+
+def test_a_vae_never_gets_the_statistics_of_another(tmp_path):
+    path = pretrained.save_wan22_vae(tmp_path) / "config.json"
+    write_json(path, {key: value for key, value in read_json(path).items() if key != "latents_std"})
+    with pytest.raises(RobomillError, match=r"48 latent channels.* latents_std"):
+        WanVae(tmp_path)
+
+
+def test_the_original_vae_is_not_taken_for_wan21s(tmp_path):
+    originals.save(originals.wan22_vae(), tmp_path / "Wan2.1_VAE.pth")
+    with pytest.raises(RobomillError, match=r"Wan2.2's original VAE.*TI2V-5B-Diffusers"):
+        WanVae(tmp_path)
+
+
+class FlashWam(Project):
+    def write_inputs(self):
+        """Two cameras, and a folder laid out as Wan-AI/Wan2.2-TI2V-5B-Diffusers."""
+        videos = datasets.video_file(datasets.write_v2(self.data), 0).parent
+        shutil.copytree(videos, videos.with_name(WRIST))
+        features = read_json(self.data / "meta/info.json")["features"]
+        datasets.edit_info(self.data, features=features | {WRIST: features[datasets.CAMERA]})
+        wan = self.folder / "wan"
+        pretrained.save_wan22_vae(wan / "vae")
+        pretrained.wan_transformer(48).save_pretrained(wan / "transformer", max_shard_size="50KB")
+        umt5 = UMT5Config(vocab_size=32128, d_model=10, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+        UMT5EncoderModel(umt5).save_pretrained(wan / "text_encoder")
+        AutoTokenizer.from_pretrained("google-t5/t5-small").save_pretrained(wan / "tokenizer")
+
+    def overrides(self, *changes):
+        """The recipe's own size and folders, with the stand-ins' sources and widths."""
+        wan = self.folder / "wan"
+        return [
+            *[f"dataset.source={self.data}", f"results={self.results}"],
+            *[f"{key}.source={wan}" for key in ("model.weights", "codec.wan_vae", "text.encoder")],
+            *["model.width=32", "model.layers=2", "model.heads=2", "model.ffn_width=40"],
+            *["model.expert.width=12", "model.expert.ffn_width=20"],
+            *["frames.height=32", "frames.width=32", "window.stride=4"],
+            *["train.epochs=1", "train.batch_size=4", "train.lr=1e-6", "train.log_every=1"],
+            *["train.precision=fp32", "train.compile=false", "train.workers=0"],
+            *["resources.gpus=0", "resources.cpus=null", "resources.memory_gb=null"],
+            *["resources.model_memory_gb=3", "split.val_fraction=0.25", "sampling.steps=2"],
+            *["evaluate.clips=2", "evaluate.videos=0", "validation.videos=0"],
+            *changes,
+        ]
+
+    def command(self, *changes, flags=()):
+        words = super().command(*changes, flags=flags)
+        return [f"experiment={self.experiment}" if w == "experiment=demo" else w for w in words]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "cached"), [("flashwam", "false"), ("flashwam", "true"), ("fastwam", "true")]
+)
+def test_the_whole_dag_runs_from_published_weights(tmp_path, model, cached):
+    project = FlashWam(tmp_path, "pusht_flashwam")
+    project.write_inputs()
+    outcome = project.snakemake(f"model={model}", f"codec.cache_latents={cached}")
+    assert bool(outcome.built_steps["latents"]) == (cached == "true")
+    export = project.latest / "export"
+    blueprint = read_blueprint(export)
+    assert blueprint.samples.clip.latent_shape == (48, 3, 2, 4)
+    start = hollow_model(blueprint).published_weights(tmp_path / "wan/transformer").tensors
+    assert any(name.startswith("expert.") for name in start) == (model == "fastwam")
+    exported = load_file(export / "model.safetensors")
+    torch.testing.assert_close({name: exported[name] for name in start}, start, atol=1e-4, rtol=0)
+    assert (project.latest / "preflight/weights.txt").read_text() in outcome.output
+
+    observation = dict.fromkeys([datasets.CAMERA, WRIST], datasets.picture(0, 0)[None])
+    observation |= {"observation.state": datasets.states(0, 1), "task": datasets.TASKS[0]}
+    actions = robomill.load(export, device="cpu").predict(observation)["action"]
+    assert actions.shape == (32, 3)
+    assert np.isfinite(actions).all()
+
+    again = [f"model.weights.source={export.resolve()}", "model.weights.folders=[]"]
+    job = project.build("preflight", "experiment=pusht_flashwam", f"model={model}", *again)
+    assert " new" not in (job.out / "weights.txt").read_text()
