@@ -69,9 +69,38 @@ def test_a_vae_never_gets_the_statistics_of_another(tmp_path):
         WanVae(tmp_path)
 
 
-def test_the_original_vae_is_not_taken_for_wan21s(tmp_path):
-    originals.save(originals.wan22_vae(), tmp_path / "Wan2.1_VAE.pth")
-    with pytest.raises(RobomillError, match=r"Wan2.2's original VAE.*TI2V-5B-Diffusers"):
+def test_the_original_vae_is_planned_and_loaded_as_wan22s(project, folder, tmp_path):
+    weights = originals.wan22_vae()
+    home = originals.save(weights, tmp_path / "wan/Wan2.2_VAE.pth").parent
+    choice = ["codec.wan_vae.folders=[]", "codec.wan_vae.files=['*.pth']"]
+    assert planned_codec(project, f"codec.wan_vae.source={home}", *choice) == WAN22
+    ours = WanVae(home)
+    for name, original in {
+        "encoder.down_blocks.1.resnets.1.conv2.bias": "1.downsamples.1.residual.6.bias",
+        "encoder.down_blocks.2.downsampler.time_conv.bias": "2.downsamples.2.time_conv.bias",
+        "decoder.up_blocks.0.resnets.2.norm1.gamma": "0.upsamples.2.residual.0.gamma",
+        "decoder.up_blocks.1.upsampler.resample.1.bias": "1.upsamples.3.resample.1.bias",
+    }.items():
+        half = "encoder.downsamples" if name.startswith("encoder") else "decoder.upsamples"
+        assert torch.equal(ours.vae.state_dict()[name], weights[f"{half}.{original}"])
+    assert ours.mean.flatten()[[0, 19, 47]].tolist() == pytest.approx([-0.2289, 0.5109, -0.0667])
+    assert ours.std.flatten()[[0, 39, 47]].tolist() == pytest.approx([0.4765, 1.6887, 0.7744])
+    theirs = WanVae(folder)
+    theirs.vae.load_state_dict(ours.vae.state_dict())
+    theirs.mean, theirs.std = ours.mean, ours.std
+    assert torch.equal(ours.encode(video(5)), theirs.encode(video(5)))
+
+
+@pytest.mark.parametrize(
+    ("weights", "name", "message"),
+    [
+        (originals.wan22_vae, "Wan2.1_VAE.pth", "holds Wan2.2's original VAE.* Call it Wan2.2_VAE"),
+        (originals.wan_vae, "Wan2.2_VAE.pth", "is not Wan2.2's original VAE"),
+    ],
+)
+def test_neither_original_vae_is_taken_for_the_other(tmp_path, weights, name, message):
+    originals.save(weights(), tmp_path / name)
+    with pytest.raises(RobomillError, match=message):
         WanVae(tmp_path)
 
 

@@ -9,12 +9,13 @@ from diffusers import AutoencoderKLWan
 from torch import Tensor, nn
 
 from robomill.config.fetch import MODEL_CONFIG
+from robomill.config.wan22_vae import STEM, wan22_config
 from robomill.errors import RobomillError, some
 from robomill.features.codec import Codec
 from robomill.files import read_json
 from robomill.tensors import read_weights, renamed, require_fit
 
-# From Wan2.1's names to diffusers'. Its decoder is one list: three blocks, an upsampler, and so on.
+# From the original names to diffusers'.
 RENAMES = {
     r"^conv1\.": "quant_conv.",
     r"^conv2\.": "post_quant_conv.",
@@ -24,19 +25,28 @@ RENAMES = {
     r"\.middle\.0\.": ".mid_block.resnets.0.",
     r"\.middle\.1\.": ".mid_block.attentions.0.",
     r"\.middle\.2\.": ".mid_block.resnets.1.",
-    r"\.downsamples\.": ".down_blocks.",
-    **{
-        rf"\.upsamples\.{4 * level + place}\.": f".up_blocks.{level}.{part}."
-        for level in range(4)
-        for place, part in enumerate(["resnets.0", "resnets.1", "resnets.2", "upsamplers.0"])
-    },
     r"\.residual\.0\.": ".norm1.",
     r"\.residual\.2\.": ".conv1.",
     r"\.residual\.3\.": ".norm2.",
     r"\.residual\.6\.": ".conv2.",
     r"\.shortcut\.": ".conv_shortcut.",
 }
+# Wan2.1's decoder is one list: three blocks, an upsampler, and so on. Wan2.2 has a list a level.
+WAN21 = RENAMES | {
+    r"\.downsamples\.": ".down_blocks.",
+    **{
+        rf"\.upsamples\.{4 * level + place}\.": f".up_blocks.{level}.{part}."
+        for level in range(4)
+        for place, part in enumerate(["resnets.0", "resnets.1", "resnets.2", "upsamplers.0"])
+    },
+}
+WAN22 = RENAMES | {
+    r"coder\.(down|up)samples\.": r"coder.\1_blocks.",
+    r"\.(down|up)samples\.\d\.(?=resample|time_conv)": r".\1sampler.",
+    r"\.(?:down|up)samples\.": ".resnets.",
+}
 ONLY_IN_WAN22 = "encoder.downsamples.0.downsamples."
+WIDTHS = {"base_dim": "encoder.conv1.weight", "decoder_base_dim": "decoder.head.0.gamma"}
 
 
 class WanVae(Codec):
@@ -69,19 +79,25 @@ def _clip_by_clip(convert: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:
 
 def _load(folder: Path) -> Any:
     weights = read_weights(folder)
+    is_wan22 = any(name.startswith(ONLY_IN_WAN22) for name in weights)
     if (folder / MODEL_CONFIG).exists():
         config = read_json(folder / MODEL_CONFIG)
         fault = f"does not fit its own {MODEL_CONFIG}."
-    elif any(name.startswith(ONLY_IN_WAN22) for name in weights):
+    elif stated := wan22_config(path.name for path in folder.iterdir()):
+        if not is_wan22 or not weights.keys() >= set(WIDTHS.values()):
+            raise RobomillError(f"codec.wan_vae is named {STEM}, but is not Wan2.2's original VAE.")
+        config = stated | {key: len(weights[name]) for key, name in WIDTHS.items()}
+        weights = renamed(weights, WAN22)
+        fault = "is not Wan2.2's VAE. Name any other in diffusers' format."
+    elif is_wan22:
         raise RobomillError(
-            "codec.wan_vae holds Wan2.2's original VAE, which states neither its sizes nor its "
-            "latents' statistics. Set codec.wan_vae.source=Wan-AI/Wan2.2-TI2V-5B-Diffusers, "
-            "codec.wan_vae.folders=[vae] and codec.wan_vae.files=[]."
+            f"codec.wan_vae holds Wan2.2's original VAE, which planning knows only by its file's "
+            f"name. Call it {STEM}, with the suffix that it has."
         )
     elif "encoder.conv1.weight" in weights:
         # The class's defaults are Wan2.1's, with its latents' mean and deviation.
         config = {"base_dim": len(weights["encoder.conv1.weight"])}
-        weights = renamed(weights, RENAMES)
+        weights = renamed(weights, WAN21)
         fault = "is not Wan2.1's VAE. Name any other in diffusers' format."
     else:
         raise RobomillError(

@@ -11,6 +11,7 @@ from robomill.config.data import MAIN, USUAL_VAL_FRACTION
 from robomill.config.features import Pretrained
 from robomill.config.samples import ControlInput
 from robomill.config.validation import ValidationSet
+from robomill.config.wan22_vae import wan22_config
 from robomill.errors import ConfigError, some
 from robomill.plan.attributes import KnownAttributes
 from robomill.plan.captions import plan_captions
@@ -46,7 +47,7 @@ class DataSteps:
         self.vae = None
         if config.codec.kind == "wan_vae":
             self.vae = self.pin("codec.wan_vae", config.codec.wan_vae)
-        vae_config = self.vae.config if self.vae else None
+        vae_config = (self.vae.config or wan22_config(self.vae.files)) if self.vae else None
         self.samples = derive_samples(config, self.source.streams, vae_config)
         self.clip = self.samples.clip
 

@@ -26,6 +26,7 @@ class PinnedModel:
     fetch: list[str]
     config: dict[str, Any] | None
     """Its `config.json`, if it has one."""
+    files: list[str]
 
 
 @section
@@ -60,7 +61,7 @@ def plan_pretrained(steps: Steps, results: Results, key: str, model: Pretrained)
         context["pin"] = str(saved)
     label = _label(pin.files)
     fetch = steps.add(f"fetch/{key}", label, {"files": pin.files}, {}, unhashed=context)
-    return PinnedModel(label, fetch, pin.config)
+    return PinnedModel(label, fetch, pin.config, _names(pin.files))
 
 
 def _pin_local(results: Results, key: str, model: Pretrained, path: Path) -> _Pin:
@@ -139,6 +140,12 @@ def _config(key: str, names: list[str], read: Callable[[str], bytes]) -> dict[st
         return dict(json.loads(content))
     except (ValueError, TypeError) as error:
         raise ConfigError(f"{key}.source: its {name} is no JSON object: {error}") from None
+
+
+def _names(files: HubFiles | S3Files | LocalFiles) -> list[str]:
+    if isinstance(files, HubFiles):
+        return files.names
+    return list(files.objects if isinstance(files, S3Files) else files.fingerprints)
 
 
 def _weights(names: list[str]) -> PurePosixPath:
