@@ -23,7 +23,8 @@ def superseded(run: Run, steps: list[int], config: CheckpointsConfig) -> list[in
 def kept_candidates(run: Run, candidates: Candidates, target: int) -> list[int]:
     """They follow from the keys, not from what happens to be there: one id means one choice."""
     saved = run.saved_steps()
-    steps = candidates.steps(target, read_progress(run.checkpoint(saved[-1])).steps_per_epoch)
+    steps_per_epoch = read_progress(run.checkpoint(saved[-1])).steps_per_epoch
+    steps = candidates.steps(target, steps_per_epoch)
     if missing := [step for step in steps if step < saved[-1] and step not in saved]:
         raise ConfigError(
             f"rollouts.select chooses among the checkpoints of train.checkpoint_every="

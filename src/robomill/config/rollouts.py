@@ -1,7 +1,7 @@
 """Keys for running a policy in closed loop, in a simulator."""
 
 from dataclasses import field
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -69,7 +69,7 @@ class Candidates:
     """The keys that decide which checkpoints a training leaves to choose from."""
 
     checkpoint_every: PositiveInt
-    checkpoint_unit: str
+    checkpoint_unit: Literal["steps", "epochs"]
     keep_last: PositiveInt | None
     keep_every: PositiveInt | None
 

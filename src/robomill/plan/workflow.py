@@ -12,11 +12,13 @@ from snakemake.logging import logger
 
 from robomill.artifacts.links import link_experiment
 from robomill.artifacts.results import Results
-from robomill.artifacts.run import Run
+from robomill.artifacts.retention import kept_candidates
+from robomill.artifacts.run import Run, read_progress
 from robomill.artifacts.spec import digest
 from robomill.artifacts.trash import discard
 from robomill.cluster.slurm import JOB_VARIABLE
 from robomill.config.base import parse, plain
+from robomill.config.rollouts import Candidates
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError, exiting_on_errors
 from robomill.files import read_json, write_json
@@ -55,6 +57,7 @@ class PlannedJobs(Jobs):
         self._prepare()
         with exiting_on_errors():
             self._check_training()
+            self._check_candidates()
             if self._workflow.executor_plugin is not None and not self._workflow.dryrun:
                 link_experiment(self.results, self._plan.name, self._plan.links)
         # A finished training hides deleted caches, unless they are asked for.
@@ -154,6 +157,19 @@ class PlannedJobs(Jobs):
         Run(self.results.folder(train).parent).reached(config)
         if self._finished.issuperset(self._plan.targets):
             logger.warning(f"Note: {train} is gone, but not needed. --forcerun train redoes it.")
+
+    def _check_candidates(self) -> None:
+        """Refuse to choose among checkpoints that the run has passed and does not have."""
+        links = self._plan.links
+        rollouts = links.get("rollouts")
+        if not rollouts or rollouts in self._finished - self._forced:
+            return
+        run = Run(self.results.folder(links["train"]).parent)
+        candidates = self._plan.specs[rollouts].config["candidates"]
+        if candidates and run.saved_steps() and links["train"] not in self._forced:
+            train = parse(TrainConfig, self._plan.specs[links["train"]].config["train"])
+            epoch = read_progress(run.checkpoint(run.last_saved_step())).steps_per_epoch
+            kept_candidates(run, parse(Candidates, candidates), train.last_step(epoch))
 
 
 def connect(workflow: Any, config: dict[str, Any]) -> Jobs:

@@ -28,8 +28,8 @@ class Episode:
         return {"seed": self.seed, "success": self.success, "steps": self.steps} | self.figures
 
     def ends_like(self, other: "Episode") -> bool:
-        ends = ([*episode.record.values(), *episode.last_state] for episode in (self, other))
-        return np.allclose(*ends, equal_nan=True)
+        mine, theirs = ([*e.record.values(), *e.last_state] for e in (self, other))
+        return np.allclose(mine, theirs, equal_nan=True)
 
 
 class Play:
@@ -46,14 +46,14 @@ class Play:
 
     def advance(self, actions: Values) -> None:
         for action in actions:
+            if self.is_over:
+                return
             outcome = self.environment.step(action.copy())
             self._actions.append(action)
             self._success = bool(outcome.success)
             for name, value in ({"reward": outcome.reward} | outcome.measures).items():
                 self._note(name, float(value))
             self.is_over = self._success or outcome.ended or len(self._actions) == self._max_steps
-            if self.is_over:
-                return
 
     def report(self) -> View | Episode:
         view = self.environment.observe()

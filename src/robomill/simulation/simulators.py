@@ -119,8 +119,8 @@ class Simulators:
                 f"The policy gave actions of shape {chunks.shape}, "
                 f"not ({len(views)}, {least} or more, {channels})."
             )
-        is_finite = np.isfinite(chunks).all((1, 2))
-        if broken := [seed for seed, good in zip(views, is_finite, strict=True) if not good]:
+        if not np.isfinite(chunks).all():
+            broken = [s for s, c in zip(views, chunks, strict=True) if not np.isfinite(c).all()]
             raise RobomillError(f"The policy's actions are not finite at the seeds {some(broken)}.")
         return dict(zip(views, chunks[:, :execute], strict=True))
 

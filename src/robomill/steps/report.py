@@ -2,6 +2,8 @@
 
 import json
 import statistics
+from pathlib import Path
+from typing import Any
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT, METRICS, read_progress
@@ -30,7 +32,16 @@ def run(job: Job) -> None:
             video | {"url": file_url(evaluate / video["file"])}
             for video in read_json(evaluate / "videos.json")
         ],
+        rollouts=rollout_facts(job.input("rollouts")) if job.has("rollouts") else None,
         verdicts=verdicts,
         dropped=[(verdict.episode, verdict.reason) for verdict in verdicts if not verdict.kept],
         warnings=[(e, found.message) for e, found in findings if found.severity == "warning"],
     )
+
+
+def rollout_facts(folder: Path) -> dict[str, Any]:
+    videos = [
+        video | {"url": file_url(folder / video["file"])}
+        for video in read_json(folder / "videos.json")
+    ]
+    return read_json(folder / "metrics.json") | {"videos": videos}

@@ -1,0 +1,384 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import av
+import gymnasium
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from support import datasets, reach
+from support.processes import DEADLINE, running, wait_for
+from support.project import Project
+
+import robomill
+from robomill.config.captions import PromptConfig
+from robomill.config.rollouts import Candidates, LoopConfig
+from robomill.errors import ConfigError, RobomillError
+from robomill.evaluation.films import film
+from robomill.evaluation.rollouts import roll_out, summarise, wilson_interval
+from robomill.evaluation.wiring import Wiring
+from robomill.inference.predictor import Prompts
+from robomill.loading.inputs import draw_blueprint
+from robomill.simulation.environment import View
+from robomill.simulation.simulators import Facts, Simulators, noise_seed
+from robomill.steps.report import rollout_facts
+from robomill.store.prompts import write_embeddings
+
+REACH = "support.reach.ReachEnvironment"
+LOOP = LoopConfig(environment=REACH, execute=2)
+POLICY = [
+    "model.text=false",
+    "model.given_as=tokens",
+    "model.tasks.policy=0.5",
+    "sampling.tasks=[policy]",
+    f"rollouts.environment={REACH}",
+    "rollouts.episodes=5",
+    "rollouts.execute=2",
+]
+WAM = [
+    "model=flashwam",
+    "model.text=false",
+    "model.expert.width=24",
+    "model.expert.ffn_width=32",
+    f"rollouts.environment={REACH}",
+]
+
+
+def walker(views, seeds):
+    """Straight to the origin, with some noise."""
+    chunks = np.zeros((len(views), 4, 3))
+    for chunk, view, seed in zip(chunks, views, seeds, strict=True):
+        path = np.sign(view.state) * np.maximum(abs(view.state) - np.arange(5)[:, None], 0)
+        chunk[:, :2] = np.diff(path, axis=0) + np.random.default_rng(seed).normal(0, 0.01, (4, 2))
+    return chunks
+
+
+def play(config, seeds, policy=walker, workers=1):
+    with Simulators(config, workers) as simulators:
+        return simulators.play(policy, seeds)
+
+
+def workers_alive():
+    children = psutil.Process().children(recursive=True)
+    return [
+        c for c in children if c.status() == "zombie" or "simulation.worker" in str(c.cmdline())
+    ]
+
+
+# The loop
+
+
+def test_episodes_are_those_of_a_plain_loop_for_any_workers_and_batch():
+    seeds = range(10, 22)
+    alone = play(replace(LOOP, batch_size=1), seeds)
+    together = play(replace(LOOP, batch_size=5), seeds, workers=2)
+    assert [e.record for e in alone] == [e.record for e in together]
+    assert {e.success for e in alone} == {True, False}
+    env = gymnasium.make("Reach-v0")
+    for seed, episode in zip(seeds, together, strict=True):
+        (seen, _), info, cut, rewards = env.reset(seed=seed), {"is_success": False}, False, []
+        while not (cut or info["is_success"]):
+            replan, offset = divmod(len(rewards), LOOP.execute)
+            if not offset:
+                (chunk,) = walker([View({}, seen["position"])], [noise_seed(seed, replan)])
+            seen, reward, _, cut, info = env.step(chunk[offset].astype(np.float32))
+            rewards.append(reward)
+        assert episode.record == {
+            "seed": seed,
+            "success": info["is_success"],
+            "steps": len(rewards),
+            "best_reward": max(rewards),
+            "last_reward": reward,
+            "best_closeness": 1 / (1 - max(rewards)),
+            "last_closeness": info["closeness"],
+        }
+
+
+def test_an_environment_can_be_only_config_and_run_past_its_own_limit():
+    options = {"id": "support.reach:Reach-v0", "cameras": ["pixels/side"], "state": ["position"]}
+    episodes = play(LoopConfig(environment="gymnasium", options=options, max_steps=12), range(8))
+    assert all(e.success for e in episodes)
+    assert max(e.steps for e in episodes) > reach.MAX_STEPS
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("raise", "ZeroDivisionError: the physics broke"), ("crash", "process died of: Killed")],
+)
+def test_a_failing_simulator_is_an_error_and_leaves_no_process(fault, message):
+    before = workers_alive()
+    with pytest.raises(RobomillError, match=message):
+        play(replace(LOOP, options={"fault": fault}), range(4), workers=2)
+    assert workers_alive() == before
+
+
+@pytest.mark.slow
+def test_a_stuck_worker_ends_with_its_killed_parent(tmp_path):
+    pid_file = tmp_path / "pid"
+    script = f"""
+import numpy as np
+from robomill.config.rollouts import LoopConfig
+from robomill.simulation.simulators import Simulators
+options = {{"fault": "hang", "pid_file": {str(pid_file)!r}}}
+with Simulators(LoopConfig(environment={REACH!r}, options=options), 1) as simulators:
+    simulators.play(lambda views, seeds: np.zeros((1, 1, 3)), [0])
+"""
+    with running(Project(tmp_path), [sys.executable, "-c", script]) as parent:
+        pid = wait_for(parent, lambda: pid_file.exists() and pid_file.read_text())
+        worker = psutil.Process(int(pid))
+        parent.kill()
+    worker.wait(DEADLINE)
+
+
+def test_wrong_actions_and_seeds_are_errors():
+    for actions, message in [
+        (np.full((1, 2, 3), np.nan), "not finite at the seeds 7"),
+        (np.zeros((1, 1, 3)), r"\(1, 1, 3\), not \(1, 2 or more, 3\)"),
+    ]:
+        with pytest.raises(RobomillError, match=message):
+            play(LOOP, [7], lambda views, seeds, actions=actions: actions)
+    with pytest.raises(RobomillError, match="seeds 7 would count more than once"):
+        play(LOOP, [7, 7])
+
+
+def test_videos_show_the_first_successes_and_failures(tmp_path):
+    with Simulators(LOOP, 2) as simulators:
+        episodes = simulators.play(walker, range(10, 22))
+        videos = film(simulators, episodes, 1, tmp_path, fps=10)
+    firsts = [next(e for e in episodes if e.success is wanted) for wanted in (True, False)]
+    for video, episode in zip(videos, firsts, strict=True):
+        assert video["seed"] == episode.seed
+        with av.open(tmp_path / video["file"]) as container:
+            assert len(list(container.decode(video=0))) == episode.steps + 1
+
+
+def test_a_replay_that_ends_otherwise_is_an_error(tmp_path):
+    with Simulators(replace(LOOP, options={"fault": "chance"}), 1) as simulators:
+        episodes = simulators.play(walker, [3])
+        with pytest.raises(RobomillError, match="seed 3 ended otherwise"):
+            film(simulators, episodes, 1, tmp_path, fps=None)
+
+
+def test_the_interval_is_wilsons():
+    assert wilson_interval(81, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert wilson_interval(0, 20) == (0, pytest.approx(0.1611, abs=1e-4))
+    assert wilson_interval(20, 20) == (pytest.approx(0.8389, abs=1e-4), 1)
+
+
+@pytest.mark.slow
+def test_pusht_is_the_stock_environment():
+    from robomill.demo.expert import expert_actions
+    from robomill.simulation.pusht_env import PushT
+
+    expert = PushT()
+    expert.reset(seed=0)
+    solution = []
+    for action in expert_actions(expert):
+        solution.append(action)
+        if expert.step(np.float32(action))[2]:
+            break
+    wandering = np.random.default_rng(0).uniform(-20, 530, (304, 2))  # also out of bounds
+    stock = gymnasium.make("gym_pusht/PushT-v0", obs_type="pixels_agent_pos")
+    with Simulators(LoopConfig(environment="pusht", execute=8), 1) as simulators:
+        for seed, actions in [(1, wandering), (0, np.pad(solution, [(0, 8), (0, 0)], "edge"))]:
+            views = []
+
+            def scripted(seen, seeds, views=views, actions=actions):
+                views += seen
+                return actions[None, 8 * len(views) - 8 :]
+
+            (episode,) = simulators.play(scripted, [seed])
+            (seen, _), coverages = stock.reset(seed=seed), []
+            for step, action in enumerate(np.float32(actions)):
+                if step % 8 == 0:
+                    assert np.array_equal(views[step // 8].cameras["pixels"], seen["pixels"])
+                    assert np.array_equal(views[step // 8].state, seen["agent_pos"])
+                seen, _, terminated, truncated, info = stock.step(action)
+                coverages.append(info["coverage"])
+                if terminated or truncated:
+                    break
+            assert episode.success == terminated == (seed == 0)
+            assert episode.steps == len(coverages)
+            assert episode.figures["best_coverage"] == max(coverages)
+
+
+# Planning
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("rollouts.environment=no.such.Adapter", "no.such.Adapter cannot be imported"),
+        ("rollouts.environment=support.reach.Reach", "is not a subclass"),
+        ("rollouts.environment=support.reach.Unversioned", "no version of its own"),
+        ("rollouts.environment=gymnasium", "rollouts.options={}: missing a required.*'id'"),
+        ("rollouts.execute=5", "rollouts.execute=5: a chunk has only 4"),
+        ("rollouts.select={episodes:3,first_seed:99998}", "first_seed=100005"),
+    ],
+)
+def test_planning_refuses(project, change, message):
+    key = change.partition("=")[0]
+    with pytest.raises(ConfigError, match=message):
+        project.plan(*(word for word in POLICY if not word.startswith(f"{key}=")), change)
+
+
+def test_the_id_covers_just_what_decides_the_result(project, monkeypatch):
+    def changed(before, *changes):
+        old, new = project.plan(*before).links, project.plan(*before, *changes).links
+        return {step for step in new if new[step] != old[step]}
+
+    assert "rollouts" not in project.plan("model.text=false").links
+    assert changed(POLICY, "rollouts.batch_size=2", "rollouts.cpus=1") == set()
+    assert changed(POLICY, "rollouts.first_seed=1") == {"rollouts", "report"}
+    assert changed(POLICY, "rollouts.max_steps=3") == {"preflight", "rollouts", "report"}
+    assert changed(POLICY, "checkpoints.keep_last=1") == set()
+    selecting = [*POLICY, "rollouts.select.episodes=2"]
+    assert changed(selecting, "checkpoints.keep_last=1") == {"rollouts", "report"}
+    before = project.plan(*POLICY).links["rollouts"]
+    monkeypatch.setattr(reach.ReachEnvironment, "version", 2)
+    assert project.plan(*POLICY).links["rollouts"] != before
+
+
+def test_the_candidates_are_the_scheduled_checkpoints_that_are_kept():
+    every = Candidates(checkpoint_every=2, checkpoint_unit="steps", keep_last=None, keep_every=None)
+    assert every.steps(7, steps_per_epoch=3) == [2, 4, 6, 7]
+    assert replace(every, checkpoint_unit="epochs").steps(12, steps_per_epoch=3) == [6, 12]
+    assert replace(every, keep_last=2, keep_every=4).steps(12, steps_per_epoch=3) == [4, 8, 10, 12]
+
+
+# The fit of model and environment
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("prepared"))
+    datasets.write_v2(project.data)
+    return project
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([w for w in POLICY if "sampling" not in w], r"not asked for actions.*tasks=\[policy\]"),
+        ([*POLICY, "window.frames=9", "window.given=5"], "given 5 frames of its video"),
+        ([*POLICY, "rollouts.options.channels=2"], "actions of 2 channels.*action has 3"),
+        ([*POLICY, "rollouts.options.fps=20"], "takes 20 steps a second.*has 10"),
+        ([*POLICY, "rollouts.options.cameras=[pixels/front,pixels/side]"], "as rollouts.cameras"),
+        ([*POLICY, "rollouts.options.state=[positon]"], "Did you mean position"),
+        ([*POLICY, "rollouts.options.fault=raise"], "the physics broke"),
+        ([*POLICY, "rollouts.task=walk"], "needs a model with text"),
+        ([*WAM, "rollouts.options.state=[]"], r"channels \[0, 1\].*only \[\]. Set state.channels"),
+    ],
+)
+def test_preflight_refuses(prepared, words, message):
+    with pytest.raises(RobomillError, match=message):
+        prepared.build("preflight", *words)
+
+
+@pytest.fixture(scope="module")
+def blueprint(prepared):
+    return draw_blueprint(prepared.build("preflight", *WAM, "state.channels=[0]"))
+
+
+def facts_of(state, cameras=("eye",)):
+    pictures = {name: np.full((4, 4, 3), n, np.uint8) for n, name in enumerate(cameras)}
+    return Facts(action_channels=3, max_steps=5, fps=None, view=View(pictures, np.array(state)))
+
+
+def test_hidden_channels_are_nan_and_cannot_be_anchors(blueprint):
+    facts = facts_of([7.0])
+    observation = Wiring(LOOP, facts, blueprint, None)(facts.view)
+    np.testing.assert_equal(observation["observation.state"], [7, np.nan])
+    actions = replace(blueprint.samples.actions, state="observation.state", anchors=[0, 1, None])
+    relative = replace(blueprint, samples=replace(blueprint.samples, actions=actions))
+    with pytest.raises(ConfigError, match=r"reveals only \[0\]. Set actions.anchors"):
+        Wiring(LOOP, facts, relative, None)
+
+
+def test_cameras_go_by_name_or_as_they_are_named(blueprint):
+    facts = facts_of([0.0], cameras=["eye", datasets.CAMERA, "wrist"])
+    for named, shade in [(None, 1), (["wrist"], 2)]:
+        observation = Wiring(replace(LOOP, cameras=named), facts, blueprint, None)(facts.view)
+        assert (observation[datasets.CAMERA] == shade).all()
+
+
+def test_the_task_is_the_datasets_only_one_or_must_be_named(blueprint, tmp_path):
+    config = PromptConfig(template="Do: {task}.")
+
+    def task(named, *texts):
+        folder = tmp_path / f"{named}-{len(texts)}"
+        folder.mkdir()
+        prompts = ["", config.default, *(f"Do: {text}." for text in texts)]
+        embeddings = iter(np.zeros((len(prompts), 2, 2), np.float16))
+        write_embeddings(folder, dict.fromkeys(prompts, 1), embeddings)
+        loop = replace(LOOP, task=named)
+        return Wiring(loop, facts_of([0.0]), blueprint, Prompts(config, folder)).task
+
+    assert (task(None), task(None, "push"), task("pull", "push", "pull")) == ("", "push", "pull")
+    with pytest.raises(ConfigError, match=r"Set rollouts.task to one of: 'push', 'pull'"):
+        task(None, "push", "pull")
+    with pytest.raises(ConfigError, match=r"rollouts.task='lift' has no embedding"):
+        task("lift", "push")
+
+
+# The step
+
+
+def section(rollouts):
+    loader = PackageLoader("robomill.evaluation", ".")
+    pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
+    return pages.get_template("rollouts.html").render(rollouts=rollouts)
+
+
+def test_the_report_says_when_the_export_is_another_checkpoint():
+    figures = summarise(play(LOOP, range(10, 14)))
+    facts = {"environment": "<toy>", "execute": 2, "max_steps": 6, "first_seed": 10, "videos": []}
+    selection = [{"step": step} | figures for step in (3, 6)]
+    page = section(facts | figures | {"step": 3, "target_step": 6, "selection": selection})
+    assert "train.steps=3" in page and "&lt;toy&gt;" in page and "Mean best closeness" in page
+    assert not section(None).strip()
+
+
+@pytest.mark.slow
+def test_the_dag_chooses_a_checkpoint_and_scores_it_as_its_export_would(project):
+    words = [*POLICY, "rollouts.select.episodes=3", "rollouts.videos=1"]
+    assert project.snakemake(*words).built_steps["rollouts"] == 1
+    metrics = project.read("rollouts/metrics.json")
+    assert [row["step"] for row in metrics["selection"]] == [3, 6]
+    best = max(metrics["selection"], key=lambda row: (row["success"], row["means"]["best_reward"]))
+    assert metrics["step"] == best["step"]
+    episodes = pd.read_parquet(project.latest / "rollouts/episodes.parquet")
+    trials = pd.read_parquet(project.latest / "rollouts/selection.parquet")
+    assert list(episodes.seed) == [*range(100_000, 100_005)]
+    assert list(trials.seed) == [*range(200_000, 200_003)] * 2
+    assert metrics["means"]["best_closeness"] == pytest.approx(episodes.best_closeness.mean())
+    assert "data:video/mp4" in section(rollout_facts(project.latest / "rollouts"))
+
+    refusal = project.snakemake(*words, "train.checkpoint_every=2", flags=["-n"], succeeds=False)
+    assert "has none at step 2, 4" in refusal.output
+
+    project.build("export", *words, f"train.steps={metrics['step']}")
+    model = robomill.load(project.latest / "export", device="cpu")
+    again = roll_out(model, replace(LOOP, batch_size=1), episodes.seed.tolist(), workers=1)
+    for episode, actions in zip(again, episodes.actions, strict=True):
+        np.testing.assert_allclose(episode.actions, np.stack(actions), atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_world_action_model_plays_with_text_and_without_the_planners_libraries(project):
+    words = [word for word in WAM if word != "model.text=false"]
+    words += ["rollouts.episodes=2", "rollouts.videos=0", f"rollouts.task={datasets.TASKS[0]}"]
+    words += ["actions.mode=relative", "actions.anchors=[0,1,null]", "validation.videos=0"]
+    project.build("train", *words)
+    plan = project.plan(*words)
+    spec = plan.results.write_spec(plan.specs[plan.links["rollouts"]])
+    absent = ["av", "diffusers", "hydra", "snakemake", "transformers", "zarr", "gymnasium"]
+    script = (
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
+        "runpy.run_module('robomill.steps', run_name='__main__')"
+    )
+    subprocess.run([sys.executable, "-c", script, spec], check=True)
+    assert project.read("rollouts/metrics.json")["episodes"] == 2
