@@ -8,7 +8,8 @@ from support.project import CHECKOUT, Project
 # The tests run side by side, and bits are compared between steps run here and by Snakemake.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ.setdefault("SVT_LOG", "0")  # the AV1 encoder's banner
-os.environ["PYTHONPATH"] = str(CHECKOUT / "tests")  # jobs import the models in support/
+# Jobs import this checkout's code, and the models in support/.
+os.environ["PYTHONPATH"] = os.pathsep.join(str(CHECKOUT / name) for name in ("src", "tests"))
 os.environ.pop("ROBOMILL_SITE", None)
 
 

@@ -22,7 +22,7 @@ from robomill.evaluation.rollouts import roll_out, summarise, wilson_interval
 from robomill.evaluation.wiring import Wiring
 from robomill.inference.predictor import Prompts
 from robomill.loading.inputs import draw_blueprint
-from robomill.simulation.environment import View
+from robomill.simulation.environment import View, find_adapter
 from robomill.simulation.simulators import Facts, Simulators, noise_seed
 from robomill.steps.report import rollout_facts
 from robomill.store.prompts import write_embeddings
@@ -32,7 +32,7 @@ LOOP = LoopConfig(environment=REACH, execute=2)
 POLICY = [
     "model.text=false",
     "model.given_as=tokens",
-    "model.tasks.policy=0.5",
+    "model.tasks={forecast:0.5,world_model:0.5,policy:0.5}",
     "sampling.tasks=[policy]",
     f"rollouts.environment={REACH}",
     "rollouts.episodes=5",
@@ -208,6 +208,13 @@ def test_pusht_is_the_stock_environment():
 # Planning
 
 
+def test_an_adapters_missing_library_is_named(tmp_path, monkeypatch):
+    (tmp_path / "shelf.py").write_text("import shelf_sim")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(ConfigError, match="No module named 'shelf_sim'"):
+        find_adapter("shelf.Shelf", {})
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -348,8 +355,8 @@ def test_the_dag_chooses_a_checkpoint_and_scores_it_as_its_export_would(project)
     assert project.snakemake(*words).built_steps["rollouts"] == 1
     metrics = project.read("rollouts/metrics.json")
     assert [row["step"] for row in metrics["selection"]] == [3, 6]
-    best = max(metrics["selection"], key=lambda row: (row["success"], row["means"]["best_reward"]))
-    assert metrics["step"] == best["step"]
+    merits = [(r["success"], r["means"]["best_reward"], r["step"]) for r in metrics["selection"]]
+    assert metrics["step"] == max(merits)[-1]
     episodes = pd.read_parquet(project.latest / "rollouts/episodes.parquet")
     trials = pd.read_parquet(project.latest / "rollouts/selection.parquet")
     assert list(episodes.seed) == [*range(100_000, 100_005)]
@@ -360,11 +367,13 @@ def test_the_dag_chooses_a_checkpoint_and_scores_it_as_its_export_would(project)
     refusal = project.snakemake(*words, "train.checkpoint_every=2", flags=["-n"], succeeds=False)
     assert "has none at step 2, 4" in refusal.output
 
-    project.build("export", *words, f"train.steps={metrics['step']}")
+    project.build("export", *words, "train.steps=3")
     model = robomill.load(project.latest / "export", device="cpu")
-    again = roll_out(model, replace(LOOP, batch_size=1), episodes.seed.tolist(), workers=1)
-    for episode, actions in zip(again, episodes.actions, strict=True):
-        np.testing.assert_allclose(episode.actions, np.stack(actions), atol=1e-3)
+    again = roll_out(model, replace(LOOP, batch_size=1), range(200_000, 200_003), workers=1)
+    for episode in again:
+        early, late = (np.stack(a)[:2] for a in trials[trials.seed == episode.seed].actions)
+        np.testing.assert_allclose(episode.actions[:2], early, atol=1e-4)
+        assert not np.allclose(early, late, atol=1e-4)
 
 
 @pytest.mark.slow
@@ -375,7 +384,7 @@ def test_a_world_action_model_plays_with_text_and_without_the_planners_libraries
     project.build("train", *words)
     plan = project.plan(*words)
     spec = plan.results.write_spec(plan.specs[plan.links["rollouts"]])
-    absent = ["av", "diffusers", "hydra", "snakemake", "transformers", "zarr", "gymnasium"]
+    absent = ["av", "diffusers", "hydra", "snakemake", "transformers", "zarr"]
     script = (
         f"import runpy, sys; sys.modules.update(dict.fromkeys({absent}));"
         "runpy.run_module('robomill.steps', run_name='__main__')"

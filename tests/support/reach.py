@@ -35,7 +35,6 @@ class Reach(gymnasium.Env):
         return self.observation(), {}
 
     def step(self, action):
-        assert "torch" not in sys.modules
         if self.pid_file:
             Path(self.pid_file).write_text(str(os.getpid()))
         match self.fault:
@@ -65,6 +64,7 @@ class ReachEnvironment(GymEnvironment):
     version = 1
 
     def __init__(self, cameras=("pixels/front",), state=("position",), fps=None, **kwargs):
+        assert "torch" not in sys.modules  # only workers make one
         super().__init__(
             id="Reach-v0",
             cameras=cameras,

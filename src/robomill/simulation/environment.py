@@ -3,7 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from pkgutil import resolve_name
+from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -72,8 +72,9 @@ class Environment(ABC):
 
 def find_adapter(name: str, options: Mapping[str, Any]) -> type[Environment]:
     key = f"rollouts.environment={name}"
-    try:
-        adapter = resolve_name(BUILT_IN.get(name, name))
+    module, _, member = BUILT_IN.get(name, name).rpartition(".")
+    try:  # pkgutil.resolve_name would hide which of the module's own imports failed
+        adapter = getattr(import_module(module or member), member)
     except (ImportError, AttributeError, ValueError) as error:
         raise ConfigError(
             f"{key} cannot be imported: {error}. Name one of {some(BUILT_IN)}, or give the dotted "
