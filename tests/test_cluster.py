@@ -26,7 +26,7 @@ def requests(*words):
 def test_only_steps_that_use_a_gpu_ask_for_one():
     assert not any(request.gpus for request in requests("size=tiny").values())
     asked = {step: r.resources.get("gres") for step, r in requests("size=small").items() if r.gpus}
-    steps = ["descriptions", "text_embeddings", "latents", "train", "evaluate"]
+    steps = ["descriptions", "text_embeddings", "latents", "train", "evaluate", "rollouts"]
     assert asked == dict.fromkeys(steps, "gpu:1")
 
 
