@@ -25,7 +25,7 @@ from robomill.config.samples import ClipConfig, Streams
 from robomill.features.codec import Codec
 from robomill.features.codecs import clip_codec
 from robomill.plan.samples import derive_samples
-from robomill.training.blocks import compile_block
+from robomill.training.compiling import compile_block
 from robomill.training.learner import Learner
 from robomill.training.world import World
 

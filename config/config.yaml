@@ -41,6 +41,7 @@ sizes:
       overflow: truncate
     codec: {kind: linear, cache_latents: false}
     train: {precision: fp32, compile: false, recompute: none, micro_batch: null, workers: 0}
+    rollouts: {cpus: 2}
     parallel: &one_rank {ranks: null, shard_size: 1, unsharded: [], context: 1}
     resources:
       <<: &one_node {nodes: 1, cpus: null, memory_gb: null, nodelist: null, save_seconds: null}

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.alone import new_learner, world_of_one
-from support.families import FAMILIES
+from support.families import FAMILIES, Family, random_batch, wam_blueprint
 from support.parity import random_model
 
 from robomill.artifacts.run import Run
@@ -17,6 +17,7 @@ from robomill.config.sampling import SamplingConfig
 from robomill.config.training import ScheduleConfig
 from robomill.config.watching import MonitorConfig
 from robomill.errors import ConfigError
+from robomill.training.compiling import compile_block
 from robomill.training.diagnostics import Diagnostics, record_allocations
 from robomill.training.failures import diagnose
 from robomill.training.memory import MIB, MemoryWatch
@@ -107,6 +108,24 @@ def test_a_cuda_graph_takes_the_same_steps(name, recompute):
         with torch.no_grad(), learner.ema.swapped_in():
             found.append([*figures, learner.losses(family.batch)])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+
+
+def test_compiled_blocks_of_a_real_size_keep_the_gradients():
+    """The compiler picks its kernels by size, and small ones hide its faults."""
+    sizes = {"width": 256, "layers": 2, "heads": 4, "ffn_width": 1024}
+    expert = {"width": 256, "ffn_width": 1024, "draws": 4}
+    blueprint = wam_blueprint(expert, frames=5, size=(96, 96), text=False, **sizes)
+    family, found = Family(blueprint, random_batch(blueprint, 256), []), []
+    for compiles in (False, True):
+        learner = new_learner(family, world_of_one("cuda"))
+        for head in (learner.model.video.heads[0].linear, learner.model.expert.head):
+            torch.nn.init.normal_(head.weight, std=0.02)
+        for block in learner.model.blocks if compiles else []:
+            compile_block(block)
+        learner.accumulate([family.batch])
+        found.append({name: weight.grad for name, weight in learner.model.named_parameters()})
+    plain, compiled = found
+    assert [n for n, g in plain.items() if not (compiled[n] - g).norm() < 0.05 * g.norm()] == []
 
 
 def test_a_loss_that_reads_a_value_on_the_host_is_refused_as_a_graph():

@@ -100,12 +100,20 @@ def test_compiled_blocks_do_too(tmp_path):
         assert_same(measured(family, "compiled"), one_process(family))
 
 
-def test_every_model_has_a_family():
+def test_every_model_has_a_family(tmp_path, monkeypatch):
     files = (Path(__file__).parents[1] / "config/model").glob("*.yaml")
     choices = (
-        [f"model={path.stem}", "size=full", "experiment=gr1_video2world", "dataset.source=data"]
+        [f"model={path.stem}", "size=full", "experiment=bare", "dataset.source=data"]
         for path in files
     )
+    recipe = tmp_path / "config/experiment/bare.yaml"
+    recipe.parent.mkdir(parents=True)
+    recipe.write_text(
+        "# @package _global_\n"
+        "{frames: {height: 64, width: 64}, window: {frames: 5},\n"
+        " train: {steps: 9000, batch_size: 8, lr: 1, schedule: {length: 9000}}}"
+    )
+    monkeypatch.chdir(tmp_path)
     types = {compose_experiment(words).experiment.model.type for words in choices}
     assert types <= {family.blueprint.model.type for family in FAMILIES.values()}
 

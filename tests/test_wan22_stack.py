@@ -131,7 +131,7 @@ class FlashWam(Project):
             *["train.precision=fp32", "train.compile=false", "train.workers=0"],
             *["resources.gpus=0", "resources.cpus=null", "resources.memory_gb=null"],
             *["resources.model_memory_gb=3", "split.val_fraction=0.25", "sampling.steps=2"],
-            *["evaluate.clips=2", "evaluate.videos=0", "validation.videos=0"],
+            *["evaluate.clips=2"],
             *changes,
         ]
 

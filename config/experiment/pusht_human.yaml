@@ -5,6 +5,7 @@ defaults:
 
 size: small
 
+dataset: {fps: 10}
 split: {val_fraction: 0} # the simulator judges it
 state: {channels: [0, 1]} # the pusher's position, and not the block's pose
 actions: {mode: relative, anchors: [0, 1]}
@@ -20,3 +21,12 @@ train:
       axis: antidiagonal
       action: &reflection [[0, -1, 512], [-1, 0, 512]]
       state: *reflection
+sampling: {steps: 2}
+rollouts:
+  environment: pusht
+  execute: 8
+  select: {episodes: 200}
+
+sizes:
+  tiny:
+    rollouts: {episodes: 8, videos: 1, select: {episodes: 4}}

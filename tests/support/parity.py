@@ -13,7 +13,7 @@ from robomill.config.parallel import Layout
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError
 from robomill.models.model import build_model
-from robomill.training.blocks import compile_block
+from robomill.training.compiling import compile_block
 from robomill.training.learner import Learner
 from robomill.training.shards import fill, is_sharded
 from robomill.training.world import World

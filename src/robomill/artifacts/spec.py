@@ -23,10 +23,10 @@ STEP_VERSIONS = {
     "latents": 1,
     "preflight": 1,
     "train": 1,
-    "evaluate": 1,
+    "evaluate": 2,
     "rollouts": 1,
     "export": 1,
-    "report": 1,
+    "report": 2,
 }
 
 

@@ -49,11 +49,11 @@ class Motion:
         self, windows: Sequence[Window], seeds: NDArray[np.int64], mirror: MirrorConfig | None
     ) -> dict[str, NDArray[Any]]:
         actions, states = self.actions(windows), self.states(windows)
-        if mirror:
-            chosen = is_mirrored(seeds)
+        chosen = is_mirrored(seeds)
+        if mirror and mirror.action:
             actions[chosen] = reflect(actions[chosen], mirror.action, "action")
-            if states is not None:
-                states[chosen] = reflect(states[chosen], mirror.state, "state")
+        if mirror and mirror.state and states is not None:
+            states[chosen] = reflect(states[chosen], mirror.state, "state")
         batch = {
             "actions": self.transform(actions, states if self.transform.config.state else None)
         }

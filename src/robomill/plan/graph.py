@@ -59,6 +59,7 @@ class _Graph:
             "fps": self.data.source.fps,
             "normalizer": config.normalizer,
             "unsharded": config.parallel.unsharded,
+            "reflection": config.train.augment.mirror,
             "mirror": config.checkpoints.mirror,
             "wandb": config.wandb.project is not None,
             "sets": self.validation.sets,

@@ -66,6 +66,8 @@ def _declared_type(key: str) -> Any:
     for name in key.split("."):
         if ModelConfig in (kind, *get_args(kind)):
             return str if key == "model.weights.source" else None
+        if type(None) in get_args(kind):  # an optional section
+            kind = get_args(kind)[0]
         if get_origin(kind) is dict:
             hints = {name: get_args(kind)[1]}
         else:

@@ -68,8 +68,21 @@ def _check_training(config: Experiment, samples: SampleConfig) -> None:
             f"{size.height} x {size.width}."
         )
     mirror = train.augment.mirror
-    if mirror and "diagonal" in mirror.axis and size.height != size.width:
+    if not mirror:
+        return
+    if "diagonal" in mirror.axis and size.height != size.width:
         raise ConfigError(f"train.augment.mirror.axis={mirror.axis} needs square frames.")
+    reads_state = samples.state or (samples.actions and samples.actions.state)
+    for role, rows, is_read in [
+        ("action", mirror.action, samples.actions),
+        ("state", mirror.state, reads_state),
+    ]:
+        if bool(rows) != bool(is_read):
+            raise ConfigError(
+                f"train.augment.mirror.{role} must say what the mirror does to the {role}."
+                if is_read
+                else f"train.augment.mirror.{role} must be null: the model reads no {role}."
+            )
 
 
 def _state_input(config: Experiment, streams: Streams) -> StateInput | None:

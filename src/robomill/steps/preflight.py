@@ -7,6 +7,7 @@ import numpy as np
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.mirror import Mirror
+from robomill.config.augment import MirrorConfig
 from robomill.config.captions import PromptConfig
 from robomill.config.data import ExpectConfig, NormalizerConfig
 from robomill.config.model import Blueprint
@@ -34,6 +35,7 @@ from robomill.store.selection import read_stats
 from robomill.store.staged import Staged
 from robomill.training.first_weights import hollow_model
 from robomill.training.tracker import import_wandb
+from robomill.transforms.mirror import require_covered
 from robomill.transforms.normalizer import Normalizer
 
 
@@ -42,6 +44,9 @@ def run(job: Job) -> None:
     checks = list(_check_data(job, blueprint))
     if failed := [check.message for check in checks if not check.passed]:
         raise RobomillError("\n  ".join(["Preflight failed:", *failed]))
+
+    if reflection := job.optional("reflection", MirrorConfig):
+        require_covered(reflection, blueprint)
 
     model = hollow_model(blueprint)
     if job.has("weights"):

@@ -1,4 +1,4 @@
-"""Recomputes, compiles and watches a model's repeated blocks."""
+"""Recomputes and watches a model's repeated blocks."""
 
 from functools import partial
 
@@ -30,13 +30,6 @@ def recompute(block: nn.Module, kind: str) -> None:
     elif kind == "selective":
         contexts = partial(create_selective_checkpoint_contexts, DEAR_OPERATIONS)
         block.forward = partial(again, context_fn=contexts)
-
-
-def compile_block(block: nn.Module) -> None:
-    # From torch 2.10 on, these fused sums can leave the gradient of a modulation unwritten:
-    # https://github.com/pytorch/pytorch/issues/193061
-    options: dict[str, str | int | bool] = {"triton.mix_order_reduction": False}
-    block.forward = torch.compile(block.forward, dynamic=False, options=options)
 
 
 def beat_in_passes(model: Model, pulse: Pulse) -> None:

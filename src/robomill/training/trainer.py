@@ -16,7 +16,8 @@ from robomill.loading.batches import training_batches
 from robomill.loading.order import Order
 from robomill.loading.samples import Samples
 from robomill.models.model import Batch
-from robomill.training.blocks import beat_in_passes, compile_block
+from robomill.training.blocks import beat_in_passes
+from robomill.training.compiling import compile_block
 from robomill.training.diagnostics import Diagnostics
 from robomill.training.journal import Journal
 from robomill.training.memory import MemoryWatch

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from robomill.config.augment import Affine
+from robomill.config.augment import Affine, MirrorConfig
+from robomill.config.model import Blueprint
 from robomill.errors import ConfigError
 from robomill.transforms.actions import Values
 
@@ -14,10 +15,8 @@ def is_mirrored(seeds: Any) -> Any:
     return seeds % 2 == 1
 
 
-def reflect(values: Values, rows: Affine | None, role: str) -> Values:
+def reflect(values: Values, rows: Affine, role: str) -> Values:
     """(..., channels) of the action or the state. Channels past those of `rows` stay."""
-    if rows is None:
-        raise ConfigError(f"train.augment.mirror.{role} must say what the mirror does to it.")
     count, matrix = len(rows), np.array(rows)
     if count > values.shape[-1]:
         raise ConfigError(
@@ -26,3 +25,21 @@ def reflect(values: Values, rows: Affine | None, role: str) -> Values:
         )
     reflected = values[..., :count] @ matrix[:, :-1].T + matrix[:, -1]
     return np.concatenate([reflected, values[..., count:]], axis=-1)
+
+
+def require_covered(mirror: MirrorConfig, blueprint: Blueprint) -> None:
+    """Each channel that the model reads needs a row, or it would contradict the picture."""
+    actions, state = blueprint.samples.actions, blueprint.samples.state
+    needed = {"action": blueprint.action_channels or 0, "state": 0}
+    if actions and actions.state:
+        anchors = actions.anchors or range(needed["action"])
+        needed["state"] = max((c + 1 for c in anchors if c is not None), default=0)
+    if state:
+        highest = max(state.channels or range(blueprint.state_channels or 0))
+        needed["state"] = max(needed["state"], highest + 1)
+    for role, rows in [("action", mirror.action or []), ("state", mirror.state or [])]:
+        if len(rows) < needed[role]:
+            raise ConfigError(
+                f"train.augment.mirror.{role} has {len(rows)} rows, but the model reads channel "
+                f"{needed[role] - 1}. Give a row for each channel up to that."
+            )

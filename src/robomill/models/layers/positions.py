@@ -26,7 +26,8 @@ class Rotation(NamedTuple):
         return cls(next(both), next(both), pairs_neighbours)
 
     def turn(self, heads: Tensor) -> Tensor:
-        """(B, tokens, heads, head size). Stacking the halves would compile to a far slower kernel."""
+        """(B, tokens, heads, head size)"""
+        # Not a stack of the two turned halves, which torch 2.11 compiles badly for a GPU.
         shape, axis = ((-1, 2), -1) if self.pairs_neighbours else ((2, -1), -2)
         return heads * self.cos + heads.unflatten(-1, shape).flip(axis).flatten(-2) * self.sin
 

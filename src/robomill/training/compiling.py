@@ -1,0 +1,77 @@
+"""Compiles a block, and holds its first gradients to those of the plain one.
+
+A compiler's fault does not crash. The loss of the first steps is right, and the run learns little.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from robomill.errors import ConfigError, some
+
+# From torch 2.10 on, these fused sums can leave the gradient of a modulation unwritten:
+# https://github.com/pytorch/pytorch/issues/193061
+OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+# Shares of a gradient's own norm, and of the largest one's. Rounding to bf16 gives about 0.01.
+OWN_TOLERANCE, SHARED_TOLERANCE = 0.5, 0.01
+
+
+def compile_block(block: nn.Module) -> None:
+    plain = block.forward
+    compiled = torch.compile(plain, dynamic=False, options=OPTIONS)
+
+    def until_checked(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            expected, found = (_gradients(block, f, args, kwargs) for f in (plain, compiled))
+            _require_same(block, expected, found)
+            block.forward = compiled
+        return compiled(*args, **kwargs)
+
+    block.forward = until_checked
+
+
+def _gradients(
+    block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+) -> dict[str, Tensor]:
+    """Of a fixed random sum of the outputs. It leaves no trace in the block, or before it."""
+    buffers = [(buffer, buffer.clone()) for buffer in block.buffers()]
+    args, kwargs = tree_map_only(Tensor, _cut_off, (args, kwargs))
+    inputs = {f"input {n}": tensor for n, tensor in enumerate(_learning((args, kwargs)))}
+    inputs |= {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
+    outputs = _learning(forward(*args, **kwargs))
+    if not outputs:
+        return {}
+    random = torch.Generator(outputs[0].device).manual_seed(0)
+    weights = [torch.empty_like(output).normal_(generator=random) for output in outputs]
+    with torch.autocast(outputs[0].device.type, enabled=False):
+        gradients = torch.autograd.grad(
+            outputs, [*inputs.values()], weights, materialize_grads=True
+        )
+    torch.clear_autocast_cache()  # or it would hold a copy of every block's weights
+    for buffer, values in buffers:
+        buffer.copy_(values)
+    return dict(zip(inputs, gradients, strict=True))
+
+
+def _cut_off(tensor: Tensor) -> Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
+def _learning(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.requires_grad]
+
+
+def _require_same(block: nn.Module, expected: dict[str, Tensor], found: dict[str, Tensor]) -> None:
+    norms = {name: gradient.float().norm() for name, gradient in expected.items()}
+    if not all(norm.isfinite() for norm in norms.values()):  # which is no fault of the compiler
+        return
+    floor = SHARED_TOLERANCE * max(norms.values(), default=0)
+    errors = {name: (found[name].float() - expected[name]).norm() for name in expected}
+    if wrong := [n for n, error in errors.items() if not error <= OWN_TOLERANCE * norms[n] + floor]:
+        raise ConfigError(
+            f"train.compile=true: compiled by torch {torch.__version__}, a {type(block).__name__} "
+            f"gets wrong gradients for {some(wrong)}. Set it to false, or use another torch."
+        )

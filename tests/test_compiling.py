@@ -1,0 +1,50 @@
+"""A compiled block is held to the plain one's gradients."""
+
+import pytest
+import torch
+from support.families import FAMILIES
+from support.parity import random_model
+
+from robomill.errors import ConfigError
+from robomill.training.compiling import compile_block
+
+
+def gradients(model, batch):
+    model.loss(batch)["loss"].backward()
+    return {name: weight.grad for name, weight in model.named_parameters()}
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_check_leaves_no_trace_and_runs_once(name, monkeypatch):
+    calls = []
+
+    def compile_counting(forward, **options):
+        return lambda *args: calls.append(forward) or forward(*args)
+
+    monkeypatch.setattr(torch, "compile", compile_counting)
+    family = FAMILIES[name]
+    model = random_model(family)
+    for block in model.blocks:
+        compile_block(block)
+    expected = gradients(random_model(family), family.batch)
+    torch.testing.assert_close(gradients(model, family.batch), expected, atol=0, rtol=0)
+    model.loss(family.batch)
+    assert len(calls) == 3 * len(model.blocks)
+
+
+@pytest.mark.parametrize("factor", [0, 3, float("nan")])
+def test_a_right_output_with_a_wrong_gradient_stops_training(factor, monkeypatch):
+    def compile_wrongly(forward, **options):
+        def compiled(x, *others):
+            x = x.clone()
+            x.register_hook(lambda gradient: gradient * factor)
+            return forward(x, *others)
+
+        return compiled
+
+    monkeypatch.setattr(torch, "compile", compile_wrongly)
+    family = FAMILIES["Fast-WAM"]
+    model = random_model(family)
+    compile_block(model.blocks[1])
+    with pytest.raises(ConfigError, match=r"train\.compile=true.*VideoBlock .* for input 0\."):
+        model.loss(family.batch)
