@@ -6,6 +6,7 @@ from support.families import FAMILIES
 from support.parity import random_model
 
 from robomill.errors import ConfigError
+from robomill.training.blocks import recompute
 from robomill.training.compiling import compile_block
 
 
@@ -48,3 +49,19 @@ def test_a_right_output_with_a_wrong_gradient_stops_training(factor, monkeypatch
     compile_block(model.blocks[1])
     with pytest.raises(ConfigError, match=r"train\.compile=true.*VideoBlock .* for input 0\."):
         model.loss(family.batch)
+
+
+@pytest.mark.parametrize("kind", ["full", "selective"])
+def test_a_block_with_dropout_is_recomputed_alike_and_not_blamed_on_the_compiler(kind, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda forward, **options: forward)
+    found = []
+    for own in ("none", kind):
+        torch.manual_seed(0)
+        block = torch.nn.Sequential(
+            torch.nn.Linear(8, 64), torch.nn.Dropout(), torch.nn.Linear(64, 8)
+        )
+        recompute(block, own)
+        compile_block(block)
+        block(torch.ones(1, 8)).sum().backward()
+        found.append(block[0].weight.grad)
+    assert torch.equal(*found)

@@ -13,6 +13,7 @@ from robomill.config.augment import AugmentConfig, MirrorConfig
 from robomill.config.base import parse
 from robomill.errors import ConfigError, RobomillError
 from robomill.features.codec import Codec
+from robomill.features.codecs import clip_codec
 from robomill.features.linear_codec import LinearCodec
 from robomill.features.tiles import TiledCodec
 from robomill.loading.inputs import draw_blueprint
@@ -69,6 +70,19 @@ def test_an_episode_shorter_than_a_window_is_kept_and_padding_is_in_no_statistic
         for row in range(start, min(start + 16, rows))
     ]
     assert blueprint.action_stats.mean[1] == pytest.approx(np.mean(values))
+
+
+def test_a_column_that_is_state_and_relative_action_has_statistics_for_each(project):
+    _, blueprint = opened(project, "dataset.action=observation.state", "actions.mode=relative")
+    assert (blueprint.action_stats.max, blueprint.state_stats.max) == ([0, 3.5], [1.5, 8.5])
+
+
+def test_the_linear_codec_is_fitted_to_the_tiled_picture(project):
+    """One camera's side is then no multiple of its stride."""
+    datasets.add_camera(project.data, "wrist")
+    samples, blueprint = opened(project, "model.views=2", "model.patch=1", "frames.width=20")
+    codec = clip_codec(blueprint.samples.clip, project.latest / "codec")
+    assert codec.encode(samples.batch([Draw(0, 0)])["video"]).shape == (1, 1, 8, 2, 2, 5)
 
 
 def test_resident_frames_are_those_of_the_store(project):
@@ -177,6 +191,8 @@ def test_whitening_gives_unit_variance_and_the_same_pictures():
         ([*WAM, *MIRRORED, "train.augment.mirror.state=[[2,0]]"], "is no reflection"),
         ([*WAM, *MIRRORED, "train.augment.mirror.state=[[1]]"], "and then a constant"),
         ([*WAM, "train.cuda_graph=true", "parallel.ranks=2"], "needs one rank"),
+        ([*WAM, "train.cuda_graph=true", "train.micro_batch=auto"], "Give a number"),
+        ([*WAM, "model.tiling=first_above"], "needs model.views above 1"),
     ],
 )
 def test_what_cannot_work_is_refused_before_training(project, changes, message):

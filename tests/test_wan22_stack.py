@@ -1,7 +1,5 @@
 """Wan2.2's VAE, and the path of pusht_flashwam at size=full, with small random models."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -107,10 +105,7 @@ def test_neither_original_vae_is_taken_for_the_other(tmp_path, weights, name, me
 class FlashWam(Project):
     def write_inputs(self):
         """Two cameras, and a folder laid out as Wan-AI/Wan2.2-TI2V-5B-Diffusers."""
-        videos = datasets.video_file(datasets.write_v2(self.data), 0).parent
-        shutil.copytree(videos, videos.with_name(WRIST))
-        features = read_json(self.data / "meta/info.json")["features"]
-        datasets.edit_info(self.data, features=features | {WRIST: features[datasets.CAMERA]})
+        datasets.add_camera(datasets.write_v2(self.data), WRIST)
         wan = self.folder / "wan"
         pretrained.save_wan22_vae(wan / "vae")
         pretrained.wan_transformer(48).save_pretrained(wan / "transformer", max_shard_size="50KB")

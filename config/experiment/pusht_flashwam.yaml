@@ -19,8 +19,14 @@ train:
   schedule: {warmup: 1508, length: 30150}
   checkpoint_every: 5
   checkpoint_unit: epochs
-resources: {gpus: 4, cpus: 64, memory_gb: 500, time: 48h}
+resources:
+  gpus: 4
+  cpus: 64
+  memory_gb: 500
+  time: 48h
+  copy_inputs: true
+  env: {MALLOC_ARENA_MAX: 2} # two such jobs may share a node's memory
 
 sizes: # a trial is scored on episodes that it has not seen
-  tiny: &held_out {split: {val_fraction: null}}
+  tiny: &held_out {split: {val_fraction: null}, resources: {copy_inputs: false}}
   small: *held_out

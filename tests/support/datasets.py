@@ -2,6 +2,7 @@
 
 import io
 import json
+import shutil
 from fractions import Fraction
 from itertools import accumulate
 
@@ -153,6 +154,14 @@ def edit_table(path, **changes):
 def edit_info(root, **changes):
     path = root / "meta/info.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def add_camera(root, name):
+    """A copy of the first one, in a dataset of `write_v2`."""
+    videos = video_file(root, 0).parent
+    shutil.copytree(videos, videos.with_name(name))
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    edit_info(root, features=features | {name: features[CAMERA]})
 
 
 def _rows(episode, length, task, images):

@@ -72,6 +72,11 @@ def lay_out(resources: ResourcesConfig, parallel: ParallelConfig, train: TrainCo
             raise ValueError(f"{key}={divisor} must divide the number of ranks, {ranks}.")
     if train.cuda_graph and ranks > 1:
         raise ValueError(f"train.cuda_graph=true needs one rank, not {ranks}. Set it to false.")
+    if train.cuda_graph and train.micro_batch == "auto":
+        raise ValueError(
+            "train.cuda_graph=true keeps a step's memory for good, so train.micro_batch=auto "
+            "would leave none for validation. Give a number."
+        )
     micro_batch = train.micro_batch if isinstance(train.micro_batch, int) else None
     if train.batch_size % (layout.readers * (micro_batch or 1)):
         raise ValueError(

@@ -82,6 +82,8 @@ class WamConfig(ModelConfig):
 
     def __post_init__(self) -> None:
         self.video_expert  # noqa: B018 (it checks the widths)
+        if self.views == 1 and self.tiling != "side_by_side":
+            raise ValueError(f"model.tiling={self.tiling} needs model.views above 1.")
         if self.expert.cross_attention and not (self.text or self.proprio):
             raise ValueError("model.expert.cross_attention needs model.text or model.proprio.")
         if self.expert.init == "video" and self.expert.layers != self.layers:

@@ -19,13 +19,7 @@ class TiledCodec(Codec):
         self._clip = clip
 
     def encode(self, video: Tensor) -> Tensor:
-        views = video.unbind(-5)
-        if self._clip.tiling == "side_by_side":
-            canvas = torch.cat(views, dim=-2)
-        else:
-            row = [_shrunk(view, len(views) - 1) for view in views[1:]]
-            canvas = torch.cat([views[0], torch.cat(row, dim=-2)], dim=-3)
-        return self.inner.encode(canvas).unsqueeze(-5)
+        return self.inner.encode(tiled(video, self._clip))
 
     def decode(self, latents: Tensor) -> Tensor:
         canvas = self.inner.decode(latents.squeeze(-5))
@@ -38,6 +32,17 @@ class TiledCodec(Codec):
 
     def save(self, folder: Path) -> None:
         self.inner.save(folder)
+
+
+def tiled(video: Tensor, clip: ClipConfig) -> Tensor:
+    """(..., V, T, H, W, 3) as the views that are coded."""
+    if not clip.tiling:
+        return video
+    views = video.split(1, dim=-5)
+    if clip.tiling == "side_by_side":
+        return torch.cat(views, dim=-2)
+    row = [_shrunk(view, len(views) - 1) for view in views[1:]]
+    return torch.cat([views[0], torch.cat(row, dim=-2)], dim=-3)
 
 
 def _shrunk(view: Tensor, factor: int) -> Tensor:

@@ -6,14 +6,14 @@ from pathlib import Path
 from robomill.artifacts.job import Job
 from robomill.artifacts.manifest import read_manifest
 from robomill.config.base import Place, parse
-from robomill.config.model import Blueprint, parse_model
-from robomill.config.samples import ClipConfig, SampleConfig
+from robomill.config.model import Blueprint, ChannelStats, parse_model
+from robomill.config.samples import ClipConfig, SampleConfig, StateInput
 from robomill.errors import ConfigError
 from robomill.sources.fingerprint import require_unchanged
 from robomill.sources.shard import Shard
 from robomill.store.frames import FrameStore, SourceFrames, StoredFrames
 from robomill.store.prompts import Embeddings
-from robomill.store.selection import read_stats
+from robomill.store.selection import ABSOLUTE, read_stats
 from robomill.store.staged import Staged
 from robomill.transforms.images import resize
 
@@ -43,17 +43,21 @@ def draw_blueprint(job: Job) -> Blueprint:
     samples = job.config("samples", SampleConfig)
     has_text = job.has("text_embeddings")
     stats = read_stats(job.input("normalizer")) if job.has("normalizer") else {}
-    if (state := samples.state) and max(state.channels or [0]) >= len(stats[state.column].mean):
-        raise ConfigError(
-            f"state.channels={state.channels}: {state.column} has "
-            f"{len(stats[state.column].mean)} channels."
-        )
     return Blueprint(
         model=parse_model(job.spec.config["model"]),
         model_version=job.config("model_version", int),
         samples=samples,
         action_stats=stats[samples.actions.column] if samples.actions else None,
-        state_stats=stats[state.column] if state else None,
+        state_stats=_state_stats(samples.state, stats) if samples.state else None,
         text_channels=Embeddings(job.input("text_embeddings")).channels if has_text else None,
         fitted_codec=job.spec.inputs["codec"][0] if samples.clip.codec.kind == "linear" else None,
     )
+
+
+def _state_stats(state: StateInput, by_column: dict[str, ChannelStats]) -> ChannelStats:
+    stats = by_column.get(state.column + ABSOLUTE, by_column[state.column])
+    if max(state.channels or [0]) >= len(stats.mean):
+        raise ConfigError(
+            f"state.channels={state.channels}: {state.column} has {len(stats.mean)} channels."
+        )
+    return stats

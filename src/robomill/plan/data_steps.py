@@ -124,13 +124,13 @@ class DataSteps:
         if not self.needs.actions:
             return []
         config, streams = self.config, self.source.streams
-        is_relative = config.actions.mode == "relative"
+        is_relative, mirror = config.actions.mode == "relative", config.train.augment.mirror
         settings = {
             "streams": streams,
             "anchors": config.actions.anchors,
             "relative_window": replace(config.window, given=0) if is_relative else None,
             "tolerance": config.normalizer.tolerance,
-            "mirror": config.train.augment.mirror,
+            "reflections": {"action": mirror.action, "state": mirror.state} if mirror else {},
         }
         inputs = {"stage": self.stage, "filter": self.filter}
         return self.steps.add("normalizer", config.actions.mode, settings, inputs)

@@ -9,6 +9,7 @@ from robomill.artifacts.job import Job
 from robomill.config.features import LinearCodecConfig
 from robomill.config.samples import ClipConfig
 from robomill.features.linear_codec import LinearCodec
+from robomill.features.tiles import tiled
 from robomill.loading.batches import in_lots
 from robomill.loading.inputs import open_frames
 from robomill.loading.windows import Windows
@@ -26,9 +27,10 @@ def run(job: Job) -> None:
     patches = clip.latent_views * math.prod(clip.latent_shape[1:])
     chosen = [windows[number] for number in windows.spread(math.ceil(config.patches / patches))]
     batches = (
-        np.concatenate([frames.read(e, windows.frame_rows(e, start)) for e, start in lot])
+        np.stack([frames.read(e, windows.frame_rows(e, start)) for e, start in lot])
         for lot in in_lots(chosen, math.ceil(PATCHES_AT_ONCE / patches))
     )
-    codec, share = LinearCodec.fit(clip.codec, map(torch.from_numpy, batches), whiten=config.whiten)
+    clips = (tiled(torch.from_numpy(batch), clip).flatten(0, 1) for batch in batches)
+    codec, share = LinearCodec.fit(clip.codec, clips, whiten=config.whiten)
     codec.save(job.out)
     print(f"{config.channels} channels keep {share:.2%} of the variance of {len(chosen)} windows")

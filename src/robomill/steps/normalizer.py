@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from robomill.artifacts.job import Job
-from robomill.config.augment import MirrorConfig
+from robomill.config.augment import Affine
 from robomill.config.data import WindowConfig
 from robomill.config.samples import Streams
 from robomill.curate.statistics import describe
-from robomill.store.selection import episodes_of, write_stats
+from robomill.store.selection import ABSOLUTE, episodes_of, write_stats
 from robomill.store.staged import Staged
 from robomill.transforms.actions import Values, origins
 from robomill.transforms.mirror import reflect
@@ -20,18 +20,17 @@ def run(job: Job) -> None:
     window = job.optional("relative_window", WindowConfig)
     staged, episodes = Staged(job.inputs("stage")), episodes_of(job.input("filter"), "train")
     columns = {name: list(staged.column(name, episodes).values()) for name in streams.columns}
-    if mirror := job.optional("mirror", MirrorConfig):  # training sees both sides
-        for role, name, rows in [
-            ("action", streams.action, mirror.action),
-            ("state", streams.state, mirror.state),
-        ]:
-            if name and rows:
-                columns[name] += [reflect(values, rows, role) for values in columns[name]]
+    reflections = job.config("reflections", dict[str, Affine | None])
+    for name, role in {streams.state: "state", streams.action: "action"}.items():
+        if name and (rows := reflections.get(role)):  # training sees both sides
+            columns[name] += [reflect(values, rows, role) for values in columns[name]]
     channels = {name: iter(np.concatenate(values).T) for name, values in columns.items()}
     if window and streams.action and streams.state:
         actions, states = columns[streams.action], columns[streams.state]
         anchors = job.spec.config["anchors"]
         bases = [origins(state, actions[0].shape[1], anchors) for state in states]
+        if streams.state == streams.action:
+            channels[streams.state + ABSOLUTE] = channels[streams.state]
         channels[streams.action] = _relative_channels(actions, bases, window)
     write_stats(job.out, {name: describe(values, tolerance) for name, values in channels.items()})
 

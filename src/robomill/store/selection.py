@@ -14,6 +14,8 @@ from robomill.files import read_json, write_json
 from robomill.store.staged import read_records
 
 Split = Literal["train", "val"]
+ABSOLUTE = ".absolute"
+"""Ends the name of a state's statistics, where its own holds those of relative actions."""
 VERDICTS = pa.schema(
     [
         ("episode", pa.int64()),

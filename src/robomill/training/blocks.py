@@ -21,10 +21,10 @@ DEAR_OPERATIONS = [
 """Selective recompute keeps what these give, and redoes the cheap operations between them."""
 
 
-def recompute(block: nn.Module, kind: str) -> None:
+def recompute(block: nn.Module, kind: str, *, in_graph: bool = False) -> None:
     """Replaces `forward` in place: a wrapper would rename the weights, and enclose FSDP's hooks."""
-    # Models draw from their samples' seeds, and a CUDA graph cannot read a generator's state.
-    again = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=False)
+    # A CUDA graph cannot read a generator's state. It refuses a step that draws from one.
+    again = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=not in_graph)
     if kind == "full":
         block.forward = again
     elif kind == "selective":

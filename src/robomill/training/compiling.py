@@ -25,8 +25,10 @@ def compile_block(block: nn.Module) -> None:
 
     def until_checked(*args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():
-            expected, found = (_gradients(block, f, args, kwargs) for f in (plain, compiled))
-            _require_same(block, expected, found)
+            before = _random_state()
+            expected = _gradients(block, plain, args, kwargs)
+            if _random_state() == before:  # or the compiled block would draw other numbers
+                _require_same(block, expected, _gradients(block, compiled, args, kwargs))
             block.forward = compiled
         return compiled(*args, **kwargs)
 
@@ -54,6 +56,11 @@ def _gradients(
     for buffer, values in buffers:
         buffer.copy_(values)
     return dict(zip(inputs, gradients, strict=True))
+
+
+def _random_state() -> list[int]:
+    on_gpu = torch.cuda.get_rng_state().tolist() if torch.cuda.is_initialized() else []
+    return torch.get_rng_state().tolist() + on_gpu
 
 
 def _cut_off(tensor: Tensor) -> Tensor:

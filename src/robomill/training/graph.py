@@ -43,10 +43,16 @@ class GraphedStep:
         return dict(zip(self._outputs, torch.stack(list(self._outputs.values())), strict=True))
 
     def _warm_up(self, micro_batches: Sequence[Batch]) -> Figures:
+        random_state = torch.cuda.get_rng_state(self._device)
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             figures = self._step(micro_batches)
         torch.cuda.current_stream().wait_stream(self._stream)
+        if not torch.equal(random_state, torch.cuda.get_rng_state(self._device)):
+            raise ConfigError(
+                "train.cuda_graph=true: the model draws from torch's generator, as dropout does, "
+                "and a recomputed block would draw anew. Set it to false."
+            )
         return figures
 
     def _record(self, micro_batches: Sequence[Batch]) -> None:

@@ -38,16 +38,17 @@ class Learner:
         self.config = config
         self.device = world.device
         self.codec = codec
+        in_graph = config.cuda_graph and self.device.type == "cuda"
         self.model = hollow_model(blueprint)
         for block in self.model.blocks:
-            recompute(block, config.recompute)
+            recompute(block, config.recompute, in_graph=in_graph)
         self.parallel = Parallel(self.model, world, unsharded, bf16=config.precision == "bf16")
         self.optimizer = _adamw(self.model, config)
         self.ema: Ema | None = None
         self.frames: ResidentFrames | None = None
         """Where training batches have only the numbers of their frames."""
         self._graphed: GraphedStep | None = None
-        if config.cuda_graph and self.device.type == "cuda":
+        if in_graph:
             self._graphed = GraphedStep(self._descend, self.optimizer, self.device)
             self._rate = torch.zeros((), device=self.device)  # a graph would keep a number for good
 
