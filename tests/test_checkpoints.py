@@ -135,6 +135,16 @@ def test_retention(tmp_path, keys, target, dropped):
     assert superseded(run, run.saved_steps(), CheckpointsConfig(**keys)) == dropped
 
 
+def test_an_earlier_target_takes_no_place_of_the_last_ones(tmp_path):
+    run = Run(tmp_path)
+    for target in ("steps-7", "steps-8"):
+        (tmp_path / target).mkdir()
+    for step in (4, 6, 7, 8):
+        progress = Progress(step=step, steps_per_epoch=5, parameters=1)
+        write_json(run.checkpoint(step) / PROGRESS, plain(progress))
+    assert superseded(run, run.saved_steps(), CheckpointsConfig(keep_last=2)) == [4]
+
+
 def test_first_weights_are_those_of_an_ordinary_build():
     blueprint = video_blueprint(learned_positions=True)
     torch.manual_seed(3)

@@ -1,5 +1,7 @@
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from dataclasses import replace
 
 import av
@@ -349,6 +351,48 @@ def test_the_report_says_when_the_export_is_another_checkpoint():
     assert not section(None).strip()
 
 
+def test_an_earlier_checkpoint_that_does_better_is_the_one_reported(project, monkeypatch):
+    def policy_of(checkpoint, *_):
+        return walker if checkpoint.name.endswith("3") else lambda *given: 0 * walker(*given)
+
+    monkeypatch.setattr("robomill.steps.rollouts._predictor", lambda job, checkpoint: checkpoint)
+    monkeypatch.setattr("robomill.steps.rollouts.model_policy", policy_of)
+    project.build("rollouts", *POLICY, "rollouts.select.episodes=6", "rollouts.videos=0")
+    metrics = project.read("rollouts/metrics.json")
+    assert (metrics["step"], metrics["target_step"]) == (3, 6)
+    assert metrics["cameras"] == {datasets.CAMERA: "pixels/front"}
+    assert metrics["means"] == summarise(play(LOOP, range(100_000, 100_005)))["means"]
+
+
+def test_a_measure_that_only_some_episodes_have_is_an_error():
+    first, second = play(LOOP, range(2))
+    with pytest.raises(RobomillError, match="Only some episodes have best_lift"):
+        summarise([first, replace(second, figures=second.figures | {"best_lift": 1})])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"id": "Nowhere-v0", "cameras": ["pixels"]}, r"^rollouts\.options\.id=Nowhere-v0: "),
+        ({"id": "Reach-v0", "cameras": "pixels"}, r"^rollouts\.options\.cameras='pixels': "),
+    ],
+)
+def test_a_wrong_option_is_named(options, message):
+    with pytest.raises(ConfigError, match=message):
+        play(LoopConfig(environment="gymnasium", options=options), [0])
+
+
+def test_what_a_simulator_started_ends_with_it(tmp_path):
+    options = {"fault": "child", "pid_file": str(tmp_path / "pid")}
+    with pytest.raises(RobomillError, match="the physics broke"):
+        play(replace(LOOP, options=options), [0])
+    with suppress(psutil.NoSuchProcess):
+        child = psutil.Process(int((tmp_path / "pid").read_text()))
+        wait_until = time.monotonic() + DEADLINE
+        while child.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < wait_until
+
+
 @pytest.mark.slow
 def test_the_dag_chooses_a_checkpoint_and_scores_it_as_its_export_would(project):
     words = [*POLICY, "rollouts.select.episodes=3", "rollouts.videos=1"]
@@ -366,6 +410,7 @@ def test_the_dag_chooses_a_checkpoint_and_scores_it_as_its_export_would(project)
 
     refusal = project.snakemake(*words, "train.checkpoint_every=2", flags=["-n"], succeeds=False)
     assert "has none at step 2, 4" in refusal.output
+    project.snakemake(*words, "train.checkpoint_every=2", flags=["-n", "--until", "export"])
 
     project.build("export", *words, "train.steps=3")
     model = robomill.load(project.latest / "export", device="cpu")

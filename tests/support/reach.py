@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -39,6 +40,9 @@ class Reach(gymnasium.Env):
             Path(self.pid_file).write_text(str(os.getpid()))
         match self.fault:
             case "raise":
+                raise ZeroDivisionError("the physics broke")
+            case "child":
+                Path(self.pid_file).write_text(str(subprocess.Popen(["sleep", "1000"]).pid))
                 raise ZeroDivisionError("the physics broke")
             case "crash":
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -14,7 +14,8 @@ def superseded(run: Run, steps: list[int], config: CheckpointsConfig) -> list[in
     newest = max(saved)
     scheduled = [step for step, progress in saved.items() if progress.scheduled]
     kept = {newest, *run.target_steps(saved[newest].steps_per_epoch)}
-    kept.update(scheduled[-config.keep_last :] if config.keep_last else scheduled)
+    counted = [step for step in scheduled if step == newest or step not in kept]
+    kept.update(counted[-config.keep_last :] if config.keep_last else scheduled)
     if config.keep_every:
         kept.update(step for step in scheduled if step % config.keep_every == 0)
     return [step for step in saved if step not in kept]
@@ -30,6 +31,7 @@ def kept_candidates(run: Run, candidates: Candidates, target: int) -> list[int]:
             f"rollouts.select chooses among the checkpoints of train.checkpoint_every="
             f"{candidates.checkpoint_every} and checkpoints.keep_last={candidates.keep_last}, but "
             f"{run.folder} has none at step {some(missing)}. Set these keys to fit those that it "
-            f"has ({some(saved, 24)}), or train anew with --forcerun train."
+            f"has ({some(saved, 24)}), set rollouts.select.episodes=null, or train anew with "
+            "--forcerun train."
         )
     return steps

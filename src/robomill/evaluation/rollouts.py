@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from robomill.config.rollouts import LoopConfig
+from robomill.errors import RobomillError, some
 from robomill.evaluation.wiring import Wiring, require_policy
 from robomill.inference.predictor import Predictor
 from robomill.simulation.environment import Values, View
@@ -42,6 +43,12 @@ def model_policy(model: Predictor, config: LoopConfig, simulators: Simulators) -
 
 def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
     count, successes = len(episodes), sum(episode.success for episode in episodes)
+    names = [set(episode.figures) for episode in episodes]
+    if odd := set.union(*names) - set.intersection(*names):
+        raise RobomillError(
+            f"Only some episodes have {some(sorted(odd))}. Have the adapter give every measure at "
+            "every step."
+        )
     means = {name: fmean(e.figures[name] for e in episodes) for name in episodes[0].figures}
     return {
         "episodes": count,

@@ -24,7 +24,7 @@ class Wiring:
         assert samples.actions
         self._name = f"rollouts.environment={config.environment}"
         self._blueprint, self._facts = blueprint, facts
-        self._cameras = self._match_cameras(config.cameras)
+        self.cameras = self._match_cameras(config.cameras)
         self._state = samples.state.column if samples.state else samples.actions.state
         self.task = _task(config.task, prompts)
         if facts.action_channels != blueprint.action_channels:
@@ -39,7 +39,7 @@ class Wiring:
 
     def __call__(self, view: View) -> Observation:
         observation: dict[str, object] = {"task": self.task}
-        observation |= {own: view.cameras[theirs] for own, theirs in self._cameras.items()}
+        observation |= {own: view.cameras[theirs] for own, theirs in self.cameras.items()}
         if self._state:
             # What the environment hides stays NaN, which the predictor would refuse to read.
             observation[self._state] = state = np.full(self._width, np.nan)

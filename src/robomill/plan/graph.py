@@ -10,6 +10,7 @@ from robomill.config.data import ExpectConfig
 from robomill.config.rollouts import SelectConfig
 from robomill.config.training import TrainLength
 from robomill.config.validation import MetricsConfig
+from robomill.errors import some
 from robomill.plan.compose import Composed
 from robomill.plan.data_steps import DataSteps
 from robomill.plan.rollouts import candidates, checked_adapter_version
@@ -43,6 +44,7 @@ class _Graph:
 
     def __init__(self, composed: Composed) -> None:
         self.name = composed.name
+        self._typed = composed.typed
         self.config = config = composed.experiment
         self.data = data = DataSteps(composed)
         self.steps, self.notes = data.steps, data.notes
@@ -118,6 +120,10 @@ class _Graph:
     def rollouts(self) -> list[str]:
         config = self.config
         if not config.rollouts.environment:
+            if idle := sorted(
+                key for key in self._typed - {"rollouts.environment"} if key.startswith("rollouts.")
+            ):
+                self.notes.append(f"Without rollouts.environment, {some(idle)} does nothing.")
             return []
         settings = self._loop_settings | {
             "rollouts": config.rollouts,

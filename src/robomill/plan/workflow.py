@@ -162,7 +162,7 @@ class PlannedJobs(Jobs):
         """Refuse to choose among checkpoints that the run has passed and does not have."""
         links = self._plan.links
         rollouts = links.get("rollouts")
-        if not rollouts or rollouts in self._finished - self._forced:
+        if not rollouts or rollouts not in self._wanted() - (self._finished - self._forced):
             return
         run = Run(self.results.folder(links["train"]).parent)
         candidates = self._plan.specs[rollouts].config["candidates"]

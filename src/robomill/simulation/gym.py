@@ -30,7 +30,10 @@ class GymEnvironment(Environment):
         """`cameras` and `state` are keys of an observation, `success` and `measures` of `info`."""
         import gymnasium  # here, so that planning loads no simulator
 
-        self._env = env = gymnasium.make(id, max_episode_steps=NO_TIME_LIMIT, **(kwargs or {}))
+        try:
+            self._env = env = gymnasium.make(id, max_episode_steps=NO_TIME_LIMIT, **(kwargs or {}))
+        except (gymnasium.error.Error, ImportError) as error:
+            raise ConfigError(f"rollouts.options.id={id}: {error}") from None
         space = env.action_space
         if not (isinstance(space, gymnasium.spaces.Box) and len(space.shape) == 1):
             raise ConfigError(

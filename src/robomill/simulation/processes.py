@@ -19,6 +19,7 @@ class Worker:
     caller's script again, and with it torch."""
 
     def __init__(self) -> None:
+        self._has_ended = False
         self._connection, theirs = Pipe()
         variables = dict.fromkeys(ONE_THREAD, "1") | {"PYTHONPATH": os.pathsep.join(sys.path)}
         with theirs:
@@ -58,9 +59,14 @@ class Worker:
         self._connection.close()
 
     def end(self, patience: float) -> None:
+        """With all that its simulators started."""
+        if self._has_ended:
+            return
+        self._has_ended = True
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(patience)
-        self._process.kill()
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._process.communicate()
 
     def _death(self) -> RobomillError:

@@ -1,6 +1,7 @@
 """A process that holds some simulators, and answers calls to the methods of `Host`."""
 
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -9,7 +10,9 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
-from robomill.errors import RobomillError
+from pydantic import ValidationError
+
+from robomill.errors import ConfigError, RobomillError
 from robomill.simulation.environment import Environment, Picture, Values, View, find_adapter
 from robomill.simulation.episode import Episode, Play
 
@@ -24,7 +27,16 @@ class Host:
 
     def open(self, name: str, options: dict[str, Any]) -> dict[str, Any]:
         self._make = partial(find_adapter(name, options), **options)
-        environment = self._make()
+        try:
+            environment = self._make()
+        except ValidationError as error:
+            faults = (
+                f"rollouts.options.{e['loc'][0]}={e['input']!r}: {e['msg']}."
+                for e in error.errors()
+            )
+            raise ConfigError("\n".join(faults)) from None
+        if not hasattr(environment, "action_channels"):
+            raise ConfigError(f"rollouts.environment={name} must state its `action_channels`.")
         self._idle.append(environment)
         environment.reset(0)
         facts = {key: getattr(environment, key) for key in ("action_channels", "max_steps", "fps")}
@@ -76,7 +88,7 @@ def serve(connection: Connection) -> None:
 def _end_with_parent() -> None:
     """Even in the middle of a step that never returns. Only the parent holds stdin open."""
     os.read(sys.stdin.fileno(), 1)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)  # its own group, with what the simulators started
 
 
 if __name__ == "__main__":

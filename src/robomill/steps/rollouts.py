@@ -15,6 +15,7 @@ from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError
 from robomill.evaluation.films import film
 from robomill.evaluation.rollouts import model_policy, summarise
+from robomill.evaluation.wiring import Wiring
 from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.files import write_json
@@ -41,10 +42,12 @@ def run(job: Job) -> None:
             print(_summary(step, seeds, summarise(episodes)), flush=True)
             return episodes
 
-        trials = {step: play(step, config.select.seeds) for step in steps}
+        trials = {step: play(step, config.select.seeds) for step in steps if len(steps) > 1}
         selection = [{"step": step} | summarise(episodes) for step, episodes in trials.items()]
         chosen = max(selection, key=_merit)["step"] if selection else progress.step
         episodes = play(chosen, config.seeds)
+        blueprint = read_blueprint(target)
+        wiring = Wiring(config, simulators.facts, blueprint, _prompts(job))
         fps = simulators.facts.fps or job.optional("fps", float)
         write_json(job.out / "videos.json", film(simulators, episodes, config.videos, job.out, fps))
     _write_episodes(job.out / "episodes.parquet", {chosen: episodes})
@@ -53,7 +56,9 @@ def run(job: Job) -> None:
     protocol = {
         "format": 1,
         "environment": config.environment,
-        "execute": config.execute or read_blueprint(target).samples.clip.window.action_steps,
+        "cameras": wiring.cameras,
+        "task": wiring.task,
+        "execute": config.execute or blueprint.samples.clip.window.action_steps,
         "max_steps": simulators.max_steps,
         "first_seed": config.first_seed,
         "step": chosen,
@@ -61,7 +66,7 @@ def run(job: Job) -> None:
     }
     write_json(job.out / "metrics.json", protocol | summarise(episodes) | {"selection": selection})
     if chosen != progress.step:
-        print(f"Step {chosen} did best. To export it, pass train.steps={chosen}.")
+        print(f"Step {chosen} did best. To export it, add: train.steps={chosen} -- --until export")
 
 
 def _require_planned_adapter(job: Job, config: RolloutsConfig) -> None:
@@ -85,10 +90,13 @@ def _predictor(job: Job, checkpoint: Path) -> Predictor:
         device=device,
         bf16=read_config(checkpoint).precision == "bf16" and device.type == "cuda",
     )
+    return Predictor(generator, _prompts(job))
+
+
+def _prompts(job: Job) -> Prompts | None:
     if not job.has("text_embeddings"):
-        return Predictor(generator, None)
-    captions = job.config("captions", PromptConfig)
-    return Predictor(generator, Prompts(captions, job.input("text_embeddings")))
+        return None
+    return Prompts(job.config("captions", PromptConfig), job.input("text_embeddings"))
 
 
 def _merit(row: dict[str, Any]) -> tuple[float, ...]:
