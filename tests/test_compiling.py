@@ -33,12 +33,12 @@ def test_the_check_leaves_no_trace_and_runs_once(name, monkeypatch):
     assert len(calls) == 3 * len(model.blocks)
 
 
-@pytest.mark.parametrize("factor", [0, 3, float("nan")])
-def test_a_right_output_with_a_wrong_gradient_stops_training(factor, monkeypatch):
+@pytest.mark.parametrize(("factor", "stray"), [(0, 0), (3, 0), (float("nan"), 0), (1, 1e-3)])
+def test_a_right_output_with_a_wrong_gradient_stops_training(factor, stray, monkeypatch):
     def compile_wrongly(forward, **options):
         def compiled(x, *others):
             x = x.clone()
-            x.register_hook(lambda gradient: gradient * factor)
+            x.register_hook(lambda gradient: gradient * factor + stray)
             return forward(x, *others)
 
         return compiled

@@ -17,6 +17,9 @@ from robomill.errors import ConfigError, some
 OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 # Shares of a gradient's own norm, and of the largest one's. Rounding to bf16 gives about 0.01.
 OWN_TOLERANCE, SHARED_TOLERANCE = 0.5, 0.01
+# As small as the gradient of a mean over millions of values. Stray memory that a faulty kernel
+# reads would hide beside larger ones.
+SCALE = 2**-24
 
 
 def compile_block(block: nn.Module) -> None:
@@ -47,7 +50,7 @@ def _gradients(
     if not outputs:
         return {}
     random = torch.Generator(outputs[0].device).manual_seed(0)
-    weights = [torch.empty_like(output).normal_(generator=random) for output in outputs]
+    weights = [torch.empty_like(output).normal_(std=SCALE, generator=random) for output in outputs]
     with torch.autocast(outputs[0].device.type, enabled=False):
         gradients = torch.autograd.grad(
             outputs, [*inputs.values()], weights, materialize_grads=True
