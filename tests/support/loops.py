@@ -1,0 +1,23 @@
+"""A scripted policy in the toy environment of `reach`."""
+
+import numpy as np
+
+from robomill.config.rollouts import LoopConfig
+from robomill.simulation.simulators import Simulators
+
+REACH = "support.reach.ReachEnvironment"
+LOOP = LoopConfig(environment=REACH, execute=2)
+
+
+def walker(views, seeds):
+    """Straight to the origin, with some noise."""
+    chunks = np.zeros((len(views), 4, 3))
+    for chunk, view, seed in zip(chunks, views, seeds, strict=True):
+        path = np.sign(view.state) * np.maximum(abs(view.state) - np.arange(5)[:, None], 0)
+        chunk[:, :2] = np.diff(path, axis=0) + np.random.default_rng(seed).normal(0, 0.01, (4, 2))
+    return chunks
+
+
+def play(config, seeds, policy=walker, workers=1):
+    with Simulators(config, workers) as simulators:
+        return simulators.play(policy, seeds)
