@@ -11,8 +11,9 @@ demo: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
+# Two at a time: a thread that spins while it waits would take the other test's core.
 test-slow: setup
-	$(BIN)/pytest -m slow
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
 test-slurm: export LOCAL_SLURM_DIR ?= /tmp/robomill-slurm
 test-slurm: setup
