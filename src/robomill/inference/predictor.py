@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from robomill.artifacts.job import Job
 from robomill.config.captions import PromptConfig
 from robomill.inference.observations import Observation, Sample, Translator
 from robomill.scoring.generator import Generator
@@ -34,6 +35,12 @@ class Prompts:
         if self._of_sets and task in self._of_sets.tokens:
             return self._of_sets[task]
         return self._dataset[prompt_for(task, self._config)]
+
+
+def open_prompts(job: Job) -> Prompts | None:
+    if not job.has("text_embeddings"):
+        return None
+    return Prompts(job.config("captions", PromptConfig), job.input("text_embeddings"))
 
 
 class Predictor:

@@ -8,7 +8,6 @@ import numpy as np
 from robomill.artifacts.job import Job
 from robomill.artifacts.mirror import Mirror
 from robomill.config.augment import MirrorConfig
-from robomill.config.captions import PromptConfig
 from robomill.config.data import ExpectConfig, NormalizerConfig
 from robomill.config.model import Blueprint
 from robomill.config.rollouts import RolloutsConfig
@@ -21,7 +20,7 @@ from robomill.errors import RobomillError, some
 from robomill.evaluation.rehearsal import rehearse
 from robomill.features.codecs import load_codec
 from robomill.files import write_json, write_text
-from robomill.inference.predictor import Prompts
+from robomill.inference.predictor import open_prompts
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import Order, fixed_draws
 from robomill.loading.samples import Samples
@@ -99,14 +98,11 @@ def _check_validation(job: Job, model: Model) -> None:
 
 
 def _check_rollouts(job: Job, model: Model) -> None:
-    prompts = None
-    if job.has("text_embeddings"):
-        prompts = Prompts(job.config("captions", PromptConfig), job.input("text_embeddings"))
     config, sampling = (
         job.config("rollouts", RolloutsConfig),
         job.config("sampling", SamplingConfig),
     )
-    rehearse(config, model, sampling, prompts, job.optional("fps", float))
+    rehearse(config, model, sampling, open_prompts(job), job.optional("fps", float))
 
 
 def _check_data(job: Job, blueprint: Blueprint) -> Iterator[Check]:

@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 from robomill.artifacts.job import Job
 from robomill.artifacts.retention import kept_candidates
 from robomill.artifacts.run import CHECKPOINT, Run, read_progress
-from robomill.config.captions import PromptConfig
 from robomill.config.rollouts import Candidates, RolloutsConfig
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError
@@ -19,7 +18,7 @@ from robomill.evaluation.wiring import Wiring
 from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.files import write_json
-from robomill.inference.predictor import Predictor, Prompts
+from robomill.inference.predictor import Predictor, open_prompts
 from robomill.inference.trained import trained_model
 from robomill.scoring.generator import Generator
 from robomill.simulation.environment import find_adapter
@@ -47,7 +46,7 @@ def run(job: Job) -> None:
         chosen = max(selection, key=_merit)["step"] if selection else progress.step
         episodes = play(chosen, config.seeds)
         blueprint = read_blueprint(target)
-        wiring = Wiring(config, simulators.facts, blueprint, _prompts(job))
+        wiring = Wiring(config, simulators.facts, blueprint, open_prompts(job))
         fps = simulators.facts.fps or job.optional("fps", float)
         write_json(job.out / "videos.json", film(simulators, episodes, config.videos, job.out, fps))
     _write_episodes(job.out / "episodes.parquet", {chosen: episodes})
@@ -90,13 +89,7 @@ def _predictor(job: Job, checkpoint: Path) -> Predictor:
         device=device,
         bf16=read_config(checkpoint).precision == "bf16" and device.type == "cuda",
     )
-    return Predictor(generator, _prompts(job))
-
-
-def _prompts(job: Job) -> Prompts | None:
-    if not job.has("text_embeddings"):
-        return None
-    return Prompts(job.config("captions", PromptConfig), job.input("text_embeddings"))
+    return Predictor(generator, open_prompts(job))
 
 
 def _merit(row: dict[str, Any]) -> tuple[float, ...]:
