@@ -1,0 +1,28 @@
+"""What a reader gives, in forms that are short to compare."""
+
+import robomill
+from robomill.config.samples import Streams
+from robomill.curate.audit import audit
+from robomill.sources.dataset import open_reader
+from support.datasets import numbers_in
+
+
+def errors_of(root, action=None):
+    reader = open_reader(str(root))
+    listing = reader.listing()
+    streams = Streams(cameras=listing.cameras, action=action, state=None)
+    used = [*streams.cameras, *streams.columns]
+    audited = (audit(reader, entry.limited_to(used), streams) for entry in listing.entries.values())
+    return {episode.id: episode.findings[0].code for episode in audited if not episode.usable}
+
+
+def codes(holder):
+    return [finding.code for finding in holder.findings]
+
+
+def tasks(root):
+    return [episode.task for episode in robomill.open_dataset(root).values()]
+
+
+def drawn(episode, camera):
+    return numbers_in(episode.frames(camera, range(len(episode))))
