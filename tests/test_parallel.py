@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.families import FAMILIES, ODD
-from support.parity import LAYOUTS, RANKS, random_model
+from support.parity import LAYOUTS, random_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from robomill.plan.compose import compose_experiment
@@ -19,12 +19,12 @@ QUICK = "FSDP, context 2, full recompute"
 FP32 = [name for name in LAYOUTS if "bf16" not in name]
 
 
-def run_ranks(folder, *layouts):
+def run_ranks(folder, *layouts, ranks=4):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    options = ["--local-addr=127.0.0.1", f"--nproc-per-node={RANKS}"]
+    options = ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     subprocess.run([*torchrun, *options, "-m", "support.parity", folder, *layouts], check=True)
     return lambda family, layout: [
-        load_file(folder / f"{family} {layout} {r}") for r in range(RANKS)
+        load_file(folder / f"{family} {layout} {r}") for r in range(ranks)
     ]
 
 
@@ -95,7 +95,8 @@ def test_layouts_give_the_loss_and_gradients_of_one_process(tmp_path, subtests):
 
 @pytest.mark.slow
 def test_compiled_blocks_do_too(tmp_path):
-    measured = run_ranks(tmp_path, "compiled")
+    # Every rank compiles for itself, and two suffice to shard the weights and split the tokens.
+    measured = run_ranks(tmp_path, "compiled", ranks=2)
     for family in FAMILIES:
         assert_same(measured(family, "compiled"), one_process(family))
 

@@ -1,4 +1,4 @@
-"""Run by torchrun on four ranks: saves each family's losses and gradients in each layout."""
+"""Run by torchrun: saves each family's losses and gradients in each layout."""
 
 import os
 import sys
@@ -19,7 +19,6 @@ from robomill.training.shards import fill, is_sharded
 from robomill.training.world import World
 from support.families import FAMILIES, ODD, SAMPLES
 
-RANKS = 4
 LAYOUTS = {
     "DDP": {},
     "FSDP": {"shard_size": 4},
@@ -43,9 +42,9 @@ def random_model(family):
 
 
 def measure(family, shard_size=1, context=1, unsharded=False, compiles=False, **keys):
-    context = context if family.splits_tokens else 1
+    ranks, context = dist.get_world_size(), context if family.splits_tokens else 1
     layout = Layout(
-        nodes=1, ranks=RANKS, shard_size=shard_size, context=context, cpus=1, memory_gb=1
+        nodes=1, ranks=ranks, shard_size=shard_size, context=context, cpus=1, memory_gb=1
     )
     world = World(dist.get_rank(), torch.device("cpu"), layout, timedelta(minutes=5))
     config = TrainConfig(batch_size=SAMPLES, steps=1, lr=1, **{"precision": "fp32"} | keys)
