@@ -1,10 +1,8 @@
 """What video folders, unified scenes and annotation JSON have in common."""
 
-from functools import partial
-
 import pytest
 from support import layouts
-from support.layouts import CAPTIONS
+from support.layouts import CAPTIONS, VIDEO_ONLY, write_scenes
 from support.project import Project
 
 import robomill
@@ -12,9 +10,6 @@ from robomill.errors import SourceError
 from robomill.sources.dataset import open_reader
 from robomill.sources.folders import numbered
 from robomill.store.staged import Staged
-
-write_scenes = partial(layouts.write_unified, scenes=4, cameras=2)
-VIDEO_ONLY = ["model.tasks.world_model=0"]
 
 
 def replace_in(path, old, new):

@@ -6,16 +6,13 @@ from functools import partial
 import numpy as np
 import pytest
 from support import layouts
-from support.layouts import CAPTIONS, edit_json, scene_folder
+from support.layouts import CAPTIONS, VIDEO_ONLY, edit_json, scene_folder, write_scenes
 from support.project import Project
 from support.reading import codes, drawn, errors_of, tasks
 
 import robomill
 from robomill.errors import ConfigError
 from robomill.sources.dataset import open_reader
-
-write_scenes = partial(layouts.write_unified, scenes=4, cameras=2)
-VIDEO_ONLY = ["model.tasks.world_model=0"]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from functools import partial
 
 import numpy as np
 from PIL import Image
@@ -15,6 +16,7 @@ CAPTIONS = [
     "wipe, dry",
 ]
 FAST = {"g": "1", "preset": "ultrafast"}
+VIDEO_ONLY = ["model.tasks.world_model=0"]
 
 
 def write_video_folder(folder, style="metas", lengths=LENGTHS, captions=CAPTIONS):
@@ -110,6 +112,9 @@ def write_unified(
                 }
                 _write_lowdim(place / "lowdim" / name, arrays, storage)
     return folder
+
+
+write_scenes = partial(write_unified, scenes=4, cameras=2)
 
 
 def raw_rows(episode, count):
