@@ -115,21 +115,27 @@ class WindowConfig:
     """Rows from one window's start to the next."""
     pad: bool = False
     """Let windows reach past the episode's end. Its last row repeats there, and does not count."""
+    chunk: PositiveInt | None = None
+    """The actions that follow a window of one frame."""
 
     def __post_init__(self) -> None:
-        if self.given >= self.frames:
+        if self.chunk and (self.frames, self.frame_step) != (1, 1):
+            raise ValueError(
+                f"window.chunk={self.chunk} needs window.frames=1 and window.frame_step=1."
+            )
+        if self.given >= self.frames and not self.chunk:
             raise ValueError(
                 f"window.given={self.given} leaves none of window.frames={self.frames} to predict."
             )
 
     @property
     def action_steps(self) -> int:
-        """Actions that lead from the first frame to the last."""
-        return (self.frames - 1) * self.frame_step
+        """The chunk, or the actions that lead from the first frame to the last."""
+        return self.chunk or (self.frames - 1) * self.frame_step
 
     @property
     def rows(self) -> int:
-        return self.action_steps + 1
+        return self.chunk or self.action_steps + 1
 
     @property
     def fewest_rows(self) -> int:
@@ -140,7 +146,7 @@ class WindowConfig:
         return range(0, episode_rows - self.fewest_rows + 1, self.stride)
 
     def frame_rows(self, start: int, episode_rows: int) -> list[int]:
-        rows = range(start, start + self.rows, self.frame_step)
+        rows = range(start, start + self.frames * self.frame_step, self.frame_step)
         return [min(row, episode_rows - 1) for row in rows]
 
 

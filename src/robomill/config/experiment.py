@@ -21,6 +21,7 @@ from robomill.config.data import (
     WindowConfig,
 )
 from robomill.config.features import CodecConfig, TextConfig
+from robomill.config.language import LanguageConfig
 from robomill.config.model import AnyModelConfig
 from robomill.config.parallel import Layout, ParallelConfig, lay_out
 from robomill.config.rollouts import RolloutsConfig
@@ -51,6 +52,7 @@ class Experiment:
     state: StateConfig = field(default_factory=StateConfig)
     normalizer: NormalizerConfig = field(default_factory=NormalizerConfig)
     text: TextConfig
+    language: LanguageConfig | None = None
     codec: CodecConfig
     model: AnyModelConfig
     train: TrainConfig
@@ -68,8 +70,16 @@ class Experiment:
     wandb: WandbConfig = field(default_factory=WandbConfig)
 
     def __post_init__(self) -> None:
-        if not self.model.needs.text and (self.train.text_dropout or self.sampling.guidance != 1):
-            raise ValueError("train.text_dropout and sampling.guidance need a model with text.")
+        needs = self.model.needs
+        if not needs.embeddings and (self.train.text_dropout or self.sampling.guidance != 1):
+            raise ValueError(
+                "train.text_dropout and sampling.guidance need a model with text embeddings."
+            )
+        if bool(self.language) != bool(needs.vocabulary):
+            raise ValueError(
+                "The `language` keys are for a model that reads tokens, such as model=pi05, "
+                "and such a model needs them."
+            )
         ranks = self.layout.ranks
         if min(self.monitor.ranks) >= ranks:
             raise ValueError(f"monitor.ranks={self.monitor.ranks} has none of the {ranks} ranks.")

@@ -47,15 +47,15 @@ class LinearCodecConfig:
 
 @section
 class CodecConfig:
-    kind: Literal["linear", "wan_vae"]
+    kind: Literal["linear", "wan_vae", "pixels"]
     linear: LinearCodecConfig = field(default_factory=LinearCodecConfig)
     wan_vae: Pretrained
     cache_latents: bool = False
     """Encode every window once, before training, in place of at every step."""
 
     def __post_init__(self) -> None:
-        if self.cache_latents and self.kind == "linear":
+        if self.cache_latents and self.kind != "wan_vae":
             raise ValueError(
                 "codec.cache_latents=true needs codec.kind=wan_vae: "
-                "the linear codec is one matrix product in the train step."
+                f"codec.kind={self.kind} costs next to nothing in the train step."
             )

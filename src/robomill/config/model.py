@@ -7,6 +7,7 @@ from pydantic import PlainValidator
 
 from robomill.config.base import adapter, section
 from robomill.config.features import Pretrained
+from robomill.config.language import ActionCodes
 from robomill.config.samples import ControlKind, SampleConfig, Tiling
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import ConfigError
@@ -21,6 +22,8 @@ class Needs:
     cameras: int
     actions: bool
     text: bool
+    vocabulary: int | None = None
+    """Of a model that reads its text as tokens, and not as embeddings."""
     control: ControlKind | None = None
     """A second picture for each view."""
     rays: bool = False
@@ -29,6 +32,12 @@ class Needs:
     """Where the cameras are coded as one picture."""
     takes_padding: bool = False
     """Whether its loss leaves out what lies past an episode's end."""
+    takes_chunk: bool = False
+    """Whether its actions may reach beyond its frames."""
+
+    @property
+    def embeddings(self) -> bool:
+        return self.text and not self.vocabulary
 
 
 @section
@@ -109,6 +118,7 @@ class Blueprint:
     text_channels: int | None
     fitted_codec: str | None = None
     """The id of a codec that was fitted on the data, and so has a latent space of its own."""
+    action_codes: ActionCodes | None = None
 
     @property
     def action_channels(self) -> int | None:

@@ -41,7 +41,7 @@ class Streams:
 class CodecShape:
     """A causal codec: frame 0 has a latent frame of its own, then each `time_stride` share one."""
 
-    kind: Literal["linear", "wan_vae"]
+    kind: Literal["linear", "wan_vae", "pixels"]
     channels: int
     time_stride: int
     space_stride: int

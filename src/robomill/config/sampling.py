@@ -1,5 +1,6 @@
 """Keys for generating: in validation, in evaluation and from an export."""
 
+from collections.abc import Iterator
 from dataclasses import field
 from typing import Annotated, Literal
 
@@ -7,8 +8,10 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from robomill.config.base import section
 from robomill.config.tasks import Task
+from robomill.errors import ConfigError
 
 Tasks = Annotated[list[Task], Field(min_length=1)]
+ONLY_FOR_WORLD_MODELS = ("guidance", "given_views", "generates", "given_noise", "cutoff")
 
 
 @section
@@ -39,3 +42,18 @@ class SamplingConfig:
                 "sampling.negative_prompt acts only with sampling.guidance above 1. "
                 "Raise that, or pass sampling.negative_prompt= to empty it."
             )
+
+
+def require_policy_sampling(ways: list[SamplingConfig], also: Task | None) -> None:
+    """For a model that is a policy, and can answer one more task beside that, or none."""
+
+    def faults(way: SamplingConfig) -> Iterator[str]:
+        if way.tasks and set(way.tasks) - {also} != {"policy"}:
+            other = f", or [policy, {also}]" if also else ""
+            yield f"Sampling asks for {way.tasks}. This model answers [policy]{other}."
+        for key in ONLY_FOR_WORLD_MODELS:
+            if getattr(way, key) != getattr(SamplingConfig(), key):
+                yield f"sampling.{key} does not act on this model."
+
+    if found := dict.fromkeys(fault for way in ways for fault in faults(way)):
+        raise ConfigError("\n".join(found))

@@ -12,12 +12,11 @@ from robomill.config.base import section
 from robomill.config.flow import FlowConfig
 from robomill.config.model import BLUEPRINT, ModelConfig, Needs
 from robomill.config.samples import SampleConfig, Tiling
-from robomill.config.sampling import SamplingConfig
+from robomill.config.sampling import SamplingConfig, require_policy_sampling
 from robomill.config.video_model import VideoModelConfig, Widths
 from robomill.errors import ConfigError
 
 VIDEO_MODEL = f"{VideoModelConfig.__module__}.{VideoModelConfig.__name__}"
-UNUSED_SAMPLING = ("guidance", "given_views", "generates", "given_noise", "cutoff")
 AS_PUBLISHED = {"text": True, "stem_width": None, "learned_positions": False}
 """Without text the context has another width, and the others would disturb what Wan has learned."""
 
@@ -133,8 +132,7 @@ class WamConfig(ModelConfig):
             raise ConfigError("\n".join(faults))
 
     def check_sampling(self, ways: list[SamplingConfig], samples: SampleConfig) -> None:
-        if faults := [fault for way in ways for fault in _sampling_faults(way)]:
-            raise ConfigError("\n".join(dict.fromkeys(faults)))
+        require_policy_sampling(ways, also="forecast")
 
     def _weights_faults(self) -> Iterator[str]:
         """Only for planning: a blueprint's config has lost its `weights`."""
@@ -151,14 +149,3 @@ class WamConfig(ModelConfig):
                     f"{self.weights.source}. Set model.{key}={json.dumps(needed)}, or "
                     "model.weights to null or to a local export that was trained so."
                 )
-
-
-def _sampling_faults(sampling: SamplingConfig) -> Iterator[str]:
-    if sampling.tasks and set(sampling.tasks) - {"forecast"} != {"policy"}:
-        yield (
-            f"Sampling asks for {sampling.tasks}. A world-action model answers [policy], or "
-            "[policy, forecast] to show the video that it expects too."
-        )
-    for key in UNUSED_SAMPLING:
-        if getattr(sampling, key) != getattr(SamplingConfig(), key):
-            yield f"sampling.{key} does not act on a world-action model."

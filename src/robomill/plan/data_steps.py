@@ -82,7 +82,7 @@ class DataSteps:
             return []
         captions, text = self.config.captions, self.config.text
         is_strict = captions.describe != "none" and text.overflow == "error"
-        if is_strict and captions.max_tokens > text.length:
+        if is_strict and self.needs.embeddings and captions.max_tokens > text.length:
             raise ConfigError(
                 f"captions.max_tokens={captions.max_tokens} allows answers beyond "
                 f"text.length={text.length}. Lower it, or set text.overflow=truncate."
@@ -137,7 +137,7 @@ class DataSteps:
 
     @cached_property
     def text_embeddings(self) -> list[str]:
-        if not self.needs.text:
+        if not self.needs.embeddings:
             return []
         prompts = ["", self.config.captions.default]
         return self._embed("text_embeddings", prompts, self.captions)
@@ -158,6 +158,8 @@ class DataSteps:
     @cached_property
     def validation_prompts(self) -> list[str]:
         """Apart from the others too: how a training is watched is no part of its id."""
+        if not self.needs.embeddings:
+            return []
         prompts = sorted({s.prompt for s in self.validation_sets.values() if s.prompt is not None})
         return self._embed("text_embeddings-validation", prompts, []) if prompts else []
 
@@ -165,6 +167,8 @@ class DataSteps:
     def codec(self) -> list[str]:
         if self.vae:
             return self.vae.fetch
+        if self.config.codec.kind == "pixels":
+            return []
         linear = self.config.codec.linear
         clip = replace(self.clip, window=replace(self.clip.window, given=0, stride=1))
         settings = {"linear": linear, "clip": clip, "source": self.place}

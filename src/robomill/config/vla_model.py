@@ -1,0 +1,109 @@
+"""Keys of the vision-language-action model, pi0.5."""
+
+from dataclasses import field
+from typing import ClassVar
+
+from pydantic import PositiveFloat, PositiveInt
+
+from robomill.config.base import section
+from robomill.config.model import ModelConfig, Needs
+from robomill.config.samples import SampleConfig
+from robomill.config.sampling import SamplingConfig, require_policy_sampling
+from robomill.errors import ConfigError
+
+
+@section
+class VisionConfig:
+    """SigLIP."""
+
+    width: PositiveInt
+    layers: PositiveInt
+    heads: PositiveInt
+    ffn_width: PositiveInt
+    patch: PositiveInt = 14
+
+
+@section
+class VlaExpertConfig:
+    """Its depth and its heads are the language model's."""
+
+    width: PositiveInt
+    ffn_width: PositiveInt
+    channels: PositiveInt = 32
+    """Actions are padded to so many with zeros."""
+    draws: PositiveInt = 1
+    """Noisy chunks for each training sample. They share its pass through the language model."""
+
+
+@section
+class LossWeights:
+    flow: PositiveFloat = 1.0
+    text: PositiveFloat = 1.0
+    fast: PositiveFloat = 1.0
+
+
+@section
+class VlaConfig(ModelConfig):
+    module: ClassVar[str] = "robomill.models.vla.policy.VisionLanguageActionModel"
+    version: ClassVar[int] = 1
+
+    # The language model. All of a layer's query heads share one key and value.
+    width: PositiveInt
+    layers: PositiveInt
+    heads: PositiveInt
+    head_size: PositiveInt
+    ffn_width: PositiveInt
+    vocabulary: PositiveInt
+    vision: VisionConfig
+    expert: VlaExpertConfig
+
+    views: PositiveInt = 1
+    proprio: bool = True
+    insulate: bool = False
+    """Keep the flow loss from the vision and language models."""
+    losses: LossWeights = field(default_factory=LossWeights)
+    head_lr_scale: PositiveFloat = 1.0
+    """For the token embedding, which is the language model's head too."""
+
+    def __post_init__(self) -> None:
+        for key, value, factor in [
+            ("head_size", self.head_size, 2),
+            ("expert.width", self.expert.width, 2),
+            ("vision.width", self.vision.width, self.vision.heads),
+        ]:
+            if value % factor:
+                raise ValueError(f"model.{key}={value} must be a multiple of {factor}.")
+
+    @property
+    def label(self) -> str:
+        return f"vla-{self.width}x{self.layers}"
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(
+            cameras=self.views,
+            actions=True,
+            text=True,
+            vocabulary=self.vocabulary,
+            state=self.proprio,
+            takes_padding=True,
+            takes_chunk=True,
+        )
+
+    def check(self, samples: SampleConfig) -> None:
+        clip, patch = samples.clip, self.vision.patch
+        if clip.codec.kind != "pixels":
+            raise ConfigError(f"codec.kind={clip.codec.kind}: this model needs codec.kind=pixels.")
+        if not clip.window.chunk or clip.window.given != 1:
+            raise ConfigError(
+                "This model acts on one frame. Set window.frames=1, window.given=1, and "
+                "window.chunk to the number of actions."
+            )
+        if clip.frames.height != clip.frames.width or clip.frames.width % patch:
+            raise ConfigError(
+                f"frames.height={clip.frames.height} and frames.width={clip.frames.width} must be "
+                f"the same multiple of model.vision.patch={patch}."
+            )
+
+    def check_sampling(self, ways: list[SamplingConfig], samples: SampleConfig) -> None:
+        require_policy_sampling(ways, also=None)

@@ -1,0 +1,24 @@
+"""What a dataset says in words about an episode's course: subtasks, memory, questions."""
+
+from dataclasses import dataclass
+
+SUBTASK = "subtask"
+
+
+@dataclass(frozen=True, slots=True)
+class Annotation:
+    """An episode's are in the order of their `start`, and within that in the source's."""
+
+    start: int
+    """The first row at which it holds. One that starts after the episode has its length here."""
+    persistent: bool
+    """It holds until the next one like it. Otherwise it is an event, of its own row alone."""
+    near: tuple[int, int]
+    """The half-open range of rows at which it counts as just said: an event's own, or those
+    within 0.1 s of a persistent one's time."""
+    role: str
+    content: str | None
+    style: str | None
+    camera: str | None = None
+    tool_calls: tuple[str, ...] = ()
+    """Each as JSON."""
