@@ -51,6 +51,9 @@ class Job:
         (folder,) = self.inputs(role)
         return folder
 
+    def optional_input(self, role: str) -> Path | None:
+        return self.input(role) if self.has(role) else None
+
     @property
     def threads(self) -> int:
         """The cores that Snakemake granted."""

@@ -5,6 +5,7 @@ from typing import Literal
 
 from robomill.config.base import section
 from robomill.config.data import CannyConfig, FrameSize, NormalizerMode, WindowConfig
+from robomill.config.recipe import Recipe
 from robomill.errors import ConfigError
 
 ControlKind = Literal["canny", "cameras"]
@@ -132,6 +133,32 @@ class ControlInput:
 
 
 @section
+class CodesInput:
+    """A chunk's FAST tokens."""
+
+    length: int
+    first: int
+    """The model's id for code 0. The others count down from it."""
+
+
+@section
+class LanguageInput:
+    """The text of one sample, as tokens."""
+
+    vocabulary: int
+    length: int
+    bos: str
+    eos: str
+    recipe: Recipe | None
+    codes: CodesInput | None
+
+    @property
+    def tokens(self) -> int:
+        """Of a training sample. Its codes follow its text at once, and then comes padding."""
+        return self.length + (self.codes.length if self.codes else 0)
+
+
+@section
 class SampleConfig:
     """Everything between a raw observation and a model's input. Checkpoints carry it."""
 
@@ -140,3 +167,4 @@ class SampleConfig:
     state: StateInput | None = None
     control: ControlInput | None = None
     rays: bool = False
+    language: LanguageInput | None = None

@@ -29,7 +29,7 @@ class VlaExpertConfig:
 
     width: PositiveInt
     ffn_width: PositiveInt
-    channels: PositiveInt = 32
+    channels: PositiveInt | None = 32
     """Actions are padded to so many with zeros."""
     draws: PositiveInt = 1
     """Noisy chunks for each training sample. They share its pass through the language model."""

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from robomill.config.validation import MetricsConfig
 from robomill.evaluation.action_errors import ActionErrors
@@ -12,9 +12,17 @@ from robomill.loading.batches import in_lots
 from robomill.scoring.board import Board, Distance
 from robomill.scoring.padding import within_episodes
 from robomill.scoring.scenes import Scene
+from robomill.scoring.subtasks import Naming, subtask_figures
 from robomill.scoring.trial import Trial
 
 FILMED = ("model", "shuffled_actions")
+
+
+class Scores(NamedTuple):
+    figures: dict[str, Any]
+    errors: ActionErrors | None
+    """Of a policy."""
+    namings: list[Naming]
 
 
 def score(
@@ -23,8 +31,8 @@ def score(
     lpips: Distance | None,
     batch_size: int,
     film: Callable[[Scene, int, int], None],
-) -> tuple[dict[str, Any], ActionErrors | None]:
-    """`film` gets each chosen scene, with its episode and first row. A policy has errors."""
+) -> Scores:
+    """`film` gets each chosen scene, with its episode and first row."""
     generator, samples, draws = trial.generator, trial.samples, trial.draws
     clip, stats = generator.blueprint.samples.clip, generator.blueprint.action_stats
     errors = None
@@ -33,9 +41,12 @@ def score(
     boards: dict[str, Board] = defaultdict(lambda: Board(generator.roles, metrics, lpips))
     needs_other = len(draws) > 1 and ("actions" in generator.roles or "rays" in generator.generates)
     lots = zip(in_lots(draws, batch_size), in_lots(deranged(draws), batch_size), strict=True)
+    namings: list[Naming] = []
     for own, others in lots:
         batch, other = samples.batch(own), samples.batch(others) if needs_other else None
-        guesses = {"model": generator(batch)} | controls(generator, batch, other)
+        streams, written = trial.ask(own, batch)
+        namings += written
+        guesses = {"model": streams} | controls(generator, batch, other)
         within = within_episodes(batch, clip)
         if errors:
             chunks = Chunks.of(trial, own)
@@ -50,7 +61,7 @@ def score(
         shown = {"truth": batch} | {maker: guesses[maker] for maker in FILMED if maker in guesses}
         for row, draw in enumerate(own):
             if draw in trial.filmed:
-                film(trial.scene(draw, shown, row), *samples.windows[draw.window])
+                film(trial.scene(draw, shown, row, written), *samples.windows[draw.window])
     by_view = {camera: _by_metric(boards, view) for view, camera in enumerate(clip.cameras)}
     scores = {
         "episodes": len({samples.windows[draw.window][0] for draw in draws}),
@@ -58,9 +69,10 @@ def score(
         "generated": generator.generates,
         "from_target": generator.from_target,
         **_by_metric(boards, None),
+        **subtask_figures(namings),
         "views": {camera: figures for camera, figures in by_view.items() if figures},
     }
-    return scores | ({"actions": errors.figures()} if errors else {}), errors
+    return Scores(scores | ({"actions": errors.figures()} if errors else {}), errors, namings)
 
 
 def _by_metric(boards: Mapping[str, Board], view: int | None) -> dict[str, dict[str, Any]]:

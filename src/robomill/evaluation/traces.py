@@ -26,7 +26,7 @@ def trace(trial: Trial, episode: int, batch_size: int) -> Trace:
     assert samples.motion
     truth, chunks = samples.motion.episode_actions(episode), {}
     for draws in in_lots(fixed_draws(end_to_end(samples.windows, episode, steps)), batch_size):
-        guesses = trial.generator(samples.batch(draws))["actions"]
+        guesses = trial.ask(draws, samples.batch(draws)).streams["actions"]
         for draw, actions in zip(draws, Chunks.of(trial, draws).restored(guesses), strict=True):
             start = samples.windows[draw.window][1]
             chunks[start] = actions[: len(truth) - start]

@@ -5,16 +5,20 @@ from pathlib import Path
 from robomill.config.samples import ClipConfig, CodecShape
 from robomill.features.codec import Codec
 from robomill.features.linear_codec import LinearCodec
+from robomill.features.pixels import Pixels
 from robomill.features.tiles import TiledCodec
 
 
-def clip_codec(clip: ClipConfig, folder: Path) -> Codec:
+def clip_codec(clip: ClipConfig, folder: Path | None) -> Codec:
     """For all of a sample's cameras."""
     codec = load_codec(clip.codec, folder)
     return TiledCodec(codec, clip) if clip.tiling else codec
 
 
-def load_codec(shape: CodecShape, folder: Path) -> Codec:
+def load_codec(shape: CodecShape, folder: Path | None) -> Codec:
+    if shape.kind == "pixels":
+        return Pixels()
+    assert folder
     if shape.kind == "linear":
         return LinearCodec.load(shape, folder)
     from robomill.features.wan_vae import WanVae  # only this one needs diffusers

@@ -11,6 +11,7 @@ from robomill.config.samples import ClipConfig, SampleConfig, StateInput
 from robomill.errors import ConfigError
 from robomill.sources.fingerprint import require_unchanged
 from robomill.sources.shard import Shard
+from robomill.store.action_codes import read_action_codes
 from robomill.store.frames import FrameStore, SourceFrames, StoredFrames
 from robomill.store.prompts import Embeddings
 from robomill.store.selection import ABSOLUTE, read_stats
@@ -42,6 +43,7 @@ def draw_blueprint(job: Job) -> Blueprint:
     """The blueprint of a new model, with the sizes that only the data can tell."""
     samples = job.config("samples", SampleConfig)
     has_text = job.has("text_embeddings")
+    codes = job.optional_input("action_tokenizer")
     stats = read_stats(job.input("normalizer")) if job.has("normalizer") else {}
     return Blueprint(
         model=parse_model(job.spec.config["model"]),
@@ -51,6 +53,7 @@ def draw_blueprint(job: Job) -> Blueprint:
         state_stats=_state_stats(samples.state, stats) if samples.state else None,
         text_channels=Embeddings(job.input("text_embeddings")).channels if has_text else None,
         fitted_codec=job.spec.inputs["codec"][0] if samples.clip.codec.kind == "linear" else None,
+        action_codes=read_action_codes(codes) if codes else None,
     )
 
 

@@ -16,6 +16,7 @@ from robomill.config.validation import ValidationSet
 from robomill.curate.selection import mismatches
 from robomill.errors import RobomillError, SourceError
 from robomill.loading.inputs import open_frames
+from robomill.loading.language import Language
 from robomill.loading.motion import Motion
 from robomill.loading.order import Draw
 from robomill.loading.resident import FrameNumbers, ResidentFrames
@@ -43,17 +44,19 @@ class Samples:
         dropped_text: Literal["empty", "zeros"] = "empty",
         mirror: MirrorConfig | None = None,
     ) -> None:
-        """`chosen` narrows the split. With `pixels`, frames are read even if latents are cached.
+        """`chosen` narrows the split to what a model is asked, so that batches have no tokens.
 
-        A `mirror` acts here on actions and states, and on the pictures only in the train step.
+        With `pixels`, frames are read even if latents are cached. A `mirror` acts here on
+        actions and states, and on the pictures only in the train step.
         """
+        self._is_asked = chosen is not None
         config, chosen = blueprint.samples, chosen or ValidationSet()
         clip = config.clip
         staged = Staged(job.inputs("stage"))
         episodes = _narrowed(episodes_of(job.input("filter"), split), chosen, staged)
         self.windows = Windows(staged, episodes, clip.window, first_only=chosen.windows == "first")
         self._clip = clip
-        self._rows = {episode: staged.frames[episode] for episode in episodes}
+        self.rows = {episode: staged.frames[episode] for episode in episodes}
         is_cached = job.has("latents") and not pixels
         self._latents = _open_latents(job, staged, config) if is_cached else {}
         self._frames = {} if is_cached else _open_pixels(job, staged, config)
@@ -66,7 +69,10 @@ class Samples:
         self._mirror = mirror
         self._captions = Captions(job.inputs("captions")) if job.has("captions") else None
         self._prompt = chosen.prompt
-        if self._captions:
+        self.language = None
+        if config.language:
+            self.language = Language(blueprint, job.input("tokenizer"), staged)
+        elif self._captions:
             own = Embeddings(job.input("text_embeddings"))
             is_replaced = chosen.prompt is not None
             self._embeddings = Embeddings(job.input("validation_prompts")) if is_replaced else own
@@ -80,7 +86,7 @@ class Samples:
 
     def move_frames(self, device: torch.device) -> ResidentFrames:
         """From now on a batch has only the numbers of its frames, for the result to fill in."""
-        self._numbers = FrameNumbers(self._rows)
+        self._numbers = FrameNumbers(self.rows)
         try:
             return ResidentFrames(self._frames, self._numbers, device)
         except OSError as error:
@@ -108,7 +114,11 @@ class Samples:
             batch["rays"] = np.stack([self._rays(*clip) for clip in clips])
         if self.motion:
             batch |= self.motion.batch(windows, batch["seed"], self._mirror)
-        if self._captions:
+        if self.language:
+            if not self._is_asked:
+                tasks = [self.prompt(*window) or "" for window in windows]
+                batch |= self.language.batch(windows, tasks, batch)
+        elif self._captions:
             prompts = [
                 None if draw.drops_text else self.prompt(*window)
                 for draw, window in zip(draws, windows, strict=True)

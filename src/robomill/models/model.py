@@ -26,6 +26,9 @@ state          (B, channels), normalised, at the first row
 length         (B,) int64, where windows are padded: the rows that lie within the episode
 text           (B, length, channels)
 negative_text  like `text`, where sampling is guided
+tokens         (B, L) int64, in place of `text`: the prompt with the state, targets, action codes
+kinds          (B, L) int64: each token's `Kind`
+acts           (B,) bool, beside tokens: whether the sample's actions are learned
 """
 
 
@@ -84,6 +87,15 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def blocks(self) -> Sequence[nn.Module]:
         """The repeated blocks, which the trainer shards, recomputes and compiles."""
+
+    @property
+    def rate_scales(self) -> dict[str, float]:
+        """By name, for weights that learn at another rate than `train.lr`."""
+        return {}
+
+    def write(self, batch: Batch, end: int, most: int) -> Tensor:
+        """The tokens that follow each prompt, up to `end` or the `most`: (B, any)."""
+        raise RobomillError(f"{type(self).__name__} writes no text.")
 
     def published_weights(self, folder: Path) -> Published:
         """What `model.weights` gives, checked against the model's shapes.

@@ -28,12 +28,16 @@ def choose_files(key: str, model: Pretrained, lister: Lister) -> list[str]:
                 f"{key}: {by_name[path.name]} and {path} would both be fetched as {path.name}. "
                 f"Leave one's folder out of {key}.folders, and name what is needed in {key}.files."
             )
-    if not any(map(is_weights, by_name)):
+    return sorted(map(str, paths))
+
+
+def require_weights(key: str, model: Pretrained, paths: list[str]) -> None:
+    names = [PurePosixPath(path).name for path in paths]
+    if not any(map(is_weights, names)):
         raise ConfigError(
-            f"{key}.source={model.source} gives no weights, only {some(by_name)}. {key}.folders "
+            f"{key}.source={model.source} gives no weights, only {some(names)}. {key}.folders "
             f"takes the .safetensors of subfolders, and {key}.files names a .pt or .pth file."
         )
-    return sorted(map(str, paths))
 
 
 def require_no_choice(key: str, model: Pretrained) -> None:

@@ -15,7 +15,7 @@ from robomill.config.features import Pretrained
 from robomill.config.fetch import MODEL_CONFIG, HubFiles, LocalFiles, S3Files, is_weights
 from robomill.errors import ConfigError
 from robomill.files import read_json, write_json
-from robomill.plan.model_files import choose_files, require_no_choice
+from robomill.plan.model_files import choose_files, require_no_choice, require_weights
 from robomill.plan.steps import Steps
 from robomill.sources.fingerprint import fingerprints
 
@@ -36,8 +36,10 @@ class _Pin:
     config: dict[str, Any] | None
 
 
-def plan_pretrained(steps: Steps, results: Results, key: str, model: Pretrained) -> PinnedModel:
-    """`key` is where the config names the model.
+def plan_pretrained(
+    steps: Steps, results: Results, key: str, model: Pretrained, *, has_weights: bool = True
+) -> PinnedModel:
+    """`key` is where the config names the model. A tokenizer has no weights.
 
     The Hub or S3 is asked once. After that planning works offline, and `main` does not move.
     """
@@ -51,14 +53,19 @@ def plan_pretrained(steps: Steps, results: Results, key: str, model: Pretrained)
             f"Set {key}.revision=main."
         )
     context = {"key": key}
+    saved = results.planner_file(f"revisions/{digest(plain(model))}.json")
     if is_local:
         pin = _pin_local(results, key, model, path.absolute())
-    else:
-        saved = results.planner_file(f"revisions/{digest(plain(model))}.json")
-        if not saved.exists():
-            write_json(saved, plain(_pin_s3(key, model) if is_s3 else _pin_hub(key, model)))
+    elif saved.exists():
         pin = parse(_Pin, read_json(saved))
+    else:
+        pin = _pin_s3(key, model) if is_s3 else _pin_hub(key, model)
+    if has_weights:
+        require_weights(key, model, _names(pin.files))
+    if not is_local:
         context["pin"] = str(saved)
+        if not saved.exists():
+            write_json(saved, plain(pin))
     label = _label(pin.files)
     fetch = steps.add(f"fetch/{key}", label, {"files": pin.files}, {}, unhashed=context)
     return PinnedModel(label, fetch, pin.config, _names(pin.files))
@@ -95,7 +102,7 @@ def _pin_hub(key: str, model: Pretrained) -> _Pin:
         paths = [PurePosixPath(file.rfilename) for file in info.siblings or []]
         names = choose_files(key, model, lambda at: (p.name for p in paths if p.parent == at))
         # A gated repository shows its list of files to anyone.
-        get_hf_file_metadata(hf_hub_url(repository, _weights(names).as_posix(), revision=commit))
+        get_hf_file_metadata(hf_hub_url(repository, _main(names).as_posix(), revision=commit))
         config = _config(
             key, names, lambda n: Path(hf_hub_download(repository, n, revision=commit)).read_bytes()
         )
@@ -148,12 +155,13 @@ def _names(files: HubFiles | S3Files | LocalFiles) -> list[str]:
     return list(files.objects if isinstance(files, S3Files) else files.fingerprints)
 
 
-def _weights(names: list[str]) -> PurePosixPath:
-    return next(path for path in map(PurePosixPath, names) if is_weights(path.name))
+def _main(names: list[str]) -> PurePosixPath:
+    """The first of the weights, or else of all."""
+    return max(map(PurePosixPath, names), key=lambda path: is_weights(path.name))
 
 
 def _label(files: HubFiles | S3Files | LocalFiles) -> str:
     if not isinstance(files, HubFiles):  # these count by their content, and not by their place
         return files.kind
-    words = [files.repository.rpartition("/")[2], *_weights(files.names).parent.parts]
+    words = [files.repository.rpartition("/")[2], *_main(files.names).parent.parts]
     return re.sub(r"[^\w.]+", "-", "-".join(words)).lower()

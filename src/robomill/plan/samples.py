@@ -11,6 +11,7 @@ from robomill.config.samples import (
     ClipConfig,
     CodecShape,
     ControlInput,
+    LanguageInput,
     SampleConfig,
     StateInput,
     Streams,
@@ -20,7 +21,10 @@ from robomill.sources.shard import Shard
 
 
 def derive_samples(
-    config: Experiment, streams: Streams, vae: dict[str, Any] | None
+    config: Experiment,
+    streams: Streams,
+    vae: dict[str, Any] | None,
+    language: LanguageInput | None = None,
 ) -> SampleConfig:
     """`vae` is the Wan VAE's `config.json`, if that is the codec and has one."""
     clip = ClipConfig(
@@ -37,9 +41,12 @@ def derive_samples(
         state=_state_input(config, streams),
         control=_control_input(config, streams),
         rays=config.model.needs.rays,
+        language=language,
     )
     if clip.window.pad and not config.model.needs.takes_padding:
         raise ConfigError(f"window.pad=true: {config.model.type} would learn from the padding.")
+    if clip.window.chunk and not config.model.needs.takes_chunk:
+        raise ConfigError(f"window.chunk: {config.model.type} takes the actions between frames.")
     config.model.check(samples)
     _check_training(config, samples)
     return samples
@@ -122,6 +129,8 @@ def _action_input(config: Experiment, streams: Streams) -> ActionInput | None:
 
 
 def _codec_shape(codec: CodecConfig, vae: dict[str, Any] | None) -> CodecShape:
+    if codec.kind == "pixels":
+        return CodecShape(kind="pixels", channels=3, time_stride=1, space_stride=1)
     if codec.kind == "linear":
         return CodecShape(
             kind="linear",

@@ -1,5 +1,6 @@
 """A model with its codec: pictures in, pictures out."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -9,6 +10,8 @@ from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError
 from robomill.features.codec import PICTURES, Codec
 from robomill.models.model import Batch, Model, Role
+from robomill.scoring.speaker import Cue, Speaker
+from robomill.sources.annotations import SUBTASK
 from robomill.store.prompts import Embeddings
 
 
@@ -22,6 +25,7 @@ class Generator:
         negative: Path | None,
         device: torch.device,
         bf16: bool,
+        tokenizer: Path | None = None,
     ) -> None:
         """`negative` holds the negative prompt. Without it, guidance is against zeros."""
         self.codec = codec
@@ -34,6 +38,7 @@ class Generator:
         self.generates = [key for key, role in self.roles.items() if role.generated.any()]
         self.frames = self.roles["video"].given.shape[1]
         """Of a window's frames, those that the model reads or generates."""
+        self.speaker = Speaker(model.blueprint.samples, tokenizer) if tokenizer else None
         self._model = model
         self._bf16 = bf16
         self._negative = torch.zeros(())
@@ -46,20 +51,18 @@ class Generator:
         return torch.ones_like(given) if key == "video" and "noise" in self.from_target else given
 
     @torch.no_grad()
-    def __call__(self, batch: Batch) -> Batch:
+    def __call__(self, batch: Batch, cues: Sequence[Cue] = ()) -> Batch:
         """The streams that are generated. Given pictures come back as they were.
 
-        What is not given is blanked first, so that no model can see what it is scored on.
+        A model that reads tokens takes a cue for each sample.
         """
+        if self.speaker:
+            batch = batch | self.speaker.acting(batch, cues)
         if self.sampling.guidance != 1:
             batch = batch | {"negative_text": self._negative.expand_as(batch["text"])}
-        batch = batch | {"video": batch["video"][:, :, : self.frames]}
-        batch.pop("length", None)  # a robot does not know when its episode will end
-        batch = {key: value.to(self.device) for key, value in batch.items()}
-        seen = batch | {key: self._only(self.sees(key), key, batch[key]) for key in self.roles}
-        inputs = self.codec.encode_batch(seen)
-        # Autocast's cache would hold a second copy of all weights.
-        with torch.autocast(self.device.type, torch.bfloat16, self._bf16, cache_enabled=False):
+        batch = self._on_device(batch)
+        inputs = self._inputs(batch)
+        with self._autocast():
             outputs = self._model.predict(inputs, self.sampling)
         found = {}
         for key in self.generates:
@@ -72,6 +75,39 @@ class Generator:
                 values += self._only(role.given, key, batch[key])
             found[key] = values
         return found
+
+    @torch.no_grad()
+    def write(self, batch: Batch, cues: Sequence[Cue], branch: str) -> list[str]:
+        """The first target of a branch of the model's recipe, for each sample."""
+        if not self.speaker:
+            raise RobomillError("This model writes no text.")
+        words = self.speaker.vocabulary
+        inputs = self._inputs(self._on_device(batch | self.speaker.asking(batch, cues, branch)))
+        with self._autocast():
+            written = self._model.write(inputs, words.eos, self.speaker.length)
+        return list(map(words.decode, written.tolist()))
+
+    def with_subtasks(self, batch: Batch, cues: Sequence[Cue]) -> Sequence[Cue]:
+        """If the model has learned to, it writes those that the cues lack."""
+        branch = self.speaker and self.speaker.subtask_branch
+        if not branch or all(SUBTASK in cue for cue in cues):
+            return cues
+        written = self.write(batch, cues, branch)
+        return [{SUBTASK: text, **cue} for text, cue in zip(written, cues, strict=True)]
+
+    def _on_device(self, batch: Batch) -> Batch:
+        batch = batch | {"video": batch["video"][:, :, : self.frames]}
+        batch.pop("length", None)  # a robot does not know when its episode will end
+        return {key: value.to(self.device) for key, value in batch.items()}
+
+    def _inputs(self, batch: Batch) -> Batch:
+        """What is not given is blanked, so that no model can see what it is scored on."""
+        seen = batch | {key: self._only(self.sees(key), key, batch[key]) for key in self.roles}
+        return self.codec.encode_batch(seen)
+
+    def _autocast(self) -> torch.autocast:
+        """Its cache would hold a second copy of all weights."""
+        return torch.autocast(self.device.type, torch.bfloat16, self._bf16, cache_enabled=False)
 
     def _only(self, mask: Tensor, key: str, values: Tensor) -> Tensor:
         mask = mask.to(self.device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,8 @@ class Scene:
     constant_channels: tuple[int, ...] = ()
     frame_step: int = 1
     """Actions from one frame to the next."""
+    words: dict[str, Any] | None = None
+    """What the report says beside it, as JSON data."""
 
 
 def scene_of(

@@ -33,7 +33,8 @@ def run(job: Job) -> None:
         Generator,
         trained_model(blueprint, best_weights(checkpoint), checkpoint, device),
         clip_codec(clip, codec_folder(job, clip.codec, checkpoint)).to(device),
-        negative=job.input("negative") if job.has("negative") else None,
+        negative=job.optional_input("negative"),
+        tokenizer=job.optional_input("tokenizer"),
         device=device,
         bf16=read_config(checkpoint).precision == "bf16" and device.type == "cuda",
     )
@@ -41,25 +42,30 @@ def run(job: Job) -> None:
     split = scored_split(job)
     sets: dict[str, dict[str, Any]] = {}
     videos: list[dict[str, Any]] = []
-    action_errors = []
+    action_errors, subtasks = [], []
 
     def film(set_name: str, scene: Scene, episode: int, start: int) -> None:
         path = write_grid(job.out / "videos", scene, fps and fps / clip.window.frame_step)
         facts = {"set": set_name, "episode": episode, "start": start, "prompt": scene.prompt}
+        facts |= scene.words or {}
         videos.append({"file": f"videos/{path.name}", "shows": "clip"} | facts)
 
     for name, chosen in job.config("sets", list[tuple[str, ValidationSet]]):
         samples = Samples(job, blueprint, split, chosen, pixels=True)
         asked = generator(chosen.sampling(job.config("sampling", SamplingConfig)))
         trial = Trial(name, samples, asked, clips=config.clips, videos=config.videos)
-        figures, errors = score(trial, metrics, lpips, config.batch_size, partial(film, name))
+        figures, errors, namings = score(
+            trial, metrics, lpips, config.batch_size, partial(film, name)
+        )
+        subtasks += [{"set": name} | naming._asdict() for naming in namings]
         sets[name] = {"split": split, "prompt": chosen.prompt} | figures
         print(_summary(name, sets[name]))
         if errors:
             action_errors += [{"set": name} | cell for cell in errors.cells()]
             videos += write_plots(job.out, trial, errors, config.batch_size)
-    if action_errors:
-        pq.write_table(pa.Table.from_pylist(action_errors), job.out / "action_errors.parquet")
+    for name, rows in {"action_errors": action_errors, "subtasks": subtasks}.items():
+        if rows:
+            pq.write_table(pa.Table.from_pylist(rows), job.out / f"{name}.parquet")
     first = {key: value for key, value in next(iter(sets.values())).items() if key != "actions"}
     write_json(job.out / "metrics.json", first | {"sets": sets})
     write_json(job.out / "videos.json", videos)
@@ -69,7 +75,7 @@ def _summary(name: str, figures: dict[str, Any]) -> str:
     lines = [f"{name}: {figures['clips']} {figures['split']} clips"]
     if figures["from_target"]:
         lines[0] += f", with {' and '.join(figures['from_target'])} from the target"
-    for metric in [key for key in figures if key == "psnr" or key.endswith("_mse")]:
+    for metric in [key for key in figures if key.endswith(("psnr", "_mse", "_accuracy"))]:
         shown = (
             f"{who} {float('inf') if v is None else v:.4g}" for who, v in figures[metric].items()
         )

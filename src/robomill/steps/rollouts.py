@@ -85,7 +85,8 @@ def _predictor(job: Job, checkpoint: Path) -> Predictor:
         trained_model(blueprint, best_weights(checkpoint), checkpoint, device),
         clip_codec(clip, codec_folder(job, clip.codec, checkpoint)).to(device),
         job.config("sampling", SamplingConfig),
-        negative=job.input("negative") if job.has("negative") else None,
+        negative=job.optional_input("negative"),
+        tokenizer=job.optional_input("tokenizer"),
         device=device,
         bf16=read_config(checkpoint).precision == "bf16" and device.type == "cuda",
     )

@@ -44,6 +44,10 @@ class Captions:
         runs = self._runs[episode]
         return runs[bisect_right(runs, row, key=lambda run: run[0]) - 1][1]
 
+    def runs(self, episode: int) -> list[tuple[int, str]]:
+        """Each prompt with its first row."""
+        return self._runs[episode]
+
     @property
     def prompts(self) -> set[str]:
         return {prompt for runs in self._runs.values() for _, prompt in runs}

@@ -64,6 +64,7 @@ def read_blueprint(folder: Path) -> Blueprint:
         raise damaged(folder / BLUEPRINT, error) from None
 
 
-def codec_folder(job: Job, shape: CodecShape, checkpoint: Path) -> Path:
+def codec_folder(job: Job, shape: CodecShape, checkpoint: Path | None) -> Path | None:
     """A fitted codec comes with the checkpoint; a published one is an input of the job."""
-    return checkpoint / CODEC if shape.kind == "linear" else job.input("codec")
+    is_fitted = shape.kind == "linear"
+    return checkpoint / CODEC if checkpoint and is_fitted else job.optional_input("codec")

@@ -50,7 +50,8 @@ class Learner:
         self._graphed: GraphedStep | None = None
         if in_graph:
             self._graphed = GraphedStep(self._descend, self.optimizer, self.device)
-            self._rate = torch.zeros((), device=self.device)  # a graph would keep a number for good
+            for group in self.optimizer.param_groups:  # a graph would keep a number for good
+                group["lr"] = torch.zeros((), device=self.device)
 
     def begin(self, seed: int, published: Path | None = None) -> None:
         weights = first_weights(self.model.blueprint, seed, published)
@@ -99,9 +100,9 @@ class Learner:
         return figures
 
     def optimise(self, step: int, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
-        rate = self._rate.fill_(self.rate(step)) if self._graphed else self.rate(step)
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            rate = self.rate(step) * group["rate_scale"]
+            group["lr"] = group["lr"].fill_(rate) if self._graphed else rate
         figures = (self._graphed or self._descend)(micro_batches)
         if self.ema:
             self.ema.update(step)
@@ -147,11 +148,12 @@ def _fill_all(tensors: Mapping[str, Tensor], values: Mapping[str, Pieces], origi
 
 def _adamw(model: Model, config: TrainConfig) -> torch.optim.AdamW:
     """Only the matrices of layers decay. A fused step cannot mix sharded and whole weights."""
-    kinds: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
+    kinds: dict[tuple[bool, float, bool], list[Tensor]] = defaultdict(list)
     for name, weight in model.named_parameters():
-        kinds[name.endswith("weight") and weight.ndim > 1, is_sharded(weight)].append(weight)
+        decays = name.endswith("weight") and weight.ndim > 1
+        kinds[decays, model.rate_scales.get(name, 1), is_sharded(weight)].append(weight)
     groups = [
-        {"params": weights, "weight_decay": config.weight_decay if decays else 0}
-        for (decays, _), weights in kinds.items()
+        {"params": weights, "weight_decay": config.weight_decay if decays else 0, "rate_scale": scale}
+        for (decays, scale, _), weights in kinds.items()
     ]
     return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, fused=True)

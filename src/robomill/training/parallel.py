@@ -99,7 +99,8 @@ class Parallel:
             fully_shard(block, mesh=mesh, mp_policy=policy, ignored_params=whole)
         # Else validation, which has no backward pass, would leave stale gathered weights behind.
         fully_shard(self._model, mesh=mesh, ignored_params=whole, reshard_after_forward=True)
-        register_fsdp_forward_method(self._model, "predict")
+        for method in ("predict", "write"):
+            register_fsdp_forward_method(self._model, method)
 
     def _require_all_used(self) -> None:
         """FSDP packs the gradients that exist. If ranks differ in those, it adds up unlike ones."""

@@ -15,15 +15,13 @@ from robomill.training.world import World
 def starting_learner(job: Job, checkpoint: Path | None, world: World) -> Learner:
     """A checkpoint's own statistics and fitted codec count, not those of a rebuilt cache."""
     blueprint = read_blueprint(checkpoint) if checkpoint else draw_blueprint(job)
-    codec = None
-    if job.has("codec"):
-        clip = blueprint.samples.clip
-        folder = codec_folder(job, clip.codec, checkpoint) if checkpoint else job.input("codec")
-        codec = clip_codec(clip, folder).to(world.device)
+    clip, codec = blueprint.samples.clip, None
+    if job.has("codec") or clip.codec.kind == "pixels":
+        codec = clip_codec(clip, codec_folder(job, clip.codec, checkpoint)).to(world.device)
     unsharded = job.config("parallel", ParallelConfig).unsharded
     learner = Learner(blueprint, job.config("train", TrainConfig), world, unsharded, codec)
     if checkpoint:
         learner.resume(checkpoint)
     else:
-        learner.begin(job.config("seed", int), job.input("weights") if job.has("weights") else None)
+        learner.begin(job.config("seed", int), job.optional_input("weights"))
     return learner

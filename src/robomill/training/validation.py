@@ -73,7 +73,8 @@ class Validator:
                 learner.model,
                 learner.codec,
                 chosen.sampling(replace(sampling, steps=config.steps or sampling.steps)),
-                negative=job.input("negative") if job.has("negative") else None,
+                negative=job.optional_input("negative"),
+                tokenizer=job.optional_input("tokenizer"),
                 device=self._world.device,
                 bf16=learner.config.precision == "bf16",
             )
@@ -108,20 +109,25 @@ class Validator:
     def _sample(self, trial: Trial, pass_size: int, scenes: list[Scene]) -> dict[str, float]:
         generator, clip = trial.generator, trial.generator.blueprint.samples.clip
         board = Board(generator.roles, self.config.metrics, self._lpips)
+        named = torch.zeros(2)  # subtasks that are right, and that count
         for lot, counts in self._lots(trial.draws, pass_size):
             batch = trial.samples.batch(lot)
-            clips = {"truth": batch, "model": generator(batch)}
+            streams, namings = trial.ask(lot, batch)
+            clips = {"truth": batch, "model": streams}
             if counts:
+                for naming in namings:
+                    named += torch.tensor([naming.is_right, naming.truth is not None])
                 board.add(clips["model"], batch, within_episodes(batch, clip))
                 filmed = ((row, draw) for row, draw in enumerate(lot) if draw in trial.filmed)
-                scenes += [trial.scene(draw, clips, row) for row, draw in filmed]
+                scenes += [trial.scene(draw, clips, row, namings) for row, draw in filmed]
         board.sums = self._world.gather(board.sums).sum(0)
         # The name is all that a chart shows of a score, so the caveat goes there.
         caveat = (
             "_with_target_" + "_and_".join(generator.from_target) if generator.from_target else ""
         )
-        views = len(clip.cameras)
-        return {
+        views, (right, count) = len(clip.cameras), self._world.gather(named).sum(0).tolist()
+        subtasks = {f"{trial.name}/subtask_accuracy": right / count} if count else {}
+        return subtasks | {
             f"{trial.name}/{metric}{caveat}" + ("" if view is None else f"/{view}"): value
             for view in [None, *range(views if views > 1 else 0)]
             for metric, value in board.figures(view).items()

@@ -65,3 +65,14 @@ def denoised(output: Tensor, noisy: Tensor, level: float, config: FlowConfig) ->
 
 def shifted(level: Level, shift: float) -> Level:
     return shift * level / (1 + (shift - 1) * level)
+
+
+def mean_within(
+    errors: Tensor, lengths: Tensor | None, first_row: int = 0, spacing: int = 1
+) -> Tensor:
+    """The mean over samples of each one's mean (B, places), less the places past its episode."""
+    if lengths is None:
+        return errors.mean()
+    rows = first_row + spacing * torch.arange(errors.shape[1], device=errors.device)
+    counts = rows < lengths[:, None]
+    return ((errors * counts).sum(1) / counts.sum(1).clamp(min=1)).mean()

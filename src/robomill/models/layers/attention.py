@@ -77,6 +77,6 @@ class OneToken(nn.Module):
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sees: Tensor | None = None) -> Tensor:
-    """(B, tokens, heads, size), in the values' precision. `sees` is (queries, keys)."""
+    """(B, tokens, heads, size), in the values' precision. `sees` is (..., queries, keys)."""
     q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, sees).transpose(1, 2)

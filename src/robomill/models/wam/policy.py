@@ -14,7 +14,7 @@ from robomill.config.model import Blueprint
 from robomill.config.sampling import SamplingConfig
 from robomill.config.wam_model import ExpertFlow, WamConfig
 from robomill.models.diffusion import draws
-from robomill.models.diffusion.flow import denoised, draw_levels, flow_errors, shifted
+from robomill.models.diffusion.flow import denoised, draw_levels, flow_errors, mean_within, shifted
 from robomill.models.diffusion.solvers import Streams, sampling_levels, solve
 from robomill.models.model import Batch, Model, Published, Question, Role
 from robomill.models.wam.action_expert import ActionExpert
@@ -110,7 +110,8 @@ class WorldActionModel(Model):
         errors = flow_errors(output, clean, noise, spread, flow).mean((1, 2, 4, 5))
         # A latent frame counts if the first of its frames lies within the episode.
         step = self.clip.window.frame_step
-        return _mean_within(errors, batch, step, step * self.clip.codec.time_stride), memories
+        spacing = step * self.clip.codec.time_stride
+        return mean_within(errors, batch.get("length"), step, spacing), memories
 
     def _actions_loss(self, batch: Batch, memories: list[Memory], context: Tensor | None) -> Tensor:
         seeds, count = batch["seed"], self.config.expert.draws
@@ -120,20 +121,11 @@ class WorldActionModel(Model):
         spread = levels[..., None, None]
         output = self.expert(clean.lerp(noise, spread), levels, memories, context)
         errors = flow_errors(output, clean, noise, spread, flow).mean((1, 3))
-        return _mean_within(errors, batch, first_row=0, spacing=1)
+        return mean_within(errors, batch.get("length"))
 
 
 def _forecasts(sampling: SamplingConfig) -> bool:
     return "forecast" in (sampling.tasks or [])
-
-
-def _mean_within(errors: Tensor, batch: Batch, first_row: int, spacing: int) -> Tensor:
-    """The mean over samples of each one's mean (B, places), less the places past its episode."""
-    if "length" not in batch:
-        return errors.mean()
-    rows = first_row + spacing * torch.arange(errors.shape[1], device=errors.device)
-    counts = rows < batch["length"][:, None]
-    return ((errors * counts).sum(1) / counts.sum(1).clamp(min=1)).mean()
 
 
 def _sample(

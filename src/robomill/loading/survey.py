@@ -1,0 +1,55 @@
+"""Goes through every text that training can meet, before it starts."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from robomill.errors import ConfigError
+from robomill.loading.language import PLAIN, Language, script
+from robomill.store.prompts import Captions
+from robomill.transforms.blend import Turn
+from robomill.transforms.dialogue import Span
+
+
+def survey(
+    language: Language,
+    captions: Captions,
+    training: Mapping[int, int],
+    held_out: Mapping[int, int],
+    state_channels: int | None,
+) -> dict[str, Any]:
+    """The longest text's tokens, and each branch's share of the training samples.
+
+    `training` and `held_out` have each episode's rows. Raises if a text is too long.
+    """
+    state = language.vocabulary.longest_state(state_channels) if state_channels else None
+    lengths: dict[tuple[Span, ...], int] = {}
+    samples: dict[str, float] = Counter()
+    acting = set()
+    for episode, rows in {**training, **held_out}.items():
+        for branch, turns, task, count in _texts(language, captions.runs(episode), episode, rows):
+            own = script(branch, turns, task, state)
+            if (spans := tuple(own.spans)) not in lengths:
+                lengths[spans] = len(language.encode(spans, episode))
+            if episode in training:
+                samples[own.branch] += count
+                acting |= {own.branch} if own.acts else set()
+    recipe = language.config.recipe
+    if recipe and not acting - {PLAIN}:
+        raise ConfigError(
+            "language.recipe: no training frame has the annotations for a branch with a low_level "
+            "turn, so the model would never learn to act on it. Set language.recipe=null."
+        )
+    names = [*(recipe.branch_names if recipe else []), PLAIN]
+    shares = {name: samples[name] / sum(training.values()) for name in names}
+    return {"longest_text": max(lengths.values()), "branches": shares}
+
+
+def _texts(
+    language: Language, tasks: list[tuple[int, str]], episode: int, rows: int
+) -> Iterator[tuple[str | None, list[Turn], str, float]]:
+    blend = language.blend
+    found = blend.survey(language.annotations[episode], rows, tasks) if blend else [(None, [], rows)]
+    for branch, turns, count in found:
+        texts = [task for _, task in tasks] if branch is None else [""]
+        yield from ((branch, turns, task, count / len(texts)) for task in texts)

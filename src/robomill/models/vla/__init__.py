@@ -1,0 +1,1 @@
+"""The vision-language-action family: pi0.5."""

@@ -1,0 +1,63 @@
+"""Words the prompts with which a trained model is asked to act, or to write."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+from robomill.config.samples import SampleConfig
+from robomill.errors import RobomillError
+from robomill.models.model import Batch
+from robomill.sources.annotations import SUBTASK
+from robomill.transforms.blend import Blend
+from robomill.transforms.dialogue import Span, State, Vocabulary, conversation, padded, plain_prompt
+
+Cue = Mapping[str, str]
+"""What is known of a sample in words: its `task`, and any other of the recipe's slots."""
+
+
+class Speaker:
+    def __init__(self, config: SampleConfig, tokenizer: Path) -> None:
+        assert config.language
+        recipe = config.language.recipe
+        self.vocabulary = Vocabulary(config.language, tokenizer)
+        self.length = config.language.length
+        self._blend = Blend(recipe, config.clip.cameras) if recipe else None
+        self.subtask_branch = self._blend.subtask_branch if self._blend else None
+
+    def require_usable(self, cue: Cue) -> None:
+        if SUBTASK in cue and not (self._blend and self._blend.needs_subtask):
+            raise RobomillError("The observation has a subtask, and this model acts without one.")
+        for name, text in cue.items():
+            if (count := len(self.vocabulary.ids(text))) > self.length:
+                raise RobomillError(
+                    f"The observation's {name} has {count} tokens, and the model was trained "
+                    f"with language.length={self.length}."
+                )
+
+    def acting(self, batch: Batch, cues: Sequence[Cue]) -> Batch:
+        blend = self._blend
+        return self._encoded(
+            [
+                conversation(blend.acting(cue), state) if blend else plain_prompt(cue["task"], state)
+                for cue, state in zip(cues, _states(batch), strict=True)
+            ]
+        )
+
+    def asking(self, batch: Batch, cues: Sequence[Cue], branch: str) -> Batch:
+        if not self._blend:
+            raise RobomillError("This model writes nothing: it was trained with no language.recipe.")
+        return self._encoded(
+            [
+                conversation(self._blend.asking(branch, cue), state)[:1]  # up to the target
+                for cue, state in zip(cues, _states(batch), strict=True)
+            ]
+        )
+
+    def _encoded(self, prompts: list[list[Span]]) -> Batch:
+        rows = list(map(self.vocabulary.encode, prompts))
+        return {k: torch.from_numpy(v) for k, v in padded(rows, max(map(len, rows))).items()}
+
+
+def _states(batch: Batch) -> list[State]:
+    return list(batch["state"].cpu().numpy()) if "state" in batch else [None] * len(batch["seed"])
