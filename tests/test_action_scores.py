@@ -89,7 +89,7 @@ def trial(job, blueprint):
 
 @pytest.mark.parametrize("batch_size", [1, 5, 14])
 def test_errors_are_in_the_robots_units_without_padding(trial, batch_size):
-    scores, errors = score(trial, MetricsConfig(), None, batch_size, film=None)
+    scores, errors, _ = score(trial, MetricsConfig(), None, batch_size, film=None)
     assert scores["actions_mse"]["model"] == pytest.approx(trial.generator.shift**2 / 3)
     actions = scores["actions"]
     assert actions["constant_channels"] == [2]

@@ -18,7 +18,7 @@ from robomill.config.rollouts import Candidates
 from robomill.errors import ConfigError, RobomillError
 from robomill.evaluation.rollouts import roll_out, summarise
 from robomill.evaluation.wiring import Wiring
-from robomill.inference.predictor import Prompts
+from robomill.inference.prompts import EmbeddedPrompts
 from robomill.loading.inputs import draw_blueprint
 from robomill.simulation.environment import View, find_adapter
 from robomill.simulation.simulators import Facts
@@ -157,7 +157,7 @@ def test_the_task_is_the_datasets_only_one_or_must_be_named(blueprint, tmp_path)
         embeddings = iter(np.zeros((len(prompts), 2, 2), np.float16))
         write_embeddings(folder, dict.fromkeys(prompts, 1), embeddings)
         loop = replace(LOOP, task=named)
-        return Wiring(loop, facts_of([0.0]), blueprint, Prompts(config, folder)).task
+        return Wiring(loop, facts_of([0.0]), blueprint, EmbeddedPrompts(config, folder)).task
 
     assert (task(None), task(None, "push"), task("pull", "push", "pull")) == ("", "push", "pull")
     with pytest.raises(ConfigError, match=r"Set rollouts.task to one of: 'push', 'pull'"):

@@ -62,6 +62,8 @@ class ValidationConfig:
     videos: NonNegativeInt = 2
     """Of each set's clips."""
     training_videos_every: PositiveInt | None = None
+    first_samples: NonNegativeInt = 0
+    """Of the first step, which are drawn as they were given to the model."""
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     lpips_trunk: Pretrained
     sets: Annotated[
@@ -69,3 +71,7 @@ class ValidationConfig:
         BeforeValidator(without_nulls),
         AfterValidator(_or_all_held_out),
     ] = field(default_factory=lambda: _or_all_held_out({}))
+
+    @property
+    def shows_training(self) -> bool:
+        return bool(self.training_videos_every or self.first_samples)

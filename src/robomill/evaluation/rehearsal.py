@@ -9,7 +9,7 @@ from robomill.config.rollouts import RolloutsConfig
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import ConfigError
 from robomill.evaluation.wiring import Wiring, require_policy
-from robomill.inference.predictor import Prompts
+from robomill.inference.prompts import Prompts
 from robomill.models.model import Model
 from robomill.scoring.generator import in_raw_frames
 from robomill.simulation.environment import Values, View

@@ -8,7 +8,7 @@ from robomill.config.model import Blueprint
 from robomill.config.rollouts import LoopConfig
 from robomill.errors import ConfigError, RobomillError, some, suggest
 from robomill.inference.observations import Observation
-from robomill.inference.predictor import Prompts
+from robomill.inference.prompts import EmbeddedPrompts, Prompts
 from robomill.models.model import Role
 from robomill.simulation.environment import View
 from robomill.simulation.simulators import Facts
@@ -128,7 +128,8 @@ def _task(task: str | None, prompts: Prompts | None) -> str:
         )
     task = next(iter(tasks), "") if task is None else task
     try:
-        prompts[task]
+        if isinstance(prompts, EmbeddedPrompts):
+            prompts[task]
     except RobomillError:
         raise ConfigError(
             f"rollouts.task={task!r} has no embedding. Set it to null, or to one of the "

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Mapping
+from dataclasses import field
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +19,8 @@ from robomill.errors import RobomillError
 from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.files import read_json, write_json
-from robomill.inference.predictor import Predictor, Prompts
+from robomill.inference.predictor import Predictor
+from robomill.inference.prompts import EmbeddedPrompts, Prompts
 from robomill.inference.trained import trained_model
 from robomill.scoring.generator import Generator
 from robomill.training.checkpoint import CODEC, best_weights, map_file, read_blueprint
@@ -28,6 +30,7 @@ WEIGHTS = "model.safetensors"
 PROMPTS = "prompts"
 NEGATIVE = "negative_prompt"
 SET_PROMPTS = "validation_prompts"
+TOKENIZER = "tokenizer"
 
 
 @section
@@ -38,12 +41,14 @@ class ExportSettings:
     has_negative: bool
     precision: Literal["bf16", "fp32"]
     """That of training. It is used on a GPU."""
+    prompts: list[str] = field(default_factory=list)
+    """The dataset's, where the model reads tokens."""
 
 
 def write_export(
     out: Path, checkpoint: Path, settings: ExportSettings, folders: Mapping[str, Path]
 ) -> None:
-    """`folders` are the CODEC, and the PROMPTS, NEGATIVE and SET_PROMPTS that there are."""
+    """`folders` are those that there are of CODEC, PROMPTS, NEGATIVE, SET_PROMPTS and TOKENIZER."""
     save_file(best_weights(checkpoint), out / WEIGHTS)
     shutil.copyfile(checkpoint / BLUEPRINT, out / BLUEPRINT)
     write_json(out / SETTINGS, plain(settings))
@@ -57,15 +62,19 @@ class ExportedModel(Predictor):
             raise RobomillError(f"{folder} is no export: it has no {SETTINGS}.")
         settings = parse(ExportSettings, read_json(folder / SETTINGS))
         blueprint = read_blueprint(folder)
-        prompts = None
+        prompts: Prompts | None = None
+        tokenizer = folder / TOKENIZER if blueprint.samples.language else None
         if blueprint.text_channels:
             of_sets = folder / SET_PROMPTS if (folder / SET_PROMPTS).exists() else None
-            prompts = Prompts(settings.captions, folder / PROMPTS, of_sets)
+            prompts = EmbeddedPrompts(settings.captions, folder / PROMPTS, of_sets)
+        elif tokenizer:
+            prompts = Prompts(settings.captions, settings.prompts)
         generator = Generator(
             trained_model(blueprint, map_file(folder / WEIGHTS), folder / WEIGHTS, device),
             clip_codec(blueprint.samples.clip, folder / CODEC).to(device),
             settings.sampling,
             negative=folder / NEGATIVE if settings.has_negative else None,
+            tokenizer=tokenizer,
             device=device,
             bf16=settings.precision == "bf16" and device.type == "cuda",
         )

@@ -1,46 +1,18 @@
 """A model that takes raw observations, under the dataset's own keys."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from robomill.artifacts.job import Job
-from robomill.config.captions import PromptConfig
-from robomill.inference.observations import Observation, Sample, Translator
+from robomill.inference.observations import Observation, Translator
+from robomill.inference.prompts import EmbeddedPrompts, Prompts
+from robomill.models.model import Batch
 from robomill.scoring.generator import Generator
-from robomill.store.prompts import Embeddings
+from robomill.scoring.speaker import Cue
+from robomill.sources.annotations import SUBTASK
 from robomill.transforms.prompts import prompt_for
-
-
-class Prompts:
-    """The embedding for each task that a model can be given."""
-
-    def __init__(self, config: PromptConfig, dataset: Path, of_sets: Path | None = None) -> None:
-        self._config = config
-        self._dataset = Embeddings(dataset)
-        self._of_sets = Embeddings(of_sets) if of_sets else None
-
-    @property
-    def tasks(self) -> list[str]:
-        """The dataset's texts, without the template."""
-        before, _, after = self._config.template.partition("{task}")
-        prompts = [p for p in self._dataset.tokens if p not in ("", self._config.default)]
-        return [prompt.removeprefix(before).removesuffix(after) for prompt in prompts]
-
-    def __getitem__(self, task: str) -> NDArray[np.float16]:
-        if self._of_sets and task in self._of_sets.tokens:
-            return self._of_sets[task]
-        return self._dataset[prompt_for(task, self._config)]
-
-
-def open_prompts(job: Job) -> Prompts | None:
-    if not job.has("text_embeddings"):
-        return None
-    return Prompts(job.config("captions", PromptConfig), job.input("text_embeddings"))
 
 
 class Predictor:
@@ -49,34 +21,57 @@ class Predictor:
         self.prompts = prompts
         self._translator = Translator(generator)
 
-    def predict(self, observation: Observation, *, seed: int = 0) -> dict[str, NDArray[Any]]:
+    def predict(self, observation: Observation, *, seed: int = 0) -> dict[str, Any]:
         """What the model generates: frames by camera (T x H x W x 3, at training size), actions.
 
         `observation` holds each camera's given frames (uint8, T x H x W x 3, of any size), the
         action column (steps x channels, in the robot's units) where actions are given, the first
         row of the state column if they are relative, and `task`: one of the dataset's texts, or
-        none. docs/models.md has the other streams.
+        none. docs/models.md has the other streams. pi0.5 takes any task. If it acts on a
+        `subtask`, it writes that unless the observation has one, and the answer includes it.
         """
         return self.predict_many([observation], [seed])[0]
 
     def predict_many(
         self, observations: Sequence[Observation], seeds: Sequence[int]
-    ) -> list[Sample]:
+    ) -> list[dict[str, Any]]:
         """In one batch. Up to rounding, each answer is that of `predict`."""
+        generator, batch = self.generator, self._batch(observations, seeds)
+        cues = generator.with_subtasks(batch, list(map(self._cue, observations)))
+        generated = {key: values.cpu().numpy() for key, values in generator(batch, cues).items()}
+        return [
+            self._translator.answer({key: values[at] for key, values in generated.items()}, seen)
+            | ({SUBTASK: cue[SUBTASK]} if SUBTASK in cue else {})
+            for at, (seen, cue) in enumerate(zip(observations, cues, strict=True))
+        ]
+
+    def write(self, observation: Observation, branch: str) -> str:
+        """What a branch of the model's `language.recipe` has as its target, such as an answer.
+
+        Beside the pictures and the state, `observation` has a text for each slot that comes before.
+        """
+        batch = self._batch([observation], [0])
+        return self.generator.write(batch, [self._cue(observation)], branch)[0]
+
+    def _batch(self, observations: Sequence[Observation], seeds: Sequence[int]) -> Batch:
         samples = [
             {"seed": np.array(seed)} | self._translator.sample(observation)
             for observation, seed in zip(observations, seeds, strict=True)
         ]
         batch = {key: torch.from_numpy(np.stack([s[key] for s in samples])) for key in samples[0]}
-        if self.prompts:
+        if isinstance(self.prompts, EmbeddedPrompts):
             batch["text"] = self._text(self.prompts, [o.get("task", "") for o in observations])
-        generated = {key: values.cpu().numpy() for key, values in self.generator(batch).items()}
-        return [
-            self._translator.answer({key: values[at] for key, values in generated.items()}, seen)
-            for at, seen in enumerate(observations)
-        ]
+        return batch
 
-    def _text(self, prompts: Prompts, tasks: list[str]) -> torch.Tensor:
+    def _cue(self, observation: Observation) -> Cue:
+        if not (self.generator.speaker and self.prompts):
+            return {}
+        cue = {name: text for name, text in observation.items() if isinstance(text, str)}
+        cue["task"] = prompt_for(observation.get("task", ""), self.prompts.config)
+        self.generator.speaker.require_usable(cue)
+        return cue
+
+    def _text(self, prompts: EmbeddedPrompts, tasks: list[str]) -> torch.Tensor:
         """Each distinct task is read, and sent to the device, once."""
         places = {task: place for place, task in enumerate(dict.fromkeys(tasks))}
         distinct = torch.from_numpy(np.stack([prompts[task] for task in places]))

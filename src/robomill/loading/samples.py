@@ -1,7 +1,7 @@
 """Reads the samples of one split into batches."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robomill.artifacts.job import Job
 from robomill.config.augment import MirrorConfig
+from robomill.config.language import Kind
 from robomill.config.model import Blueprint
 from robomill.config.samples import SampleConfig
 from robomill.config.validation import ValidationSet
@@ -27,6 +28,7 @@ from robomill.store.latents import StoredLatents
 from robomill.store.prompts import Captions, Embeddings
 from robomill.store.selection import Split, episodes_of
 from robomill.store.staged import Staged
+from robomill.transforms.dialogue import Span
 from robomill.transforms.rays import rays
 
 
@@ -83,6 +85,16 @@ class Samples:
         if self._captions and self._prompt is None:
             return self._captions.at(episode, start)
         return self._prompt
+
+    def wording(self, draw: Draw, batch: dict[str, Tensor]) -> dict[str, Any]:
+        """What a training sample says, as JSON data. `batch` has just that sample."""
+        window = self.windows[draw.window]
+        task = "" if draw.drops_text else self.prompt(*window) or ""
+        if not self.language:
+            return {"spans": [Span(task)]}
+        state = batch["state"][0].numpy() if "state" in batch else None
+        codes = int((batch["kinds"] == Kind.CODE).sum())
+        return self.language.script(window, task, state, draw.seed)._asdict() | {"codes": codes}
 
     def move_frames(self, device: torch.device) -> ResidentFrames:
         """From now on a batch has only the numbers of its frames, for the result to fill in."""

@@ -25,7 +25,6 @@ def survey(
     state = language.vocabulary.longest_state(state_channels) if state_channels else None
     lengths: dict[tuple[Span, ...], int] = {}
     samples: dict[str, float] = Counter()
-    acting = set()
     for episode, rows in {**training, **held_out}.items():
         for branch, turns, task, count in _texts(language, captions.runs(episode), episode, rows):
             own = script(branch, turns, task, state)
@@ -33,14 +32,13 @@ def survey(
                 lengths[spans] = len(language.encode(spans, episode))
             if episode in training:
                 samples[own.branch] += count
-                acting |= {own.branch} if own.acts else set()
     recipe = language.config.recipe
-    if recipe and not acting - {PLAIN}:
+    if recipe and not samples[acting := recipe.acting_branch()[0]]:
         raise ConfigError(
-            "language.recipe: no training frame has the annotations for a branch with a low_level "
-            "turn, so the model would never learn to act on it. Set language.recipe=null."
+            f"language.recipe: the policy would act by the branch {acting}, and no training frame "
+            "has the annotations for it. Choose another recipe, or set language.recipe=null."
         )
-    names = [*(recipe.branch_names if recipe else []), PLAIN]
+    names = [*(recipe.branches if recipe else []), PLAIN]
     shares = {name: samples[name] / sum(training.values()) for name in names}
     return {"longest_text": max(lengths.values()), "branches": shares}
 

@@ -113,7 +113,7 @@ class _Graph:
             "fps": self.data.source.fps,
             "source": self.data.place,
         }
-        inputs = self.data.inputs | self._inference_inputs | self._scoring_inputs
+        inputs = self._inference_inputs | self.data.inputs | self._scoring_inputs
         return self.steps.add("evaluate", self._run_label, settings, inputs)
 
     @cached_property
@@ -156,7 +156,10 @@ class _Graph:
 
     @cached_property
     def _training_inputs(self) -> Inputs:
-        inputs = self.data.inputs | {"normalizer": self.data.normalizer}
+        inputs = self.data.inputs | {
+            "normalizer": self.data.normalizer,
+            "action_tokenizer": self.data.action_tokenizer,
+        }
         if self.config.codec.cache_latents:
             inputs |= {"latents": self.data.latents, "control_latents": self.data.control_latents}
         else:
@@ -188,7 +191,7 @@ class _Graph:
         if self.validation.clips:
             sampling = {"codec": self.data.codec, "negative": self._negative}
             return self._scoring_inputs | sampling
-        return self.data.pixels if self.validation.training_videos_every else {}
+        return self.data.pixels if self.validation.shows_training else {}
 
     @property
     def _inference_inputs(self) -> Inputs:
@@ -198,6 +201,9 @@ class _Graph:
             "codec": self.data.vae.fetch if self.data.vae else [],
             "text_embeddings": self.data.text_embeddings,
             "negative": self._negative,
+            "tokenizer": self.data.tokenizer,
+            # Otherwise the embeddings list the dataset's texts.
+            "captions": self.data.captions if self.data.tokenizer else [],
         }
 
     @cached_property

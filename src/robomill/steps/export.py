@@ -8,10 +8,12 @@ from robomill.inference.exported import (
     NEGATIVE,
     PROMPTS,
     SET_PROMPTS,
+    TOKENIZER,
     ExportSettings,
     load,
     write_export,
 )
+from robomill.store.prompts import Captions
 from robomill.training.checkpoint import CODEC, codec_folder, read_blueprint, read_config
 
 
@@ -22,14 +24,14 @@ def run(job: Job) -> None:
         captions=job.config("captions", PromptConfig),
         has_negative=job.has("negative"),
         precision=read_config(checkpoint).precision,
+        prompts=sorted(Captions(job.inputs("captions")).prompts),
     )
-    folders = {CODEC: codec_folder(job, read_blueprint(checkpoint).samples.clip.codec, checkpoint)}
-    for name, role in [
-        (PROMPTS, "text_embeddings"),
-        (NEGATIVE, "negative"),
-        (SET_PROMPTS, "validation_prompts"),
-    ]:
-        if job.has(role):
-            folders[name] = job.input(role)
-    write_export(job.out, checkpoint, settings, folders)
+    folders = {
+        CODEC: codec_folder(job, read_blueprint(checkpoint).samples.clip.codec, checkpoint),
+        PROMPTS: job.optional_input("text_embeddings"),
+        NEGATIVE: job.optional_input("negative"),
+        SET_PROMPTS: job.optional_input("validation_prompts"),
+        TOKENIZER: job.optional_input("tokenizer"),
+    }
+    write_export(job.out, checkpoint, settings, {k: v for k, v in folders.items() if v})
     load(job.out, device="cpu")  # an export that does not load must not look finished

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +21,11 @@ from robomill.errors import RobomillError, some
 from robomill.evaluation.rehearsal import rehearse
 from robomill.features.codecs import load_codec
 from robomill.files import write_json, write_text
-from robomill.inference.predictor import open_prompts
+from robomill.inference.prompts import open_prompts
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import Order, fixed_draws
 from robomill.loading.samples import Samples
+from robomill.loading.survey import survey
 from robomill.models.model import Model, weights_matching
 from robomill.models.origins import origin_table
 from robomill.scoring.board import Board
@@ -60,6 +62,7 @@ def run(job: Job) -> None:
     if job.has("codec"):
         load_codec(blueprint.samples.clip.codec, job.input("codec"))
     samples = Samples(job, blueprint, "train")
+    texts = _survey_texts(job, blueprint, samples)
     batch = samples.batch(fixed_draws(samples.windows.spread(length.batch_size)))
     if broken := [key for key, values in batch.items() if not values.isfinite().all()]:
         raise RobomillError(f"A training batch has values that are not finite in {some(broken)}.")
@@ -78,8 +81,20 @@ def run(job: Job) -> None:
     }
     shapes = {key: list(values.shape) for key, values in batch.items()}
     findings = {"batch": shapes, "checks": [asdict(check) for check in checks]}
-    write_json(job.out / "preflight.json", counts | findings)
+    write_json(job.out / "preflight.json", counts | texts | findings)
     print(f"{len(checks)} checks passed;", ", ".join(f"{k} {v:,}" for k, v in counts.items()))
+
+
+def _survey_texts(job: Job, blueprint: Blueprint, training: Samples) -> dict[str, Any]:
+    if not training.language:
+        return {}
+    captions, held_out = Captions(job.inputs("captions")), Samples(job, blueprint, "val")
+    found = survey(
+        training.language, captions, training.rows, held_out.rows, blueprint.state_channels
+    )
+    shares = ", ".join(f"{name} {share:.1%}" for name, share in found["branches"].items())
+    print(f"Texts take up to {found['longest_text']} tokens. Samples by branch: {shares}")
+    return found
 
 
 def _check_validation(job: Job, model: Model) -> None:
@@ -114,7 +129,7 @@ def _check_data(job: Job, blueprint: Blueprint) -> Iterator[Check]:
         job.optional("fps", float),
         config.tolerance,
     )
-    if job.has("captions"):
+    if job.has("text_embeddings"):
         prompts = Captions(job.inputs("captions")).prompts
         missing = sorted(prompts - set(Embeddings(job.input("text_embeddings")).tokens))
         yield Check(not missing, f"prompts with no embedding: {some(map(repr, missing))}")

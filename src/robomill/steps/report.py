@@ -2,6 +2,7 @@
 
 import json
 import statistics
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,13 @@ from robomill.files import read_json
 from robomill.store.selection import read_verdicts
 from robomill.store.staged import Staged
 
+MOST_STEPS = 6  # whose predictions the page holds
+
 
 def run(job: Job) -> None:
     train, evaluate = job.input("train"), job.input("evaluate")
     records = [json.loads(line) for line in (train / METRICS).read_text().splitlines()]
+    progress = read_progress(train / CHECKPOINT)
     verdicts = read_verdicts(job.input("filter"))
     findings = Staged(job.inputs("stage")).findings()
     render_report(
@@ -24,7 +28,7 @@ def run(job: Job) -> None:
         experiment=job.config("experiment", str),
         source=job.config("source", Place).path,
         run=job.spec.inputs["train"][0],
-        progress=read_progress(train / CHECKPOINT),
+        progress=progress,
         step_seconds=statistics.median(record["step_seconds"] for record in records),
         curves=plot_curves(records),
         sets=read_json(evaluate / "metrics.json")["sets"],
@@ -32,11 +36,34 @@ def run(job: Job) -> None:
             video | {"url": file_url(evaluate / video["file"])}
             for video in read_json(evaluate / "videos.json")
         ],
+        **watched(train / "videos", progress.step),
         rollouts=rollout_facts(job.input("rollouts")) if job.has("rollouts") else None,
         verdicts=verdicts,
         dropped=[(verdict.episode, verdict.reason) for verdict in verdicts if not verdict.kept],
         warnings=[(e, found.message) for e, found in findings if found.severity == "warning"],
     )
+
+
+def watched(videos: Path, last_step: int) -> dict[str, Any]:
+    """The first step's samples, and predictions by step. The run may have gone further since."""
+    samples, predictions = [], defaultdict(list)
+    for path in sorted(videos.glob("step-*/*.json")):
+        facts = read_json(path)
+        facts["file"] = path.with_name(facts["file"])
+        if "spans" in facts and facts["step"] == 1:
+            samples.append(facts)
+        elif "spans" not in facts and facts["step"] <= last_step:
+            predictions[facts["step"]].append(facts)
+    steps = sorted(predictions, reverse=True)
+    shown = steps[:: -(-len(steps) // MOST_STEPS) or 1]
+    return {
+        "samples": list(map(_with_url, samples)),
+        "predictions": {step: list(map(_with_url, predictions[step])) for step in reversed(shown)},
+    }
+
+
+def _with_url(facts: dict[str, Any]) -> dict[str, Any]:
+    return facts | {"url": file_url(facts["file"])}
 
 
 def rollout_facts(folder: Path) -> dict[str, Any]:

@@ -18,7 +18,8 @@ from robomill.evaluation.wiring import Wiring
 from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.files import write_json
-from robomill.inference.predictor import Predictor, open_prompts
+from robomill.inference.predictor import Predictor
+from robomill.inference.prompts import open_prompts
 from robomill.inference.trained import trained_model
 from robomill.scoring.generator import Generator
 from robomill.simulation.environment import find_adapter

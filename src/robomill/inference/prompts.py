@@ -1,0 +1,51 @@
+"""The texts that a trained model can be given."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robomill.artifacts.job import Job
+from robomill.config.captions import PromptConfig
+from robomill.store.prompts import Captions, Embeddings
+from robomill.transforms.prompts import prompt_for
+
+
+class Prompts:
+    """Of a model that reads any text."""
+
+    def __init__(self, config: PromptConfig, known: Iterable[str]) -> None:
+        self.config = config
+        self.known = list(known)
+        """The dataset's prompts."""
+
+    @property
+    def tasks(self) -> list[str]:
+        """The dataset's texts, without the template."""
+        before, _, after = self.config.template.partition("{task}")
+        prompts = [p for p in self.known if p not in ("", self.config.default)]
+        return [prompt.removeprefix(before).removesuffix(after) for prompt in prompts]
+
+
+class EmbeddedPrompts(Prompts):
+    """Of a model that takes only those that have an embedding."""
+
+    def __init__(self, config: PromptConfig, dataset: Path, of_sets: Path | None = None) -> None:
+        self._dataset = Embeddings(dataset)
+        self._of_sets = Embeddings(of_sets) if of_sets else None
+        super().__init__(config, self._dataset.tokens)
+
+    def __getitem__(self, task: str) -> NDArray[np.float16]:
+        if self._of_sets and task in self._of_sets.tokens:
+            return self._of_sets[task]
+        return self._dataset[prompt_for(task, self.config)]
+
+
+def open_prompts(job: Job) -> Prompts | None:
+    if job.has("text_embeddings"):
+        return EmbeddedPrompts(job.config("captions", PromptConfig), job.input("text_embeddings"))
+    if job.has("tokenizer"):
+        known = sorted(Captions(job.inputs("captions")).prompts)
+        return Prompts(job.config("captions", PromptConfig), known)
+    return None
