@@ -44,7 +44,7 @@ def _find(name: str) -> Path:
     return found[0]
 
 
-class _UniqueKeys(yaml.SafeLoader):
+class _UniqueKeys(yaml.SafeLoader):  # type: ignore[misc]
     """PyYAML alone keeps the last of two equal keys, which would lose a branch."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:

@@ -21,10 +21,7 @@ def with_locations(answer: str) -> str:
         return answer
     # Datasets hold either fractions or thousandths of the picture, and do not say which.
     extent = 1 if all(value <= 1 for _, values in places for value in values) else GRID
-    return " ; ".join(
-        f"{label} {''.join(f'<loc{round(LAST_LOCATION * v / extent):04d}>' for v in values)}".strip()
-        for label, values in places
-    )
+    return " ; ".join(f"{label} {_tokens(values, extent)}".lstrip() for label, values in places)
 
 
 def tool_names(calls: Sequence[str]) -> list[object]:
@@ -67,6 +64,10 @@ def _place(answer: str, data: Any, key: str, layout: str) -> tuple[str, list[flo
         )
     pairs = zip(values[1::2], values[::2], strict=True)
     return str(data.get("label") or "").strip(), [value for pair in pairs for value in pair]
+
+
+def _tokens(values: Sequence[float], extent: int) -> str:
+    return "".join(f"<loc{round(LAST_LOCATION * value / extent):04d}>" for value in values)
 
 
 def _function(call: str) -> dict[str, Any]:

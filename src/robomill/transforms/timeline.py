@@ -19,9 +19,11 @@ class Timeline:
         self._lasting: dict[str | None, list[Annotation]] = defaultdict(list)
         self._events: dict[int, list[Annotation]] = defaultdict(list)
         for annotation in annotations:
+            if annotation.camera is not None and annotation.camera not in cameras:
+                continue
             if annotation.persistent:
                 self._lasting[annotation.style].append(annotation)
-            elif annotation.camera is None or annotation.camera in cameras:
+            else:
                 self._events[annotation.start].append(annotation)
 
     def rephrasings(self) -> list[str]:
