@@ -66,7 +66,7 @@ class Predictor:
     def _cue(self, observation: Observation) -> Cue:
         if not (self.generator.speaker and self.prompts):
             return {}
-        cue = {name: text for name, text in observation.items() if isinstance(text, str)}
+        cue = {k: text for k, text in observation.items() if isinstance(text, str) and text.strip()}
         cue["task"] = prompt_for(observation.get("task", ""), self.prompts.config)
         self.generator.speaker.require_usable(cue)
         return cue

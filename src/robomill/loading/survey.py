@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from robomill.errors import ConfigError
+from robomill.errors import ConfigError, EpisodeError
 from robomill.loading.language import PLAIN, Language, script
 from robomill.store.prompts import Captions
 from robomill.transforms.blend import Turn
@@ -33,7 +33,7 @@ def survey(
             if episode in training:
                 samples[own.branch] += count
     recipe = language.config.recipe
-    if recipe and not samples[acting := recipe.acting_branch()[0]]:
+    if language.blend and not samples[acting := language.blend.acting_branch]:
         raise ConfigError(
             f"language.recipe: the policy would act by the branch {acting}, and no training frame "
             "has the annotations for it. Choose another recipe, or set language.recipe=null."
@@ -47,7 +47,10 @@ def _texts(
     language: Language, tasks: list[tuple[int, str]], episode: int, rows: int
 ) -> Iterator[tuple[str | None, list[Turn], str, float]]:
     blend = language.blend
-    found = blend.survey(language.annotations[episode], rows, tasks) if blend else [(None, [], rows)]
-    for branch, turns, count in found:
+    try:
+        found = list(blend.survey(language.annotations[episode], rows, tasks)) if blend else []
+    except EpisodeError as error:
+        raise ConfigError(f"language.recipe, in episode {episode}: {error}") from None
+    for branch, turns, count in found or [(None, [], rows)]:
         texts = [task for _, task in tasks] if branch is None else [""]
         yield from ((branch, turns, task, count / len(texts)) for task in texts)

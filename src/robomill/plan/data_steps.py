@@ -1,7 +1,7 @@
 """The steps that prepare a dataset, and what each one's id depends on."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property, partial
 
 from robomill.artifacts.results import Results
@@ -9,6 +9,7 @@ from robomill.config.attributes import SPLIT
 from robomill.config.base import Place
 from robomill.config.data import MAIN, USUAL_VAL_FRACTION
 from robomill.config.features import Pretrained
+from robomill.config.language import FastFit
 from robomill.config.samples import ControlInput
 from robomill.config.validation import ValidationSet
 from robomill.config.wan22_vae import wan22_config
@@ -16,6 +17,7 @@ from robomill.errors import ConfigError, some
 from robomill.plan.attributes import KnownAttributes
 from robomill.plan.captions import plan_captions
 from robomill.plan.compose import Composed
+from robomill.plan.language import language_input
 from robomill.plan.pretrained import PinnedModel, plan_pretrained
 from robomill.plan.samples import derive_samples, latent_disk_need
 from robomill.plan.source import Source, plan_sources, require_episodes
@@ -48,7 +50,8 @@ class DataSteps:
         if config.codec.kind == "wan_vae":
             self.vae = self.pin("codec.wan_vae", config.codec.wan_vae)
         vae_config = (self.vae.config or wan22_config(self.vae.files)) if self.vae else None
-        self.samples = derive_samples(config, self.source.streams, vae_config)
+        language = language_input(composed, sources.values(), self.notes)
+        self.samples = derive_samples(config, self.source.streams, vae_config, language)
         self.clip = self.samples.clip
 
     # Shards
@@ -136,6 +139,26 @@ class DataSteps:
         return self.steps.add("normalizer", config.actions.mode, settings, inputs)
 
     @cached_property
+    def tokenizer(self) -> list[str]:
+        language = self.config.language
+        return self._fetch_tokenizer("language.tokenizer", language and language.tokenizer)
+
+    @cached_property
+    def action_tokenizer(self) -> list[str]:
+        if not (fast := self.config.language and self.config.language.fast):
+            return []
+        # A published one counts by its content, as an input.
+        fit = {key.name: getattr(fast, key.name) for key in fields(FastFit)} | {"published": None}
+        settings = {"fit": fit, "window": self.clip.window, "actions": self.samples.actions}
+        inputs = {
+            "stage": self.stage,
+            "filter": self.filter,
+            "normalizer": self.normalizer,
+            "published": self._fetch_tokenizer("language.fast.published", fast.published),
+        }
+        return self.steps.add("action_tokenizer", "fast", settings, inputs)
+
+    @cached_property
     def text_embeddings(self) -> list[str]:
         if not self.needs.embeddings:
             return []
@@ -184,6 +207,7 @@ class DataSteps:
             "filter": self.filter,
             "captions": self.captions,
             "text_embeddings": self.text_embeddings,
+            "tokenizer": self.tokenizer,
         }
 
     @property
@@ -256,6 +280,11 @@ class DataSteps:
         settings = {"length": text.length, "overflow": text.overflow, "prompts": prompts}
         inputs = {"encoder": encoder.fetch, "captions": captions}
         return self.steps.add(link, f"{encoder.label}-{text.length}", settings, inputs)
+
+    def _fetch_tokenizer(self, key: str, files: Pretrained | None) -> list[str]:
+        if not files:
+            return []
+        return plan_pretrained(self.steps, self.results, key, files, has_weights=False).fetch
 
     def pin(self, key: str, model: Pretrained) -> PinnedModel:
         return plan_pretrained(self.steps, self.results, key, model)

@@ -1,4 +1,4 @@
-"""The steps and the form of a sample's text, for a model that reads tokens."""
+"""The form of a sample's text, for a model that reads tokens."""
 
 from collections.abc import Iterable
 
@@ -21,6 +21,8 @@ def language_input(
     if recipe and not is_annotated and composed.may_lapse("language.recipe"):
         notes.append("language.recipe: the source has no annotations, so this trial goes without.")
         recipe = None
+    if recipe and not config.captions.default.strip():
+        raise ConfigError("captions.default is empty, and language.recipe needs a task in words.")
     if config.train.cuda_graph and (recipe or language.fast):
         raise ConfigError(
             "train.cuda_graph=true: the tokens that language.recipe and language.fast teach are "

@@ -36,13 +36,7 @@ class Speaker:
                 )
 
     def acting(self, batch: Batch, cues: Sequence[Cue]) -> Batch:
-        blend = self._blend
-        return self._encoded(
-            [
-                conversation(blend.acting(cue), state) if blend else plain_prompt(cue["task"], state)
-                for cue, state in zip(cues, _states(batch), strict=True)
-            ]
-        )
+        return self._encoded(list(map(self._acting, cues, _states(batch))))
 
     def asking(self, batch: Batch, cues: Sequence[Cue], branch: str) -> Batch:
         if not self._blend:
@@ -53,6 +47,13 @@ class Speaker:
                 for cue, state in zip(cues, _states(batch), strict=True)
             ]
         )
+
+    def _acting(self, cue: Cue, state: State) -> list[Span]:
+        """Where the model wrote an empty subtask, the task stands in."""
+        if not self._blend:
+            return plain_prompt(cue["task"], state)
+        slots = {**cue, SUBTASK: cue.get(SUBTASK) or cue["task"]}
+        return conversation(self._blend.acting(slots), state)
 
     def _encoded(self, prompts: list[list[Span]]) -> Batch:
         rows = list(map(self.vocabulary.encode, prompts))

@@ -27,6 +27,7 @@ class Turn:
 
 
 class Blend:
+    acting_branch: str
     subtask_branch: str | None
     """The branch that writes the subtask from the task alone."""
     needs_subtask: bool
@@ -42,7 +43,7 @@ class Blend:
         }
         visible = Recipe(branches=self._branches)
         try:
-            self._acting, self.needs_subtask = visible.acting_branch()
+            self.acting_branch, self.needs_subtask = visible.acting_branch()
         except ConfigError as error:
             raise ConfigError(
                 f"The model sees {some(cameras)}, and these branches of language.recipe show "
@@ -110,13 +111,13 @@ class Blend:
 
     def acting(self, slots: Mapping[str, str]) -> list[Turn]:
         """The turns to act on. A target among them stays one, as it was read in training."""
-        branch = self._branches[self._acting]
+        branch = self._branches[self.acting_branch]
         values = _given(branch, slots)
         kept = branch.kept(values)
         if not any(message.low_level for message in kept):
             skipped = {m.if_present or "" for m in branch.messages if m.low_level}
-            raise _lacks(self._acting, branch, skipped)
-        _require(self._acting, branch, kept, values)
+            raise _lacks(self.acting_branch, branch, skipped)
+        _require(self.acting_branch, branch, kept, values)
         return _turns(kept, values)
 
     def asking(self, branch: str, slots: Mapping[str, str]) -> list[Turn]:
