@@ -8,6 +8,7 @@ from itertools import accumulate
 
 import av
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import zarr
@@ -162,6 +163,49 @@ def add_camera(root, name):
     shutil.copytree(videos, videos.with_name(name))
     features = json.loads((root / "meta/info.json").read_text())["features"]
     edit_info(root, features=features | {name: features[CAMERA]})
+
+
+def entry(style, content, role="assistant", **fields):
+    """One for `add_language`: persistent with `timestamp=SECONDS`, or an event with `row=N`."""
+    return {"role": role, "content": content, "style": style, "camera": None, **fields}
+
+
+def add_language(root, entries):
+    """`entries` has a list of `entry` for each annotated episode of `write_v2` or `write_v3`."""
+
+    def persistent(episode, row):
+        return [own for own in entries.get(episode, []) if "row" not in own]
+
+    def events(episode, row):
+        here = [own for own in entries.get(episode, []) if own.get("row") == row]
+        return [{key: value for key, value in own.items() if key != "row"} for own in here]
+
+    add_column(root, "language_persistent", "language", persistent)
+    add_column(root, "language_events", "language", events)
+
+
+def add_subtasks(root, texts, indices):
+    """The older scheme. `indices` has each annotated episode's list, with one for each row."""
+    write_subtask_table(root, dict(enumerate(texts)))
+    add_column(root, "subtask_index", "int64", lambda e, r: indices[e][r] if e in indices else -1)
+
+
+def write_subtask_table(root, texts):
+    """`texts` are by their index. As in LeRobot, they become the index of a pandas table."""
+    table = pd.DataFrame({"subtask_index": list(texts)}, index=list(texts.values()))
+    table.to_parquet(root / "meta/subtasks.parquet")
+
+
+def add_column(root, name, dtype, cell, arrow_type=None):
+    """Sets a column to `cell(episode, row)`, and declares it."""
+    for path in root.glob("data/*/*.parquet"):
+        table = pq.read_table(path)
+        cells = map(cell, table["episode_index"].to_pylist(), table["frame_index"].to_pylist())
+        column = pa.array(list(cells))
+        column = column.cast(arrow_type) if arrow_type else column
+        _write_table(path, pa.table({n: table[n] for n in table.column_names} | {name: column}))
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    edit_info(root, features=features | {name: {"dtype": dtype, "shape": [1]}})
 
 
 def _rows(episode, length, task, images):

@@ -12,11 +12,11 @@ HASH_DIGITS = 12
 # Raise a step's version whenever the same spec would give another result. Code is not hashed.
 STEP_VERSIONS = {
     "fetch": 1,
-    "stage": 1,
+    "stage": 2,
     "frames": 1,
     "descriptions": 1,
     "captions": 1,
-    "filter": 1,
+    "filter": 2,
     "normalizer": 1,
     "text_embeddings": 1,
     "codec": 1,

@@ -25,6 +25,7 @@ def audit(reader: Reader, entry: Entry, streams: Streams) -> AuditedEpisode:
         audited.attributes = episode.attributes
         with _noting_errors(audited):
             audited.row_tasks = episode.row_tasks
+        audited.annotations = episode.annotations
         for name in streams.columns:
             with _noting_errors(audited):
                 audited.columns[name] = _finite_column(episode, name)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robomill.errors import EpisodeError, some
+from robomill.sources.annotations import Annotation
 
 Picture = NDArray[np.uint8]
 """Height x width x 3, RGB."""
@@ -77,6 +78,11 @@ class Episode(ABC):
     def task(self) -> str:
         """The text with which the episode starts."""
         return self.row_tasks[0]
+
+    @property
+    def annotations(self) -> list[Annotation]:
+        """All or none: if one cannot be read right, a warning in `findings` gives the cause."""
+        return []
 
     def column(self, name: str) -> NDArray[Any]:
         """The column's values as they are stored, with the rows first."""

@@ -57,6 +57,8 @@ class Listing:
     """The names of those that episodes have."""
     rates: dict[int, float] = field(default_factory=dict)
     """By episode, where each states its own. If they differ, `fps` is None."""
+    annotated: bool = False
+    """Whether the metadata declares annotations. An episode may still have none."""
 
 
 class Reader(ABC):

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from robomill.config.attributes import DATASET
+from robomill.sources.annotations import Annotation
 from robomill.sources.episode import Attribute, Finding
 from robomill.sources.video import VideoFrames
 
@@ -23,6 +24,17 @@ EPISODES = pa.schema(
 ATTRIBUTES = pa.schema([EPISODE, ("name", pa.string()), ("value", pa.string())])
 FINDINGS = pa.schema([EPISODE, *((name, pa.string()) for name in ("code", "severity", "message"))])
 TASKS = pa.schema([EPISODE, ("start", pa.int64()), ("text", pa.string())])
+ANNOTATIONS = pa.schema(
+    [
+        EPISODE,
+        ("start", pa.int64()),
+        ("persistent", pa.bool_()),
+        ("near_start", pa.int64()),
+        ("near_stop", pa.int64()),
+        *((name, pa.string()) for name in ("role", "content", "style", "camera")),
+        ("tool_calls", pa.list_(pa.string())),
+    ]
+)
 STAMPS = pa.list_(pa.int64())
 VIDEOS = pa.schema(
     [
@@ -44,6 +56,7 @@ class AuditedEpisode:
     """Rows x channels."""
     attributes: dict[str, Attribute] = field(default_factory=dict)
     row_tasks: list[str] = field(default_factory=list)
+    annotations: list[Annotation] = field(default_factory=list)
     videos: dict[str, VideoFrames] = field(default_factory=dict)
 
     @property
@@ -58,7 +71,7 @@ def write_staged(
     root: Path,
     dataset: str,
 ) -> None:
-    """Only usable episodes get attributes, rows, tasks and videos."""
+    """Only usable episodes get attributes, rows, tasks, annotations and videos."""
     usable = [episode for episode in episodes if episode.usable]
     listed = [
         {"episode": e.id, "frames": e.frames, "usable": e.usable, "dataset": dataset}
@@ -71,6 +84,7 @@ def write_staged(
             [{"episode": e.id, **asdict(found)} for e in episodes for found in e.findings], FINDINGS
         ),
         "tasks": pa.Table.from_pylist([run for e in usable for run in _task_runs(e)], TASKS),
+        "annotations": _annotations(usable),
         "videos": pa.Table.from_pylist([v for e in usable for v in _videos(e, root)], VIDEOS),
         "rows": _rows(usable, columns),
     }
@@ -164,6 +178,16 @@ def _task_runs(episode: AuditedEpisode) -> list[Record]:
     texts = episode.row_tasks
     starts = (row for row in range(len(texts)) if row == 0 or texts[row] != texts[row - 1])
     return [{"episode": episode.id, "start": row, "text": texts[row]} for row in starts]
+
+
+def _annotations(episodes: Sequence[AuditedEpisode]) -> pa.Table:
+    """By rising episode, which is how they are looked up."""
+    records = [
+        {"episode": e.id, "near_start": own.near[0], "near_stop": own.near[1], **asdict(own)}
+        for e in sorted(episodes, key=lambda episode: episode.id)
+        for own in e.annotations
+    ]
+    return pa.Table.from_pylist(records, ANNOTATIONS)
 
 
 def _videos(episode: AuditedEpisode, root: Path) -> list[Record]:

@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 
 from robomill.config.base import parse
 from robomill.errors import EpisodeError, some
+from robomill.sources.annotations import SUBTASK, UNREAD_ANNOTATIONS, Annotation
 from robomill.sources.episode import Episode, Frames
+from robomill.sources.lerobot.language import PERSISTENT, LanguageColumns
 from robomill.sources.lerobot.spans import Span, first_frame
+from robomill.sources.lerobot.subtasks import SUBTASK_INDEX, SubtaskTable
 from robomill.sources.lerobot.tables import DataFile, ImageFrames
 from robomill.sources.reader import SHARED, Entry
 from robomill.sources.video import VideoFrames
@@ -22,6 +25,7 @@ class LeRobotEpisode(Episode):
         entry: Entry,
         file: DataFile,
         tasks: dict[int, str],
+        subtasks: SubtaskTable | None,
         index_video: Callable[[str], tuple[VideoFrames, NDArray[np.float64]]],
     ) -> None:
         super().__init__(entry.id, (name for name in entry.parts if name != SHARED))
@@ -30,6 +34,7 @@ class LeRobotEpisode(Episode):
         self._file = file
         self._rows = file.rows_of(entry.id)
         self._tasks = tasks
+        self._subtasks = subtasks
         self._index_video = index_video
         if entry.declared_length not in (None, len(self)):
             self.warn(
@@ -54,6 +59,21 @@ class LeRobotEpisode(Episode):
         indices = self.column("task_index").reshape(-1).tolist()
         texts = {index: self._text_of(index, listed) for index in dict.fromkeys(indices)}
         return [texts[index] for index in indices]
+
+    @cached_property
+    def annotations(self) -> list[Annotation]:
+        columns = LanguageColumns(self._file, self._rows, self._fps)
+        try:
+            found = columns.persistent() + columns.events()
+            if not any(own.persistent and own.style == SUBTASK for own in found):
+                found = columns.indexed_subtasks(self._subtasks) + found
+            elif columns.has_indexed_subtasks():
+                message = f"{SUBTASK_INDEX} is not read, since {PERSISTENT} has subtasks too."
+                self.warn("two_subtasks", f"{self._file.path}: {message}")
+        except EpisodeError as error:
+            self.warn(UNREAD_ANNOTATIONS, f"{error} None of the episode's annotations are used.")
+            return []
+        return sorted(found, key=lambda annotation: annotation.start)
 
     def _text_of(self, index: int, listed: list[str]) -> str:
         if index in self._tasks:

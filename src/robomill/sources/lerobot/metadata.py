@@ -115,15 +115,19 @@ def task_file(info: Info) -> str:
 
 
 def read_tasks(path: Path) -> dict[int, str]:
-    """Texts by their `task_index`, whatever the order of the rows."""
-    tasks: dict[int, str] = {}
-    for record in _records(path) if path.exists() else []:
+    return read_texts(path, "task") if path.exists() else {}
+
+
+def read_texts(path: Path, noun: str) -> dict[int, str]:
+    """Tasks or subtasks by their index, whatever the order of the rows."""
+    texts: dict[int, str] = {}
+    for record in _records(path):
         # pandas writes an unnamed index under the second name.
-        text = text_of(record["task"] if "task" in record else record["__index_level_0__"])
-        index = whole(record["task_index"])
-        if tasks.setdefault(index, text) != text:
-            raise SourceError(f"{path} has two texts for task_index {index}.")
-    return tasks
+        text = text_of(record[noun] if noun in record else record["__index_level_0__"])
+        index = whole(record[f"{noun}_index"])
+        if texts.setdefault(index, text) != text:
+            raise SourceError(f"{path} has two texts for {noun}_index {index}.")
+    return texts
 
 
 def text_of(task: Any) -> str:

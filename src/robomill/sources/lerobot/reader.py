@@ -1,16 +1,18 @@
 """Lists a LeRobot dataset, and opens its episodes."""
 
 from collections import defaultdict
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 from robomill.config.base import plain
-from robomill.errors import SourceError, some
+from robomill.errors import EpisodeError, SourceError, some
 from robomill.sources.episode import Episode, Finding
 from robomill.sources.lerobot import metadata
 from robomill.sources.lerobot.episode import LeRobotEpisode
+from robomill.sources.lerobot.language import ANNOTATION_COLUMNS
 from robomill.sources.lerobot.metadata import Info, Record, whole
 from robomill.sources.lerobot.spans import Claim, place_spans
+from robomill.sources.lerobot.subtasks import SUBTASK_FILE, SUBTASK_INDEX, SubtaskTable
 from robomill.sources.lerobot.tables import DataFile
 from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
 from robomill.sources.video import index_video
@@ -18,7 +20,7 @@ from robomill.sources.video import index_video
 
 class LeRobotReader(Reader):
     name = "lerobot"
-    version = 1
+    version = 2
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
@@ -43,13 +45,26 @@ class LeRobotReader(Reader):
         shared = entry.parts[SHARED]
         data_file, *task_file = shared.files
         tasks = self._task_table(*task_file) if task_file else dict(shared.details["tasks"])
-        return LeRobotEpisode(entry, self._data_file(data_file), tasks, self._video_index)
+        subtasks = None
+        if planned := shared.details.get("subtasks"):
+            subtasks = self._subtask_table
+            if subtasks.identity(planned["last"]) != planned["identity"]:
+                raise SourceError(
+                    f"{self.root} changed after this job was planned: {SUBTASK_FILE}. "
+                    "Run the same command again."
+                )
+        return LeRobotEpisode(entry, self._data_file(data_file), tasks, subtasks, self._video_index)
+
+    @cached_property
+    def _subtask_table(self) -> SubtaskTable:
+        return SubtaskTable(self.root)
 
     def _list(self) -> Listing:
         info = metadata.read_info(self.root)
         episodes = metadata.read_episodes(self.root, info)
         cameras, findings = self._camera_parts(info, episodes)
-        shared = self._shared_parts(info, episodes)
+        has_subtasks = (self.root / SUBTASK_FILE).exists()
+        shared = self._shared_parts(info, episodes, has_subtasks)
         entries = {
             number: Entry(
                 id=number,
@@ -66,16 +81,19 @@ class LeRobotReader(Reader):
             columns=info.columns,
             entries=entries,
             findings=findings + self._count_findings(info, shared),
+            annotated=has_subtasks or any(name in info.features for name in ANNOTATION_COLUMNS),
         )
 
-    def _shared_parts(self, info: Info, episodes: dict[int, Record]) -> dict[int, Part]:
+    def _shared_parts(
+        self, info: Info, episodes: dict[int, Record], has_subtasks: bool
+    ) -> dict[int, Part]:
         """Each episode carries just its own tasks, so that a new task leaves the others as they
         were. Only one whose listed tasks are not in the table depends on the whole table."""
         table = metadata.task_file(info)
         indices_of: dict[str, list[int]] = defaultdict(list)
         for index, text in sorted(self._task_table(table).items()):
             indices_of[text].append(index)
-        parts = {}
+        parts, subtasks_of = {}, cache(self._subtasks_of)
         for number, record in episodes.items():
             listed = record.get("tasks") or []
             listed = list(map(metadata.text_of, [listed] if isinstance(listed, str) else listed))
@@ -88,8 +106,19 @@ class LeRobotReader(Reader):
                 details["tasks"] = [[index, text] for text in listed for index in indices_of[text]]
             else:
                 files.append(table)
+            if has_subtasks:
+                details["subtasks"] = subtasks_of(data_file)
             parts[number] = Part(files=files, details=details)
         return parts
+
+    def _subtasks_of(self, data_file: str) -> Record:
+        """Identifies the subtask table as far as the file can point into it, so that a new
+        subtask leaves the episodes as they were. The metadata does not list an episode's own."""
+        try:
+            last = self._data_file(data_file).highest(SUBTASK_INDEX)
+        except EpisodeError:  # it is raised again when the episode is read
+            last = None
+        return {"last": last, "identity": self._subtask_table.identity(last)}
 
     def _camera_parts(
         self, info: Info, episodes: dict[int, Record]

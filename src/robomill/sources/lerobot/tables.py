@@ -1,5 +1,6 @@
 """A LeRobot data file."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from robomill.sources.episode import Frames, Picture
 from robomill.sources.images import decode_image
 from robomill.sources.reader import require_content
 
+BATCH_ROWS = 4096
+
 
 class DataFile:
-    """Reads a column when first asked for it, and pictures only by the row group."""
+    """Reads a column when first asked for it; pictures and annotations by the row group."""
 
     def __init__(self, path: Path) -> None:
         require_content(path)
@@ -30,7 +33,7 @@ class DataFile:
             sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
         self._group_starts = np.cumsum([0, *sizes])
         self._columns: dict[str, pa.ChunkedArray] = {}
-        self._groups: dict[str, tuple[int, pa.ChunkedArray]] = {}
+        self._groups: dict[str, tuple[range, pa.ChunkedArray]] = {}
 
     def rows_of(self, episode: int) -> NDArray[np.intp]:
         """The episode's row numbers in this file, in the order of its frames."""
@@ -62,7 +65,7 @@ class DataFile:
         column = self._columns[name]
         values = (column if rows is None else column.take(rows)).combine_chunks()
         shape = [len(values)]
-        while not values.null_count and _is_list(values.type):
+        while not values.null_count and is_list(values.type):
             widths = pc.unique(pc.list_value_length(values)).to_pylist()
             if len(widths) != 1:
                 raise EpisodeError(
@@ -74,23 +77,56 @@ class DataFile:
             raise EpisodeError("null_values", f"{self.path}: {name} has empty cells.")
         return values.to_numpy(zero_copy_only=False, writable=True).reshape(shape)
 
+    def cells(self, name: str, rows: NDArray[np.intp]) -> pa.Array:
+        stretch = self._stretch(name, int(rows.min()), int(rows.max()))
+        with self._reading():
+            cells = stretch.take(rows - rows.min()).combine_chunks()
+            cells.validate(full=True)  # parquet does not check that text is UTF-8
+        return cells
+
+    def highest(self, name: str) -> float | None:
+        """The column's largest number, if the file's footer states it."""
+        with self._opened() as file:
+            footer = file.metadata
+            groups = map(footer.row_group, range(footer.num_row_groups))
+            paths = [footer.schema.column(i).path for i in range(footer.num_columns)]
+            places = [i for i, path in enumerate(paths) if path.partition(".")[0] == name]
+            stated = [group.column(place).statistics for group in groups for place in places]
+            stated = [own for own in stated if own is None or own.num_values]
+            if name in self.numeric and all(own and own.has_min_max for own in stated):
+                top = float(max((own.max for own in stated), default=-1))
+                return top if math.isfinite(top) else None
+        return None
+
     def image_bytes(self, name: str, row: int) -> bytes:
-        group = int(np.searchsorted(self._group_starts, row, side="right")) - 1
-        if name not in self._groups or self._groups[name][0] != group:
-            with self._opened() as file:
-                cells = file.read_row_group(group, [name])[name]
-                self._groups[name] = group, _whole(cells, file.metadata.row_group(group).num_rows)
-        cell = self._groups[name][1][row - int(self._group_starts[group])].as_py()
+        cell = self._stretch(name, row, row)[0].as_py()
         content = cell.get("bytes") if isinstance(cell, dict) else cell
         if not isinstance(content, bytes):
             raise EpisodeError("missing_image", f"{self.path}: row {row} of {name} has no image.")
         return content
 
+    def _stretch(self, name: str, first: int, last: int) -> pa.ChunkedArray:
+        """The cells from one row to another. The row groups that hold them are kept."""
+        low, high = np.searchsorted(self._group_starts, [first, last], side="right").tolist()
+        groups = range(low - 1, high)
+        start, stop = self._group_starts[[groups.start, groups.stop]].tolist()
+        if name not in self._groups or self._groups[name][0] != groups:
+            with self._opened() as file:
+                # One batch could not hold over 2 GB of nested text.
+                batches = file.iter_batches(BATCH_ROWS, list(groups), [name])
+                cells = pa.chunked_array([batch[name] for batch in batches])
+                self._groups[name] = groups, _whole(cells, stop - start)
+        return self._groups[name][1].slice(first - start, last + 1 - first)
+
     @contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
+        with self._reading(), pq.ParquetFile(self.path) as file:
+            yield file
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            with pq.ParquetFile(self.path) as file:
-                yield file
+            yield
         except (pa.ArrowException, OSError, KeyError, ValueError) as error:
             raise EpisodeError("corrupt_table", f"{self.path} cannot be read: {error}") from None
 
@@ -115,11 +151,11 @@ def _whole(column: pa.ChunkedArray, rows: int) -> pa.ChunkedArray:
     return column
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def is_list(kind: pa.DataType) -> bool:
     return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
 def _holds_numbers(kind: pa.DataType) -> bool:
-    while _is_list(kind):
+    while is_list(kind):
         kind = kind.value_type
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)

@@ -1,0 +1,47 @@
+"""The annotations of all staged episodes."""
+
+from collections import defaultdict
+
+import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from robomill.sources.annotations import Annotation
+from robomill.store.staged import Staged
+
+
+class Annotations:
+    """They stay in Arrow: a forked worker would copy each page of Python objects that it reads."""
+
+    def __init__(self, staged: Staged) -> None:
+        self._places = staged.places
+        self._tables = []
+        for folder in staged.shards:
+            with pq.ParquetFile(folder / "annotations.parquet") as file:
+                self._tables.append(file.read())
+        self._owners = [table["episode"].to_numpy() for table in self._tables]
+
+    def __getitem__(self, episode: int) -> list[Annotation]:
+        """Those of a usable episode."""
+        shard = self._places[episode].shard
+        first, stop = np.searchsorted(self._owners[shard], [episode, episode + 1]).tolist()
+        _, *columns = self._tables[shard].slice(first, stop - first).to_pydict().values()
+        return [
+            Annotation(start, lasts, (low, high), role, content, style, camera, tuple(calls))
+            for start, lasts, low, high, role, content, style, camera, calls in zip(
+                *columns, strict=True
+            )
+        ]
+
+    def episodes_by_style(self) -> dict[str, set[int]]:
+        """Those with an entry that says something, and starts before the episode ends."""
+        has_text = pc.utf8_trim_whitespace(pc.field("content")) != ""
+        has_calls = pc.list_value_length(pc.field("tool_calls")) > 0
+        counts = pc.field("style").is_valid() & (has_text | has_calls)
+        episodes = defaultdict(set)
+        for table in self._tables:
+            firsts = table.filter(counts).group_by(["style", "episode"])
+            for first in firsts.aggregate([("start", "min")]).to_pylist():
+                if first["start_min"] < self._places[first["episode"]].frames:
+                    episodes[first["style"]].add(first["episode"])
+        return dict(episodes)
