@@ -87,12 +87,27 @@ class CannyConfig:
 
 @section
 class FilterConfig:
-    exclude: IdSet = field(default_factory=list)
+    include: IdSet | str | None = None
+    """Ids, or the path of a file of them. By default all."""
+    exclude: IdSet | str = field(default_factory=list)
+    """The same. It goes before `include`."""
+    require: Annotated[list[Name], AfterValidator(lambda styles: sorted(set(styles)))] = field(
+        default_factory=list
+    )
+    """Annotation styles, of each of which an episode must have an entry."""
     min_frames: PositiveInt | None = None
     max_frames: PositiveInt | None = None
     where: Where = field(default_factory=dict)
     balance: Name | None = None
     """An attribute, for each of whose values equally many training episodes are kept."""
+
+
+@section
+class FilterRules(FilterConfig):
+    """As a job gets them, with the files read."""
+
+    include: IdSet | None = None
+    exclude: IdSet = field(default_factory=list)
 
 
 @section

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robomill.config.attributes import DATASET, SPLIT, accepted, canonical
-from robomill.config.data import FilterConfig, SplitConfig
+from robomill.config.data import FilterRules, SplitConfig
+from robomill.curate.required import lacking_styles
 from robomill.curate.selection import mismatches, surplus
 from robomill.curate.split import lost_training, split_source
 from robomill.errors import RobomillError
@@ -17,7 +18,7 @@ from robomill.store.staged import Staged
 
 
 def judge(
-    staged: Staged, columns: Sequence[str], rules: FilterConfig, split: SplitConfig, min_rows: int
+    staged: Staged, columns: Sequence[str], rules: FilterRules, split: SplitConfig, min_rows: int
 ) -> list[Verdict]:
     """`min_rows` is the length of one window."""
     reasons: dict[int, str] = {}
@@ -65,7 +66,7 @@ def judge(
     ]
 
 
-def _require_each_source(staged: Staged, rules: FilterConfig, reasons: dict[int, str]) -> None:
+def _require_each_source(staged: Staged, rules: FilterRules, reasons: dict[int, str]) -> None:
     """Except those that filter.where leaves out by name."""
     named = rules.where.get(DATASET)
     for source, episodes in _by_source(staged, staged.frames).items():
@@ -107,9 +108,12 @@ def _odd_widths_by_source(staged: Staged, name: str, episodes: Iterable[int]) ->
     return odd
 
 
-def _objections(staged: Staged, rules: FilterConfig, min_rows: int) -> Iterator[tuple[int, str]]:
+def _objections(staged: Staged, rules: FilterRules, min_rows: int) -> Iterator[tuple[int, str]]:
     for episode in rules.exclude:
         yield episode, "excluded by filter.exclude"
+    if rules.include is not None:
+        for episode in staged.frames.keys() - rules.include:
+            yield episode, "not in filter.include"
     for episode, finding in staged.findings():
         if finding.severity == "error":
             yield episode, f"{finding.code}: {finding.message}"
@@ -120,6 +124,8 @@ def _objections(staged: Staged, rules: FilterConfig, min_rows: int) -> Iterator[
             yield episode, f"{frames} frames, over filter.max_frames={rules.max_frames}"
         if frames < min_rows:
             yield episode, f"{frames} frames, but one window spans {min_rows}"
+    if rules.require and staged.places:
+        yield from lacking_styles(staged, rules.require)
 
 
 def odd_widths(name: str, column: dict[int, NDArray[np.float64]]) -> dict[int, str]:

@@ -17,10 +17,11 @@ from robomill.errors import ConfigError, some
 from robomill.plan.attributes import KnownAttributes
 from robomill.plan.captions import plan_captions
 from robomill.plan.compose import Composed
+from robomill.plan.filter_rules import filter_rules
 from robomill.plan.language import language_input
 from robomill.plan.pretrained import PinnedModel, plan_pretrained
 from robomill.plan.samples import derive_samples, latent_disk_need
-from robomill.plan.source import Source, plan_sources, require_episodes
+from robomill.plan.source import Source, plan_sources
 from robomill.plan.steps import Inputs, Steps
 
 Settings = dict[str, object]
@@ -41,6 +42,7 @@ class DataSteps:
             label: shard for source in sources.values() for label, shard in source.shards.items()
         }
         self.notes = composed.notes + [note for source in sources.values() for note in source.notes]
+        self._composed = composed
         self._attributes = KnownAttributes(composed, sources, self.notes)
         self.validation_sets = {
             name: self._resolved(f"validation.sets.{name}", chosen)
@@ -107,11 +109,7 @@ class DataSteps:
     @cached_property
     def filter(self) -> list[str]:
         config, attributes, split = self.config, self._attributes, self.config.split
-        known = {s.first_id + e for s in self.sources.values() for e in s.listing.entries}
-        require_episodes(known, "filter.exclude", config.filter.exclude)
-        rules = replace(config.filter, where=attributes.where("filter.where", config.filter.where))
-        if rules.balance and not attributes.holds("filter.balance", rules.balance):
-            rules = replace(rules, balance=None)
+        rules = filter_rules(self._composed, self.sources.values(), attributes, self.notes)
         if split.val_fraction is None and SPLIT not in attributes.names:
             split = replace(split, val_fraction=USUAL_VAL_FRACTION)
         settings = {

@@ -16,6 +16,7 @@ from robomill.errors import ConfigError, suggest
 
 GROUPS = ("experiment", "model")
 """Keys that choose a file in `config/`."""
+IDS_OR_FILE = ("filter.include", "filter.exclude")
 
 
 def words_from_snakemake(config: Mapping[str, Any], arguments: Iterable[str]) -> list[str]:
@@ -46,15 +47,16 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         values.pop(key, None)
         if key in GROUPS:
             values[key] = text
-        elif _is_text(_declared_type(key), text):
+        elif _is_text(key, text):
             values[key] = _verbatim(text)
         else:
             values[key] = _parse_value(key, text)
     return values
 
 
-def _is_text(kind: Any, text: str) -> bool:
-    if kind == Value | list[Value]:  # attributes are compared as text
+def _is_text(key: str, text: str) -> bool:
+    kind = _declared_type(key)
+    if key in IDS_OR_FILE or kind == Value | list[Value]:  # attributes are compared as text
         return text != "null" and not text.startswith("[")
     return kind is str or (kind == str | None and text != "null")
 

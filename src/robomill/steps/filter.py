@@ -3,7 +3,7 @@
 from collections import Counter
 
 from robomill.artifacts.job import Job
-from robomill.config.data import FilterConfig, SplitConfig
+from robomill.config.data import FilterRules, SplitConfig
 from robomill.curate.filter import judge
 from robomill.store.selection import write_verdicts
 from robomill.store.staged import Staged
@@ -13,7 +13,7 @@ def run(job: Job) -> None:
     verdicts = judge(
         Staged(job.inputs("stage")),
         job.config("columns", list[str]),
-        job.config("filter", FilterConfig),
+        job.config("filter", FilterRules),
         job.config("split", SplitConfig),
         job.config("min_rows", int),
     )

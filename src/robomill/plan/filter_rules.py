@@ -1,0 +1,37 @@
+"""Checks the `filter` keys against the sources, and puts them as the job takes them."""
+
+from collections.abc import Collection
+from dataclasses import asdict
+
+from robomill.config.data import FilterRules
+from robomill.errors import ConfigError
+from robomill.plan.attributes import KnownAttributes
+from robomill.plan.compose import Composed
+from robomill.plan.id_lists import listed_episodes
+from robomill.plan.source import Source
+
+
+def filter_rules(
+    composed: Composed, sources: Collection[Source], attributes: KnownAttributes, notes: list[str]
+) -> FilterRules:
+    config = composed.experiment.filter
+    known = {source.first_id + episode for source in sources for episode in source.listing.entries}
+    rules = asdict(config)
+    rules["exclude"] = listed_episodes("filter.exclude", config.exclude, known)
+    if config.include is not None:
+        rules["include"] = listed_episodes("filter.include", config.include, known)
+        if not rules["include"]:
+            raise ConfigError(
+                f"filter.include={config.include} lists no episode. "
+                "To keep all, set filter.include=null."
+            )
+    rules["where"] = attributes.where("filter.where", config.where)
+    if config.balance and not attributes.holds("filter.balance", config.balance):
+        rules["balance"] = None
+    if config.require and not any(source.listing.annotated for source in sources):
+        lack = f"filter.require=[{','.join(config.require)}]: the episodes have no annotations"
+        if not composed.may_lapse("filter.require"):
+            raise ConfigError(f"{lack}. Use a dataset that has some, or set filter.require=[].")
+        notes.append(f"{lack}, so this trial goes without it.")
+        rules["require"] = []
+    return FilterRules(**rules)
