@@ -1,14 +1,18 @@
 """Keys for varying training samples."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
-from pydantic import NonNegativeInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from robomill.config.base import section
+from robomill.errors import some
 
 Affine = list[list[float]]
 """A row for each channel: a factor for every channel, and then a constant."""
+Factors = tuple[NonNegativeFloat, NonNegativeFloat]
+"""The lowest and the highest. 1 changes nothing."""
+Turn = Annotated[float, Field(ge=-0.5, le=0.5)]
 
 
 @section
@@ -38,11 +42,51 @@ class MirrorConfig:
 
 
 @section
+class RandomConfig:
+    """Changes of which each view gets some, in random order. Null turns one off."""
+
+    count: PositiveInt = 3
+    brightness: Factors | None = (0.8, 1.2)
+    contrast: Factors | None = (0.8, 1.2)
+    saturation: Factors | None = (0.5, 1.5)
+    hue: tuple[Turn, Turn] | None = (-0.05, 0.05)
+    """In whole turns of the colour circle."""
+    sharpness: Factors | None = (0.5, 1.5)
+    degrees: Annotated[float, Field(gt=0, le=180)] | None = 5.0
+    """Each way. With `translate` it makes one change, the affine."""
+    translate: Annotated[float, Field(gt=0, lt=1)] | None = 0.05
+    """Each way, as a share of the side."""
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in self.ranges.items():
+            if low > high:
+                raise ValueError(
+                    f"train.augment.random.{name}=[{low:g},{high:g}] must name the lower end first."
+                )
+        if self.count > len(self.changes):
+            raise ValueError(
+                f"train.augment.random.count={self.count} is more than the changes that are on: "
+                f"{some(self.changes)}. Lower it, or set train.augment.random=null."
+            )
+
+    @property
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """Of the changes of colour that are on."""
+        names = ("brightness", "contrast", "saturation", "hue", "sharpness")
+        return {name: limits for name in names if (limits := getattr(self, name))}
+
+    @property
+    def changes(self) -> list[str]:
+        return [*self.ranges, *(["affine"] if self.degrees or self.translate else [])]
+
+
+@section
 class AugmentConfig:
     shift: NonNegativeInt = 0
     """Pixels by which a view's clip may move each way. Actions and states stay as they are."""
     mirror: MirrorConfig | None = None
     """Half of the samples are reflected."""
+    random: RandomConfig | None = None
 
     def __bool__(self) -> bool:
-        return bool(self.shift or self.mirror)
+        return bool(self.shift or self.mirror or self.random)

@@ -7,11 +7,18 @@ from robomill.config.augment import AugmentConfig
 from robomill.features.codec import PICTURES
 from robomill.models.diffusion import draws
 from robomill.models.model import Batch
+from robomill.training.jitter import jitter
 from robomill.transforms.mirror import is_mirrored
 
 
 def augment(batch: Batch, config: AugmentConfig) -> Batch:
     """All frames of a view move alike, and its control stream with them."""
+    if config.shift or config.mirror:
+        batch = _shift_and_mirror(batch, config)
+    return jitter(batch, config.random) if config.random else batch
+
+
+def _shift_and_mirror(batch: Batch, config: AugmentConfig) -> Batch:
     sources = _sources(batch["seed"], batch["video"].shape, config)[:, :, None, :, None]
 
     def moved(video: Tensor) -> Tensor:

@@ -1,0 +1,129 @@
+"""Random changes of colour, sharpness and pose, as torchvision defines them.
+
+No branch may depend on a draw, or a CUDA graph could not record it. So in each of `count` rounds
+every change runs on the whole batch, with a neutral amount for the views whose turn it is not.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from robomill.config.augment import RandomConfig
+from robomill.features.codec import PICTURES
+from robomill.models.diffusion import draws
+from robomill.models.model import Batch
+
+
+def jitter(batch: Batch, config: RandomConfig) -> Batch:
+    """Each view draws its own changes. Its control stream follows only the affine one."""
+    seeds, video = batch["seed"], batch["video"]
+    _, views, _, height, width, _ = video.shape
+
+    def drawn(name: str, low: float, high: float) -> Tensor:
+        return low + (high - low) * draws.uniform(seeds, f"jitter {name}", [views, 1, 1, 1, 1])
+
+    lots = draws.uniform(seeds, "jitter order", [views, 1, 1, 1, 1, len(config.changes)])
+    # A random permutation, read as each change's round. Those from `count` on never come.
+    turns = dict(zip(config.changes, lots.argsort(stable=True).unbind(-1), strict=True))
+    amounts = {name: drawn(name, *limits) for name, limits in config.ranges.items()}
+    warp = None
+    if "affine" in turns:
+        angle, share = math.radians(config.degrees or 0), config.translate or 0
+        warp = _Warp(
+            angles=drawn("angle", -angle, angle),
+            down=drawn("down", -share * height, share * height).round(),
+            across=drawn("across", -share * width, share * width).round(),
+            size=(height, width),
+        )
+
+    planes = video.movedim(-1, -3).contiguous().float()  # (B, V, T, 3, H, W), from 0 to 255
+    for turn in range(config.count):
+        for name, amount in amounts.items():
+            change, neutral = _COLOUR_CHANGES[name]
+            planes = change(planes, amount.masked_fill(turns[name] != turn, neutral))
+        planes = planes.clamp_(0, 255)
+        if warp:
+            planes = warp(planes, turns["affine"] == turn)
+
+    changed = {"video": planes.round_().to(torch.uint8)}
+    if warp:
+        for key in PICTURES.keys() & batch.keys() - {"video"}:
+            changed[key] = warp(batch[key].movedim(-1, -3), turns["affine"] < config.count)
+    return {**batch, **{key: new.movedim(-3, -1).contiguous() for key, new in changed.items()}}
+
+
+class _Warp:
+    """Turns clockwise about the centre, then moves. Takes the nearest pixel, or black."""
+
+    def __init__(self, angles: Tensor, down: Tensor, across: Tensor, size: tuple[int, int]) -> None:
+        height, width = size
+        middle_row, middle_column = (height - 1) / 2, (width - 1) / 2
+        self._own = torch.arange(height * width, device=angles.device).view(size)
+        y = torch.arange(height, device=angles.device)[:, None] - middle_row - down
+        x = torch.arange(width, device=angles.device) - middle_column - across
+        rows = (y * angles.cos() + middle_row - x * angles.sin()).round_()
+        columns = (x * angles.cos() + middle_column + y * angles.sin()).round_()
+        self._outside = (rows < 0) | (rows >= height) | (columns < 0) | (columns >= width)
+        self._sources = (rows.long() * width + columns.long()).masked_fill_(self._outside, 0)
+
+    def __call__(self, planes: Tensor, chosen: Tensor) -> Tensor:
+        sources = torch.where(chosen, self._sources, self._own).expand_as(planes)
+        moved = planes.flatten(-2).gather(-1, sources.flatten(-2)).view(planes.shape)
+        return moved.masked_fill_(self._outside & chosen, 0)
+
+
+def _grey(planes: Tensor) -> Tensor:
+    red, green, blue = planes.split(1, -3)
+    return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def _blend(planes: Tensor, other: Tensor, factor: Tensor) -> Tensor:
+    return planes.mul_(factor).add_(other * (1 - factor))
+
+
+def _brightness(planes: Tensor, factor: Tensor) -> Tensor:
+    return planes.mul_(factor)
+
+
+def _contrast(planes: Tensor, factor: Tensor) -> Tensor:
+    """About each frame's own mean, so that no frame tells of a later one."""
+    return _blend(planes, _grey(planes.mean((-2, -1), keepdim=True)), factor)
+
+
+def _saturation(planes: Tensor, factor: Tensor) -> Tensor:
+    return _blend(planes, _grey(planes), factor)
+
+
+def _hue(planes: Tensor, shift: Tensor) -> Tensor:
+    """HSV's hue, in whole turns. A pixel's highest and lowest values stay."""
+    red, green, blue = planes.split(1, -3)
+    high, low = red.maximum(green).maximum(blue), red.minimum(green).minimum(blue)
+    chroma = high - low
+    # Along each side of the colour hexagon one channel moves by `chroma`. So the shorter way from
+    # pure red is as long as red has fallen and the other two have risen.
+    way = (high - red).add_(green - low).add_(blue - low)
+    hue = way.copysign_(green - blue).div_(6 * chroma.clamp(min=1e-6)).add_(shift)
+    offsets = hue - torch.arange(3, device=planes.device).view(3, 1, 1) / 3  # from each primary
+    fallen = offsets.sub_(offsets.round()).abs_().mul_(6).sub_(1).clamp_(0, 1)
+    return torch.addcmul(high, fallen, chroma, value=-1)
+
+
+def _sharpness(planes: Tensor, factor: Tensor) -> Tensor:
+    """Blends with a 3 x 3 blur that counts the centre five times. The outermost pixels stay."""
+    columns = (planes[..., :-2, :] + planes[..., 1:-1, :]).add_(planes[..., 2:, :])
+    boxes = (columns[..., :-2] + columns[..., 1:-1]).add_(columns[..., 2:])
+    inner = planes[..., 1:-1, 1:-1]
+    inner.addcmul_(boxes.sub_(inner, alpha=9), (1 - factor) / 13)
+    return planes
+
+
+# With the amount that changes nothing. Each may overwrite the planes that it is given.
+_COLOUR_CHANGES: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], float]] = {
+    "brightness": (_brightness, 1),
+    "contrast": (_contrast, 1),
+    "saturation": (_saturation, 1),
+    "hue": (_hue, 0),
+    "sharpness": (_sharpness, 1),
+}
