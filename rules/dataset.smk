@@ -54,6 +54,26 @@ rule normalizer:
         RUN_STEP
 
 
+rule action_tokenizer:
+    """Fit FAST to the training chunks, and measure it on others."""
+    input:
+        jobs.inputs("action_tokenizer"),
+    output:
+        jobs.receipt("action_tokenizer"),
+    log:
+        jobs.log("action_tokenizer"),
+    conda:
+        jobs.conda("action_tokenizer")
+    threads: jobs.threads("action_tokenizer")
+    resources:
+        **jobs.resources("action_tokenizer"),
+    params:
+        command=jobs.command("action_tokenizer"),
+        spec=jobs.spec("action_tokenizer"),
+    shell:
+        RUN_STEP
+
+
 rule text_embeddings:
     """Encode each prompt once."""
     input:

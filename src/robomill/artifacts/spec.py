@@ -18,6 +18,7 @@ STEP_VERSIONS = {
     "captions": 1,
     "filter": 2,
     "normalizer": 1,
+    "action_tokenizer": 1,
     "text_embeddings": 1,
     "codec": 1,
     "latents": 1,

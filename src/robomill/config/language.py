@@ -1,8 +1,9 @@
 """Keys for a model that reads its texts as tokens, and may learn to write some."""
 
 from enum import IntEnum
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from robomill.config.base import Name, section
 from robomill.config.features import Pretrained
@@ -28,7 +29,8 @@ class FastFit:
 
     published: Pretrained | None = None
     """A tokenizer to check and use, in place of fitting one."""
-    vocabulary: PositiveInt = 1024
+    vocabulary: Annotated[int, Field(ge=256)] = 1024
+    """At most so many codes, of which 256 are the bytes."""
     scale: PositiveFloat = 10.0
     """Multiplies the cosine coefficients before they are rounded."""
     chunks: PositiveInt = 16_384
@@ -62,9 +64,11 @@ class LanguageConfig:
 class ActionCodes:
     """A FAST tokenizer."""
 
-    scale: float
-    lowest: int
-    """The rounded coefficient that is spelt as character 0."""
+    format: Literal[1] = 1
+    scale: PositiveFloat
+    lowest: int | None
+    """The rounded coefficient that is spelt as character 0. With None, characters stand for
+    0, -1, 1, -2 and so on, and there is no lowest."""
     vocabulary: int
     """Every code lies below it."""
     merges: str

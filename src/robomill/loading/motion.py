@@ -1,6 +1,6 @@
 """A window's actions and state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,23 @@ from robomill.transforms.states import StateTransform
 Window = tuple[int, int]
 
 
+def chunks_at(column: Mapping[int, Values], windows: Sequence[Window], steps: int) -> Values:
+    """Windows x steps x channels. Beyond an episode its ends repeat."""
+    rows = np.arange(steps)
+    return np.stack([column[e].take(start + rows, 0, mode="clip") for e, start in windows])
+
+
+def first_rows(column: Mapping[int, Values], windows: Sequence[Window]) -> Values:
+    """Windows x 1 x channels."""
+    return np.stack([column[episode][start] for episode, start in windows])[:, None]
+
+
 class Motion:
     def __init__(self, staged: Staged, episodes: list[int], blueprint: Blueprint) -> None:
         actions, state = blueprint.samples.actions, blueprint.samples.state
         assert actions and blueprint.action_stats
         self.transform = ActionTransform(actions, blueprint.action_stats)
-        self._steps = np.arange(blueprint.samples.clip.window.action_steps)
+        self._steps = blueprint.samples.clip.window.action_steps
         self._actions = staged.column(actions.column, episodes)
         column = state.column if state else actions.state
         self._states = staged.column(column, episodes) if column else None
@@ -31,9 +42,7 @@ class Motion:
 
     def actions(self, windows: Sequence[Window]) -> Values:
         """Windows x steps x channels, in the robot's units. Beyond an episode its ends repeat."""
-        return np.stack(
-            [self._actions[e].take(start + self._steps, 0, mode="clip") for e, start in windows]
-        )
+        return chunks_at(self._actions, windows, self._steps)
 
     def episode_actions(self, episode: int) -> Values:
         """Rows x channels, in the robot's units."""
@@ -41,9 +50,7 @@ class Motion:
 
     def states(self, windows: Sequence[Window]) -> Values | None:
         """Windows x 1 x channels: the first rows, if the model or its actions depend on them."""
-        if not self._states:
-            return None
-        return np.stack([self._states[episode][start] for episode, start in windows])[:, None]
+        return first_rows(self._states, windows) if self._states else None
 
     def batch(
         self, windows: Sequence[Window], seeds: NDArray[np.int64], mirror: MirrorConfig | None

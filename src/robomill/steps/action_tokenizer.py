@@ -1,0 +1,108 @@
+"""Fits FAST to the training chunks, or takes a published one, and measures it on other chunks."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from robomill.artifacts.job import Job
+from robomill.config.data import WindowConfig
+from robomill.config.language import FastFit
+from robomill.config.samples import ActionInput
+from robomill.errors import RobomillError
+from robomill.files import write_json
+from robomill.loading.motion import chunks_at, first_rows
+from robomill.loading.windows import Windows
+from robomill.store.action_codes import read_published_codes, write_action_codes
+from robomill.store.selection import Split, episodes_of, read_stats
+from robomill.store.staged import Staged
+from robomill.transforms.actions import ActionTransform
+from robomill.transforms.fast import Chunks, Fast, fit_codes
+
+
+def run(job: Job) -> None:
+    config, staged = job.config("fit", FastFit), Staged(job.inputs("stage"))
+    training = _chunks(job, staged, "train", 2 * config.chunks)
+    if config.published:
+        fitted, measured = training[:0], training
+        codes = read_published_codes(job.input("published"))
+    else:
+        fitted, measured = training[::2], training[1::2]
+        codes = fit_codes(fitted, scale=config.scale, vocabulary=config.vocabulary)
+    if episodes_of(job.input("filter"), "val"):
+        measured = np.concatenate([measured, _chunks(job, staged, "val", config.chunks)])
+    if not len(measured):
+        raise RobomillError(
+            "The episodes give one chunk, which leaves none to measure FAST on. "
+            "Set window.pad=true, lower window.stride, or add episodes."
+        )
+    metrics = _measure(Fast(codes), fitted, measured)
+    print(_describe(metrics))
+    if faults := list(_faults(metrics, config)):
+        raise RobomillError("\n  ".join(["The FAST tokenizer does not suit the actions:", *faults]))
+    write_action_codes(job.out, codes)
+    write_json(job.out / "metrics.json", metrics)
+
+
+def _chunks(job: Job, staged: Staged, split: Split, count: int) -> Chunks:
+    """Up to `count`, evenly over the split's windows, as training sees them."""
+    window, actions = job.config("window", WindowConfig), job.config("actions", ActionInput)
+    windows = Windows(staged, episodes_of(job.input("filter"), split), window)
+    chosen = [windows[number] for number in windows.spread(count)]
+    episodes = dict.fromkeys(episode for episode, _ in chosen)
+    chunks = chunks_at(staged.column(actions.column, episodes), chosen, window.action_steps)
+    states = first_rows(staged.column(actions.state, episodes), chosen) if actions.state else None
+    stats = read_stats(job.input("normalizer"))[actions.column]
+    return ActionTransform(actions, stats)(chunks, states)
+
+
+def _measure(fast: Fast, fitted: Chunks, measured: Chunks) -> dict[str, Any]:
+    _, steps, channels = measured.shape
+    codes = fast.encode(measured)
+    squares = np.square(fast.decode(codes, steps, channels) - measured).mean((0, 1))
+    lengths = list(map(len, codes))
+    return {
+        "error": float(np.sqrt(squares.mean())),
+        "channel_errors": np.sqrt(squares).tolist(),
+        "tokens_mean": float(np.mean(lengths)),
+        "tokens_p99": float(np.percentile(lengths, 99)),
+        "tokens_max": max(map(len, codes + fast.encode(fitted))),  # training meets those too
+        "fitted_chunks": len(fitted),
+        "measured_chunks": len(measured),
+        "vocabulary": fast.codes.vocabulary,
+        "scale": fast.codes.scale,
+    }
+
+
+def _describe(metrics: dict[str, Any]) -> str:
+    return (
+        "{vocabulary} codes at scale {scale:g}, fitted on {fitted_chunks} chunks and measured on "
+        "{measured_chunks}\n"
+        "Tokens a chunk: mean {tokens_mean:.1f}, 99th percentile {tokens_p99:.1f}, "
+        "most {tokens_max}\n"
+        "Round-trip RMS error: {error:.3g}; by channel: "
+    ).format(**metrics) + ", ".join(f"{error:.3g}" for error in metrics["channel_errors"])
+
+
+def _faults(metrics: dict[str, Any], config: FastFit) -> Iterator[str]:
+    if config.published:
+        finer = shorter = "set language.fast.published=null to fit a tokenizer"
+    else:
+        finer = f"raise language.fast.scale from {config.scale:g}"
+        shorter = f"lower language.fast.scale from {config.scale:g}"
+    if metrics["error"] > config.max_error:
+        yield (
+            f"The round trip's RMS error is {metrics['error']:.3g}, over "
+            f"language.fast.max_error={config.max_error:g}. Raise that, or {finer}."
+        )
+    if (worst := max(metrics["channel_errors"])) > config.max_channel_error:
+        yield (
+            f"Channel {metrics['channel_errors'].index(worst)} has an RMS error of {worst:.3g}, "
+            f"over language.fast.max_channel_error={config.max_channel_error:g}. "
+            f"Raise that, or {finer}."
+        )
+    if metrics["tokens_max"] > config.length:
+        yield (
+            f"A chunk takes {metrics['tokens_max']} tokens, over "
+            f"language.fast.length={config.length}. Raise that, or {shorter}."
+        )
