@@ -1,6 +1,6 @@
 """A toy task whose subtasks show only in the pictures: fetch a block, put it in a bin, go home.
 
-    python tests/support/errands.py FOLDER EPISODES    writes scripted episodes as a LeRobot dataset
+python tests/support/errands.py FOLDER EPISODES    writes scripted episodes as a LeRobot dataset
 """
 
 import io
@@ -78,8 +78,8 @@ def write_errands(root, episodes):
     (root / "meta/episodes.jsonl").write_text("\n".join(lines))
     (root / "meta/tasks.jsonl").write_text(json.dumps({"task_index": 0, "task": TASK}))
     features = {CAMERA: {"dtype": "image", "shape": [SIDE, SIDE, 3]}}
-    features |= dict.fromkeys(["action", "observation.state"], {"dtype": "float32", "shape": [2]})
-    language = {"dtype": "language", "shape": [1]}
+    point, language = {"dtype": "float32", "shape": [2]}, {"dtype": "language", "shape": [1]}
+    features |= {"action": point, "observation.state": point}
     features |= {"language_persistent": language, "language_events": language}
     info = {"codebase_version": "v2.1", "fps": FPS, "features": features}
     info["data_path"] = "data/episode_{episode_index:06d}.parquet"

@@ -5,9 +5,18 @@ from dataclasses import dataclass, replace
 import torch
 
 from robomill.config.data import FrameSize, WindowConfig
+from robomill.config.language import Kind
 from robomill.config.model import Blueprint, ChannelStats, parse_model
-from robomill.config.samples import ClipConfig, CodecShape, SampleConfig, StateInput
+from robomill.config.samples import (
+    ClipConfig,
+    CodecShape,
+    CodesInput,
+    LanguageInput,
+    SampleConfig,
+    StateInput,
+)
 from robomill.models.video.tasks import TASKS
+from robomill.plan.recipe import load_recipe
 from support.odd_model import OddConfig
 
 SAMPLES = 8
@@ -66,6 +75,59 @@ def wam_blueprint(expert=(), frames=9, size=(16, 32), **keys):
     )
 
 
+def vla_blueprint(speaks=True, channels=2, **keys):
+    usual = {"width": 20, "layers": 2, "heads": 3, "head_size": 8, "ffn_width": 23, "views": 2}
+    usual["vision"] = {"width": 12, "layers": 1, "heads": 2, "ffn_width": 17, "patch": 4}
+    usual |= {"vocabulary": 51, "expert": {"width": 14, "ffn_width": 19, "channels": 5, "draws": 2}}
+    model = parse_model({"type": "robomill.config.vla_model.VlaConfig"} | usual | keys)
+    clip = ClipConfig(
+        cameras=[f"camera {view}" for view in range(model.views)],
+        frames=FrameSize(height=8, width=8),
+        window=WindowConfig(frames=1, chunk=4, pad=True),
+        codec=CodecShape(kind="pixels", channels=3, time_stride=1, space_stride=1),
+    )
+    language = LanguageInput(
+        vocabulary=model.vocabulary,
+        length=9,
+        bos="<bos>",
+        eos="<eos>",
+        recipe=load_recipe("subtask") if speaks else None,
+        codes=CodesInput(length=3, first=50) if speaks else None,
+    )
+    values = dict.fromkeys(["min", "max", "mean", "std", "q01", "q99", "constant"], [0] * channels)
+    return Blueprint(
+        model=model,
+        model_version=model.version,
+        samples=SampleConfig(clip=clip, actions=None, language=language),
+        action_stats=ChannelStats(**values),
+        text_channels=None,
+    )
+
+
+def kinds_of(*rows):
+    """A letter for each token: padding, prompt, target, code or mark."""
+    return torch.tensor([[".ptcm".index(letter) for letter in row] for row in rows])
+
+
+def vla_batch(blueprint):
+    """In some passes of two samples nothing is written, and in others nothing acts."""
+    spoken = ["pppttp......", "ppppmcccm...", "pttppttp....", "pppppppp...."]
+    spoken += ["ppttpmccm...", "pppppppmcccc", "ppppppppp...", "pptp........"]
+    plain = ["p" * length + "." * (9 - length) for length in range(2, 10)]
+    kinds = kinds_of(*spoken if blueprint.samples.language.recipe else plain)
+    random, clip = torch.Generator().manual_seed(0), blueprint.samples.clip
+    shape = (SAMPLES, clip.window.chunk, blueprint.action_channels)
+    return {
+        "seed": torch.arange(SAMPLES),
+        "latents": torch.randn(SAMPLES, clip.latent_views, *clip.latent_shape, generator=random),
+        "actions": torch.randn(shape, generator=random),
+        "length": torch.linspace(1, clip.window.rows, SAMPLES).long(),
+        "tokens": torch.randint(blueprint.model.vocabulary - 1, kinds.shape, generator=random),
+        "kinds": kinds,
+        "acts": (kinds == Kind.CODE).any(1) | ~(kinds == Kind.TARGET).any(1),
+    }
+
+
 def random_batch(blueprint, samples=SAMPLES):
     clip, needs = blueprint.samples.clip, blueprint.model.needs
     latents = (clip.latent_views, *clip.latent_shape)
@@ -91,6 +153,12 @@ def _wam(**keys):
     blueprint = wam_blueprint(**keys)
     unsharded = ["video.heads", "*.blocks.0.self_attn.o"]
     return Family(blueprint, random_batch(blueprint), unsharded, splits_tokens=False)
+
+
+def _vla(**keys):
+    blueprint = vla_blueprint(**keys)
+    unsharded = ["vlm.projector", "*.blocks.0.k_proj"]
+    return Family(blueprint, vla_batch(blueprint), unsharded, splits_tokens=False)
 
 
 # Neither their tokens nor the rows of all their weights divide evenly among the ranks.
@@ -125,6 +193,8 @@ FAMILIES = {
     "Fast-WAM": _wam(
         expert={"layers": 3, "reads": "layers", "undo_rope": False, "cross_attention": True}
     ),
+    "pi0.5, insulated, with text and codes": _vla(insulate=True, losses={"flow": 5}),
+    "pi0.5, plain": _vla(speaks=False),
 }
 ODD = Family(
     replace(

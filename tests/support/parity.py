@@ -56,7 +56,7 @@ def measure(family, shard_size=1, context=1, unsharded=False, compiles=False, **
         compile_block(block)
     rows = torch.arange(SAMPLES)[world.reader :: layout.readers].chunk(2)
     losses = learner.accumulate([{k: v[lot] for k, v in family.batch.items()} for lot in rows])
-    weights = dict(learner.model.named_parameters())
+    weights = {name: w for name, w in learner.model.named_parameters() if w.requires_grad}
     return {
         "loss": world.gather(losses["loss"]).mean().float(),
         "norm": learner.parallel.clip(None),

@@ -80,7 +80,10 @@ class Language:
         """`batch` has the seeds, the actions and the states."""
         states = batch.get("state", [None] * len(windows))
         scripts = list(map(self.script, windows, tasks, states, batch["seed"].tolist()))
-        rows = [self.encode(own.spans, episode) for own, (episode, _) in zip(scripts, windows, strict=True)]
+        rows = [
+            self.encode(own.spans, episode)
+            for own, (episode, _) in zip(scripts, windows, strict=True)
+        ]
         acts = np.array([own.acts for own in scripts])
         if self._fast and acts.any():
             chunks = self._fast.encode(batch["actions"][acts])
@@ -93,7 +96,10 @@ class Language:
 
     def _wrapped(self, codes: list[int]) -> list[Token]:
         assert self.config.codes
-        before, after = [self.vocabulary.bos, *self.vocabulary.ids("Action: ")], self.vocabulary.ids("|")
+        before, after = (
+            [self.vocabulary.bos, *self.vocabulary.ids("Action: ")],
+            self.vocabulary.ids("|"),
+        )
         return [
             *((token, Kind.MARK) for token in before),
             *((self.config.codes.first - code, Kind.CODE) for code in codes),

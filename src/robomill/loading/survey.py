@@ -1,6 +1,6 @@
 """Goes through every text that training can meet, before it starts."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -24,7 +24,7 @@ def survey(
     """
     state = language.vocabulary.longest_state(state_channels) if state_channels else None
     lengths: dict[tuple[Span, ...], int] = {}
-    samples: dict[str, float] = Counter()
+    samples: dict[str, float] = defaultdict(float)
     for episode, rows in {**training, **held_out}.items():
         for branch, turns, task, count in _texts(language, captions.runs(episode), episode, rows):
             own = script(branch, turns, task, state)

@@ -139,7 +139,7 @@ class DataSteps:
     @cached_property
     def tokenizer(self) -> list[str]:
         language = self.config.language
-        return self._fetch_tokenizer("language.tokenizer", language and language.tokenizer)
+        return self._fetch_tokenizer("language.tokenizer", language.tokenizer) if language else []
 
     @cached_property
     def action_tokenizer(self) -> list[str]:
@@ -152,8 +152,9 @@ class DataSteps:
             "stage": self.stage,
             "filter": self.filter,
             "normalizer": self.normalizer,
-            "published": self._fetch_tokenizer("language.fast.published", fast.published),
         }
+        if fast.published:
+            inputs["published"] = self._fetch_tokenizer("language.fast.published", fast.published)
         return self.steps.add("action_tokenizer", "fast", settings, inputs)
 
     @cached_property
@@ -279,9 +280,7 @@ class DataSteps:
         inputs = {"encoder": encoder.fetch, "captions": captions}
         return self.steps.add(link, f"{encoder.label}-{text.length}", settings, inputs)
 
-    def _fetch_tokenizer(self, key: str, files: Pretrained | None) -> list[str]:
-        if not files:
-            return []
+    def _fetch_tokenizer(self, key: str, files: Pretrained) -> list[str]:
         return plan_pretrained(self.steps, self.results, key, files, has_weights=False).fetch
 
     def pin(self, key: str, model: Pretrained) -> PinnedModel:

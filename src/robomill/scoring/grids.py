@@ -30,11 +30,12 @@ def write_grid(folder: Path, scene: Scene, fps: float | None) -> Path:
 
 
 def _draw(scene: Scene, frame: int) -> Image.Image:
-    views, _, height, width, _ = scene.panels[0].pictures.shape
+    views, frames, height, width, _ = scene.panels[0].pictures.shape
     factor = max(SMALLEST_WIDTH // width, 1)
     size = (factor * width, factor * height)
     step_x, step_y = size[0] + 2 * BORDER, size[1] + 2 * BORDER + TITLE
-    blocks = -(-views // MOST_ROWS)
+    is_one_still = frames == len(scene.panels) == 1  # its views go side by side
+    blocks = min(views, MOST_ROWS) if is_one_still else -(-views // MOST_ROWS)
     rows = -(-views // blocks)
     right, bottom = blocks * len(scene.panels) * step_x, rows * step_y
     plot = plot_actions(scene, right, frame) if scene.actions else None

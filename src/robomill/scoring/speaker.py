@@ -40,7 +40,9 @@ class Speaker:
 
     def asking(self, batch: Batch, cues: Sequence[Cue], branch: str) -> Batch:
         if not self._blend:
-            raise RobomillError("This model writes nothing: it was trained with no language.recipe.")
+            raise RobomillError(
+                "This model writes nothing: it was trained with no language.recipe."
+            )
         return self._encoded(
             [
                 conversation(self._blend.asking(branch, cue), state)[:1]  # up to the target

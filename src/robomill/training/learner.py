@@ -153,7 +153,11 @@ def _adamw(model: Model, config: TrainConfig) -> torch.optim.AdamW:
         decays = name.endswith("weight") and weight.ndim > 1
         kinds[decays, model.rate_scales.get(name, 1), is_sharded(weight)].append(weight)
     groups = [
-        {"params": weights, "weight_decay": config.weight_decay if decays else 0, "rate_scale": scale}
+        {
+            "params": weights,
+            "weight_decay": config.weight_decay if decays else 0,
+            "rate_scale": scale,
+        }
         for (decays, scale, _), weights in kinds.items()
     ]
     return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, fused=True)

@@ -58,7 +58,7 @@ class VisionLanguageModel(nn.Module):
         return None if hidden is None else self.norm(hidden[:, self.picture_tokens :])[0], memories
 
     def write(self, pictures: Tensor, tokens: Tensor, kinds: Tensor, end: int, most: int) -> Tensor:
-        """The likeliest token after each prompt, and so on: (B, up to `most`), filled with `end`."""
+        """The likeliest tokens after each prompt: (B, up to `most`), filled with `end`."""
         hidden, memories = self(pictures, tokens, kinds)
         lengths = (kinds != Kind.PADDING).sum(1)
         hidden = hidden[torch.arange(len(tokens)), lengths - 1]
@@ -85,7 +85,9 @@ class VisionLanguageModel(nn.Module):
     ) -> tuple[Tensor | None, list[Memory]]:
         rotation, memories = rotation_at(attending.positions, self.head_size), []
         for depth, block in enumerate(self.blocks):
-            hidden, own = block(hidden, rotation, attending.sees, earlier[depth] if earlier else None)
+            hidden, own = block(
+                hidden, rotation, attending.sees, earlier[depth] if earlier else None
+            )
             memories.append(own)
         return hidden, memories
 

@@ -4,6 +4,7 @@ Shapes: B samples, L tokens, and N noisy chunks of S steps and C channels.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -72,8 +73,9 @@ class VisionLanguageActionModel(Model):
         parts = {"flow": self._flow_loss(batch, memories)}
         if places:
             parts |= self._token_losses(batch, hidden, places)
-        total = sum(getattr(self.config.losses, name) * part for name, part in parts.items())
-        figures = {"loss": total} | {f"{name}_loss": part for name, part in parts.items()}
+        weighted = [getattr(self.config.losses, name) * part for name, part in parts.items()]
+        figures = {"loss": torch.stack(weighted).sum()}
+        figures |= {f"{name}_loss": part for name, part in parts.items()}
         if Kind.CODE in self.learned:  # whole codes end in a mark
             figures["fast_cut"] = (batch["kinds"][:, -1] == Kind.CODE).float().mean()
         return figures
@@ -81,9 +83,9 @@ class VisionLanguageActionModel(Model):
     def predict(self, batch: Batch, sampling: SamplingConfig) -> Batch:
         shape = (1, batch["actions"].shape[1], self.padded_channels)
         noise = draws.normal(batch["seed"], "actions noise", shape)
-        return {"actions": self.sample(batch, noise, sampling)[:, 0, :, : self.channels]}
+        with _uncompiled():
+            return {"actions": self.sample(batch, noise, sampling)[:, 0, :, : self.channels]}
 
-    @torch.compiler.set_stance("force_eager")  # each length of prompt would be compiled anew
     def sample(self, batch: Batch, noise: Tensor, sampling: SamplingConfig) -> Tensor:
         """The pictures and the prompt are read once, and then only the expert runs."""
         memories, kinds = self.vlm(*_inputs(batch))[1], self._all_kinds(batch)
@@ -97,13 +99,15 @@ class VisionLanguageActionModel(Model):
         levels = sampling_levels(EVEN_STEPS, sampling)
         return solve(guess, {"x": noise}, levels, two_step=sampling.solver == "two_step")["x"]
 
-    @torch.compiler.set_stance("force_eager")
     def write(self, batch: Batch, end: int, most: int) -> Tensor:
-        return self.vlm.write(*_inputs(batch), end, most)
+        with _uncompiled():
+            return self.vlm.write(*_inputs(batch), end, most)
 
     def question(self, sampling: SamplingConfig) -> Question:
         views = torch.ones(self.config.views, 1, dtype=torch.bool)
-        return Question({"latents": Role(views, ~views), "actions": Role(~views[:1], views[:1])}, [])
+        return Question(
+            {"latents": Role(views, ~views), "actions": Role(~views[:1], views[:1])}, []
+        )
 
     def training_roles(self, seeds: Tensor) -> dict[str, Role]:
         return {
@@ -148,6 +152,11 @@ class VisionLanguageActionModel(Model):
             shares = is_own / is_own.sum(1, keepdim=True).clamp(min=1)
             losses[name] = (values * shares[rows, columns]).sum() / len(kinds)
         return losses
+
+
+def _uncompiled() -> AbstractContextManager[None]:
+    """Or the blocks would be compiled anew for each length of prompt."""
+    return torch.compiler.set_stance("force_eager")
 
 
 def _inputs(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
