@@ -27,7 +27,11 @@ train:
   prefetch: 4
   log_every: 100
 validation: {every: 1000, clips: 64, videos: 4}
-resources: {gpus: 8, time: 48h}
+parallel: {shard_size: 8}
+resources:
+  gpus: 8
+  time: 48h
+  env: {PYTORCH_CUDA_ALLOC_CONF: "expandable_segments:True"} # a lone 80 GB card has none to waste
 
 sizes:
   tiny: &trial
