@@ -18,6 +18,7 @@ blend:
         stream: low_level
         content: ${subtask}
 
+  # It needs a completed subtask. From the task alone, it could not be told from the first branch.
   memory:
     weight: 0.15
     bindings:
@@ -34,7 +35,6 @@ blend:
       - role: user
         stream: high_level
         content: "Completed subtask: ${completed_subtask}"
-        if_present: completed_subtask
       - role: assistant
         stream: high_level
         content: ${memory}

@@ -18,18 +18,22 @@ def survey(
     held_out: Mapping[int, int],
     state_channels: int | None,
 ) -> dict[str, Any]:
-    """The longest text's tokens, and each branch's share of the training samples.
+    """The longest text's tokens, each branch's share of the samples, and those that open alike.
 
     `training` and `held_out` have each episode's rows. Raises if a text is too long.
     """
     state = language.vocabulary.longest_state(state_channels) if state_channels else None
     lengths: dict[tuple[Span, ...], int] = {}
+    openings: dict[str, str] = {}  # the text before a first target, and whose it is
+    alike = set()
     samples: dict[str, float] = defaultdict(float)
     for episode, rows in {**training, **held_out}.items():
         for branch, turns, task, count in _texts(language, captions.runs(episode), episode, rows):
             own = script(branch, turns, task, state)
             if (spans := tuple(own.spans)) not in lengths:
                 lengths[spans] = len(language.encode(spans, episode))
+            if len(spans) > 1 and openings.setdefault(spans[0].text, own.branch) != own.branch:
+                alike.add(" and ".join(sorted([openings[spans[0].text], own.branch])))
             if episode in training:
                 samples[own.branch] += count
     recipe = language.config.recipe
@@ -40,7 +44,7 @@ def survey(
         )
     names = [*(recipe.branches if recipe else []), PLAIN]
     shares = {name: samples[name] / sum(training.values()) for name in names}
-    return {"longest_text": max(lengths.values()), "branches": shares}
+    return {"longest_text": max(lengths.values()), "branches": shares, "alike": sorted(alike)}
 
 
 def _texts(
