@@ -17,7 +17,7 @@ def keys_of(section, prefix=""):
 
 def test_every_config_key_is_documented():
     manual = "".join(path.read_text() for path in CHECKOUT.glob("docs/*.md"))
-    recipes = ([], ["experiment=pusht_human", "dataset.source=data"])
+    recipes = ([], ["experiment=pusht_human", "dataset.source=data"], ["experiment=robocasa_pi05"])
     keys = [key for words in recipes for key in keys_of(compose_experiment(words).experiment)]
     assert {"train.schedule.warmup", "model.expert.flow.shift"} < set(keys)
     assert [key for key in keys if f"`{key}`" not in manual] == []

@@ -27,9 +27,12 @@ class Errand(Environment):
     version = 1
     action_channels, max_steps, fps = 2, 80, FPS
 
+    def __init__(self, colours=tuple(COLOURS)):
+        self.colours = colours
+
     def reset(self, seed):
         random = np.random.default_rng(seed)
-        self.colour = str(random.choice(list(COLOURS)))
+        self.colour = str(random.choice(self.colours))
         self.robot, self.stage = random.uniform(0.1, 0.9, 2), 0
         self.block = self.robot
         while min(np.linalg.norm(self.block - place) for place in (self.robot, BIN)) < 0.35:
@@ -67,12 +70,12 @@ class Errand(Environment):
         return View({CAMERA: np.asarray(picture)}, self.robot.copy())
 
 
-def write_errands(root, episodes):
+def write_errands(root, episodes, **options):
     (root / "meta").mkdir(parents=True)
     (root / "data").mkdir()
     lines = []
     for episode in range(episodes):
-        rows = _record(episode)
+        rows = _record(Errand(**options), episode)
         pq.write_table(pa.Table.from_pylist(rows), root / f"data/episode_{episode:06d}.parquet")
         lines.append(json.dumps({"episode_index": episode, "tasks": [TASK], "length": len(rows)}))
     (root / "meta/episodes.jsonl").write_text("\n".join(lines))
@@ -87,8 +90,8 @@ def write_errands(root, episodes):
     return root
 
 
-def _record(episode):
-    errand, random, rows, lasting, said = Errand(), np.random.default_rng([episode, 1]), [], [], -1
+def _record(errand, episode):
+    random, rows, lasting, said = np.random.default_rng([episode, 1]), [], [], -1
     errand.reset(episode)
     while errand.stage < 3:
         frame, view, content = len(rows), errand.observe(), io.BytesIO()

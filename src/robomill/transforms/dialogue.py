@@ -1,5 +1,6 @@
 """From turns of text and a state to a model's tokens, in training and in an export."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from robomill.transforms.blend import Turn
 
 TOKENIZER_FILE = "tokenizer.json"
 STATE_BINS = 256
-LOCATIONS = [f"<loc{number:04d}>" for number in range(1024)]
+LOCATION = re.compile(r"(<loc\d{4}>)")
 State = NDArray[np.float32] | None
 Token = tuple[int, Kind]
 
@@ -70,12 +71,15 @@ class Vocabulary:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         tokenizer.encode_special_tokens = True  # an <eos> in a user's text stays text
-        tokenizer.add_tokens([name for name in LOCATIONS if tokenizer.token_to_id(name)])
         self.bos, self.eos = self._named("bos", config.bos), self._named("eos", config.eos)
         self._require_room([self.bos, self.eos, tokenizer.get_vocab_size(False) - 1])
 
     def ids(self, text: str) -> list[int]:
-        ids: list[int] = self._tokenizer.encode(text, add_special_tokens=False).ids
+        """A location is one token, if the tokenizer has it."""
+        tokenizer, ids = self._tokenizer, []
+        for part in LOCATION.split(text):
+            own = tokenizer.token_to_id(part) if LOCATION.fullmatch(part) else None
+            ids += tokenizer.encode(part, add_special_tokens=False).ids if own is None else [own]
         self._require_room(ids)
         return ids
 

@@ -1,0 +1,167 @@
+"""What pi0.5 is fed, and what is planned and refused before it trains."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import datasets
+from support.errands import TASK
+from support.project import CHECKOUT
+from support.speaking import Speaking
+
+from robomill.config.language import Kind
+from robomill.errors import ConfigError, RobomillError
+from robomill.loading.inputs import draw_blueprint
+from robomill.loading.order import Draw
+from robomill.loading.samples import Samples
+from robomill.plan.compose import compose_experiment
+from robomill.scoring.speaker import Speaker
+from robomill.scoring.subtasks import Naming, subtask_figures
+from robomill.transforms.fast import Fast
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return Speaking.start(tmp_path_factory.mktemp("errands"), episodes=4)
+
+
+def batch_of(job, blueprint):
+    samples = Samples(job, blueprint, "train")
+    draws = [Draw(seed % len(samples.windows), seed) for seed in range(600)]
+    return samples, draws, samples.batch(draws)
+
+
+def test_the_recipe_has_its_settings():
+    config = compose_experiment(["experiment=robocasa_pi05"]).experiment
+    train, model = config.train, config.model
+    assert (config.layout.readers, train.batch_size, config.window.action_steps) == (8, 8 * 36, 30)
+    assert (train.lr, train.lr * train.schedule.floor) == pytest.approx((5e-5, 5e-6))
+    assert (train.schedule.warmup, train.schedule.length, train.steps) == (1000, 5000, 5000)
+    assert (model.losses.flow, model.head_lr_scale, model.insulate) == (5, 5, True)
+
+
+def test_a_sample_has_the_annotation_of_its_frame_and_the_codes_of_its_actions(project):
+    job = project.build("preflight")
+    blueprint = draw_blueprint(job)
+    samples, draws, batch = batch_of(job, blueprint)
+    language, branches = samples.language, Counter()
+    speaker = Speaker(blueprint.samples, job.input("tokenizer"))
+    for row, draw in enumerate(draws):
+        own = {key: values[row, None] for key, values in batch.items()}
+        branch, (tokens, kinds) = samples.wording(draw, own)["branch"], own_tokens(own)
+        branches[branch] += 1
+        subtask = language.subtask(*samples.windows[draw.window])
+        assert own["acts"] == (branch == "execution") == (Kind.CODE in kinds)
+        if branch == "subtask":
+            asked = speaker.asking(own, [{"task": TASK}], branch)["tokens"][0]
+            assert torch.equal(tokens[: len(asked)], asked) and kinds[len(asked)] == Kind.TARGET
+            assert language.vocabulary.decode(tokens[kinds == Kind.TARGET].tolist()) == subtask
+        if branch == "execution":
+            asked = speaker.acting(own, [{"task": TASK, "subtask": subtask}])["tokens"][0]
+            assert torch.equal(tokens[kinds == Kind.PROMPT], asked)
+            codes = (1023 - tokens[kinds == Kind.CODE]).tolist()
+            decoded = Fast(blueprint.action_codes).decode([codes], 8, 2)
+            assert np.sqrt(np.mean((decoded - own["actions"].numpy()) ** 2)) <= 0.05
+    foreseen = project.read("preflight/preflight.json")["branches"]
+    assert {name: branches[name] / 600 for name in foreseen} == pytest.approx(foreseen, abs=0.05)
+    assert set(branches) == {"subtask", "execution", "memory", "vqa"}
+
+
+def own_tokens(batch):
+    return batch["tokens"][0], batch["kinds"][0]
+
+
+def test_codes_that_find_no_room_lose_their_end(project):
+    job = project.build("preflight")
+    blueprint = draw_blueprint(job)
+    language = blueprint.samples.language
+    language = replace(language, recipe=None, codes=replace(language.codes, length=1))
+    cut, whole = (
+        batch_of(job, replace(blueprint, samples=replace(blueprint.samples, language=own)))[2]
+        for own in (replace(language, length=30), language)
+    )
+    assert (cut["kinds"][:, -1] == Kind.CODE).any()
+    assert torch.equal(cut["tokens"], whole["tokens"][:, :31])
+
+
+@pytest.mark.parametrize(
+    ("change", "complaint"),
+    [
+        ("language.length=30", r"language.length=30, and a text of episode \d can take"),
+        ("language.fast.skip=800", "action codes would have the ids -"),
+        ("language.fast.length=2", "language.fast.length=2"),
+        ("train.cuda_graph=true", "counted on the host"),
+        ("codec.kind=linear", "needs codec.kind=pixels"),
+        ("frames.width=60", "the same multiple of model.vision.patch=12"),
+        ("window.frames=2", "needs window.frames=1"),
+        ("train.text_dropout=0.1", "need a model with text embeddings"),
+        ("language=null", "such a model needs them"),
+        ("filter.exclude=[4]", "filter.exclude"),
+    ],
+)
+def test_what_cannot_work_stops_before_training(project, change, complaint):
+    with pytest.raises(RobomillError, match=complaint):
+        project.build("preflight", change)
+
+
+def test_a_recipe_that_the_annotations_cannot_fill_is_refused(tmp_path):
+    project = Speaking.start(tmp_path, episodes=0)
+    root = datasets.write_v2(tmp_path / "other", images=True)
+    datasets.add_language(root, {0: [datasets.entry("plan", "wait", timestamp=0)]})
+    with pytest.raises(ConfigError, match="would act by the branch execution, and no training"):
+        project.build(
+            "preflight", f"dataset.source={root}", "filter.require=[]", "actions.mode=absolute"
+        )
+
+
+def test_branches_that_open_alike_get_a_warning(project, tmp_path, capsys):
+    text = (CHECKOUT / "config/prompts/subtask_memory_vqa.yaml").read_text()
+    last = '"Completed subtask: ${completed_subtask}"'
+    (tmp_path / "a.yaml").write_text(
+        text.replace(last, f"{last}\n        if_present: completed_subtask")
+    )
+    project.build("preflight", f"language.recipe={tmp_path / 'a.yaml'}")
+    assert "the branches memory and subtask of language.recipe" in capsys.readouterr().out
+
+
+def test_a_trial_on_a_source_without_annotations_goes_without(project, tmp_path):
+    plan = project.plan(f"dataset.source={datasets.write_v2(tmp_path, images=True)}")
+    assert plan.specs[plan.links["train"]].config["samples"]["language"]["recipe"] is None
+    assert [re.split("[:=]", note)[0] for note in plan.notes[1:]] == [
+        "language.recipe",
+        "filter.require",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "steps"),
+    [
+        ("language.recipe=subtask", set()),
+        ("language.fast.skip=8", set()),
+        ("model.insulate=false", set()),
+        ("language.fast.scale=20", {"action_tokenizer"}),
+        ("window.chunk=4", {"normalizer", "action_tokenizer"}),
+        ("filter.exclude=[1]", {"filter", "normalizer", "action_tokenizer"}),
+    ],
+)
+def test_a_knob_redoes_training_and_just_the_data_that_it_shapes(project, change, steps):
+    before, after = project.plan(), project.plan(change)
+    assert not {"codec", "text_embeddings"} & {spec.step for spec in before.specs.values()}
+    redone = {spec.step for artifact, spec in after.specs.items() if artifact not in before.specs}
+    assert redone == steps | {"preflight", "train", "evaluate", "export", "report"}
+
+
+def test_a_recipe_counts_by_its_content(project):
+    by_path = project.plan(f"language.recipe={CHECKOUT}/config/prompts/subtask_memory_vqa.yaml")
+    assert by_path.links == project.plan().links
+
+
+def test_subtasks_are_scored_beside_the_best_guess_without_pictures():
+    cases = [("a", "x", " x"), ("a", "x", "X"), ("a", "y", "y"), ("b", "y", ""), ("b", None, "")]
+    assert subtask_figures([Naming(0, 0, *case) for case in cases]) == {
+        "subtask_frames": 4,
+        "subtask_accuracy": {"model": 0.5, "commonest_subtask": 0.75},
+    }
