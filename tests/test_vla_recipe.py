@@ -75,9 +75,10 @@ def test_two_shards_train_and_write_as_one_process_does(tmp_path):
 def test_a_model_learns_to_name_its_subtask_and_to_act_on_it(tmp_path):
     # Three subtasks. A model of this size does not learn the block's colour in so few steps.
     project = Speaking.start(tmp_path, episodes=300, colours=["red"])
-    keys = ["train.steps=800", "train.schedule.length=800", "train.batch_size=32", "train.lr=2e-3"]
+    keys = ["train.steps=1500", "train.schedule.length=1500", "train.batch_size=32"]
     keys += ["language.recipe=subtask", "language.length=32", "train.augment.random=null"]
-    keys += ["model.vision.patch=16", "validation.every=800", "rollouts.options.colours=[red]"]
+    keys += ["train.lr=2e-3", "model.losses.fast=0.1"]
+    keys += ["model.vision.patch=16", "validation.every=1500", "rollouts.options.colours=[red]"]
     project.build("report", *keys, *LOOP, "rollouts.episodes=30", "evaluate.clips=512")
     scores = project.read("evaluate/metrics.json")
     assert scores["split"] == "val"

@@ -79,10 +79,10 @@ sizes:
       expert: {width: 256, ffn_width: 1024, channels: null, draws: 4}
     train:
       <<: *by_steps
-      steps: 3000
+      steps: 2000
       batch_size: 128
       lr: 1e-3
-      schedule: {warmup: 200, length: 3000}
+      schedule: {warmup: 200, length: 2000}
       ema: 0.999
       checkpoint_every: 1000
       log_every: 100

@@ -3,7 +3,8 @@
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 TEXT = """User: tidy the table, State: 1 2; Assistant: go to the red block, carry the blue block to
-the bin, go home. Previous memory: I have the block. Completed subtask: nothing is done. Task Action"""
+the bin, go home. Previous memory: I have the block. Completed subtask: nothing is done. Task
+Action"""
 KEYS = ["language.bos=<bos>", "language.eos=<eos>", "model.vocabulary=1024"]
 
 
