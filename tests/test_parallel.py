@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.families import FAMILIES, ODD
-from support.parity import LAYOUTS, random_model
+from support.families import FAMILIES, ODD, SPEAKS
+from support.parity import LAYOUTS, random_model, write
 from torch.utils.flop_counter import FlopCounterMode
 
 from robomill.plan.compose import compose_experiment
@@ -49,10 +49,16 @@ def assert_same(ranks, expected):
             torch.testing.assert_close(measured[name], wanted, rtol=0, atol=1e-5 * scale, msg=name)
 
 
-def test_sharding_and_split_tokens_keep_the_gradients(tmp_path):
+def test_sharding_and_split_tokens_keep_the_gradients_and_what_is_written(tmp_path):
     measured = run_ranks(tmp_path, QUICK)
     for family in FAMILIES:
         assert_same(measured(family, QUICK), one_process(family))
+    # Rank 0 ends at its first token, and must stay for the passes of the rank that it shards with.
+    model = random_model(FAMILIES[SPEAKS])
+    for rank, written in enumerate(measured(SPEAKS, "writes")):
+        whole = write(model, rank)["whole"]
+        assert torch.equal(written["whole"], whole)
+        assert torch.equal(written["ended"], whole if rank else whole[:, :1].expand(1, 5))
 
 
 @pytest.mark.slow
@@ -111,7 +117,7 @@ def test_every_model_has_a_family(tmp_path, monkeypatch):
     recipe.parent.mkdir(parents=True)
     recipe.write_text(
         "# @package _global_\n"
-        "{frames: {height: 64, width: 64}, window: {frames: 5},\n"
+        "{frames: {height: 64, width: 64}, window: {frames: 1, given: 0},\n"
         " train: {steps: 9000, batch_size: 8, lr: 1, schedule: {length: 9000}}}"
     )
     monkeypatch.chdir(tmp_path)

@@ -60,7 +60,7 @@ def test_from_recordings_to_a_report_and_an_export(tmp_path):
 
 
 @pytest.mark.slow
-def test_two_shards_train_and_write_as_one_process_does(tmp_path):
+def test_two_shards_train_and_validate_as_one_process_does(tmp_path):
     project, figures = Speaking.start(tmp_path, episodes=4), []
     for layout in ([], ["parallel.ranks=2", "parallel.shard_size=2"]):
         shutil.rmtree(project.results, ignore_errors=True)

@@ -98,13 +98,15 @@ def test_codes_that_find_no_room_lose_their_end(project):
         ("frames.width=60", "the same multiple of model.vision.patch=12"),
         ("window.frames=2", "needs window.frames=1"),
         ("train.text_dropout=0.1", "need a model with text embeddings"),
+        ("language.recipe=null language.fast=null", "would stay at its random start"),
+        ("language.fast=null model.losses.fast=2", "model.losses.fast=2 needs language.fast"),
         ("language=null", "such a model needs them"),
         ("filter.exclude=[4]", "filter.exclude"),
     ],
 )
 def test_what_cannot_work_stops_before_training(project, change, complaint):
     with pytest.raises(RobomillError, match=complaint):
-        project.build("preflight", change)
+        project.build("preflight", *change.split())
 
 
 def test_a_recipe_that_the_annotations_cannot_fill_is_refused(tmp_path):
@@ -124,7 +126,25 @@ def test_branches_that_open_alike_get_a_warning(project, tmp_path, capsys):
         text.replace(last, f"{last}\n        if_present: completed_subtask")
     )
     project.build("preflight", f"language.recipe={tmp_path / 'a.yaml'}")
-    assert "the branches memory and subtask of language.recipe" in capsys.readouterr().out
+    assert "the branches memory and subtask can open with the same" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("route", ["", "\n    route: vqa"])
+def test_a_branch_far_below_its_weight_gets_a_warning(project, tmp_path, capsys, route):
+    root = datasets.write_v2(tmp_path / "data", lengths=[60, 60], images=True)
+    question = [
+        datasets.entry("vqa", "Well?", role, row=3, camera=datasets.CAMERA)
+        for role in ("user", "assistant")
+    ]
+    entries = [datasets.entry("subtask", "wait", timestamp=0), *question]
+    datasets.add_language(root, dict.fromkeys([0, 1], entries))
+    text = (CHECKOUT / "config/prompts/subtask_memory_vqa.yaml").read_text()
+    (tmp_path / "a.yaml").write_text(text.replace("  vqa:", f"  vqa:{route}"))
+    keys = [f"dataset.source={root}", "actions.mode=absolute", "language.fast=null"]
+    project.build("preflight", *keys, f"language.recipe={tmp_path / 'a.yaml'}")
+    said = capsys.readouterr().out
+    assert "the branch memory applies to no training frame" in said
+    assert ("the branch vqa gets 0.29% of the samples" in said) == (not route)
 
 
 def test_a_trial_on_a_source_without_annotations_goes_without(project, tmp_path):
@@ -159,9 +179,10 @@ def test_a_recipe_counts_by_its_content(project):
     assert by_path.links == project.plan().links
 
 
-def test_subtasks_are_scored_beside_the_best_guess_without_pictures():
-    cases = [("a", "x", " x"), ("a", "x", "X"), ("a", "y", "y"), ("b", "y", ""), ("b", None, "")]
-    assert subtask_figures([Naming(0, 0, *case) for case in cases]) == {
+def test_subtasks_are_scored_beside_the_commonest_of_training():
+    cases = [("a", "x", " x"), ("a", "x", "X"), ("a", "y", "y"), ("new", "y", ""), ("a", None, "")]
+    training = [("a", "x"), ("b", "y"), ("b", "y")]
+    assert subtask_figures([Naming(0, 0, *case) for case in cases], training) == {
         "subtask_frames": 4,
         "subtask_accuracy": {"model": 0.5, "commonest_subtask": 0.75},
     }

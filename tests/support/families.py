@@ -20,6 +20,7 @@ from robomill.plan.recipe import load_recipe
 from support.odd_model import OddConfig
 
 SAMPLES = 8
+SPEAKS = "pi0.5, insulated, with text and codes"
 
 
 @dataclass
@@ -193,7 +194,7 @@ FAMILIES = {
     "Fast-WAM": _wam(
         expert={"layers": 3, "reads": "layers", "undo_rope": False, "cross_attention": True}
     ),
-    "pi0.5, insulated, with text and codes": _vla(insulate=True, losses={"flow": 5}),
+    SPEAKS: _vla(insulate=True, losses={"flow": 5}),
     "pi0.5, plain": _vla(speaks=False),
 }
 ODD = Family(

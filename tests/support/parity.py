@@ -17,7 +17,7 @@ from robomill.training.compiling import compile_block
 from robomill.training.learner import Learner
 from robomill.training.shards import fill, is_sharded
 from robomill.training.world import World
-from support.families import FAMILIES, ODD, SAMPLES
+from support.families import FAMILIES, ODD, SAMPLES, SPEAKS
 
 LAYOUTS = {
     "DDP": {},
@@ -41,7 +41,7 @@ def random_model(family):
     return model
 
 
-def measure(family, shard_size=1, context=1, unsharded=False, compiles=False, **keys):
+def begin(family, shard_size=1, context=1, unsharded=False, compiles=False, **keys):
     ranks, context = dist.get_world_size(), context if family.splits_tokens else 1
     layout = Layout(
         nodes=1, ranks=ranks, shard_size=shard_size, context=context, cpus=1, memory_gb=1
@@ -54,7 +54,20 @@ def measure(family, shard_size=1, context=1, unsharded=False, compiles=False, **
         fill(learner.model.state_dict()[name], [values])
     for block in learner.model.blocks if compiles else []:
         compile_block(block)
-    rows = torch.arange(SAMPLES)[world.reader :: layout.readers].chunk(2)
+    return learner, world
+
+
+@torch.no_grad()
+def write(model, row):
+    """Five tokens of one sample, and then those up to its first or else to a token that is none."""
+    batch = {key: values[row, None] for key, values in FAMILIES[SPEAKS].batch.items()}
+    whole = model.write(batch, end=-1, most=5)
+    return {"whole": whole, "ended": model.write(batch, -1 if row else whole[0, 0].item(), most=5)}
+
+
+def measure(family, **layout):
+    learner, world = begin(family, **layout)
+    rows = torch.arange(SAMPLES)[world.reader :: world.layout.readers].chunk(2)
     losses = learner.accumulate([{k: v[lot] for k, v in family.batch.items()} for lot in rows])
     weights = {name: w for name, w in learner.model.named_parameters() if w.requires_grad}
     return {
@@ -77,6 +90,12 @@ if __name__ == "__main__":
         for layout_name, layout in layouts.items():
             name = f"{family_name} {layout_name} {dist.get_rank()}"
             save_file(measure(family, **layout), Path(sys.argv[1], name))
+    model = begin(FAMILIES[SPEAKS], shard_size=2)[0].model
+    save_file(
+        write(model, dist.get_rank()), Path(sys.argv[1], f"{SPEAKS} writes {dist.get_rank()}")
+    )
+    if dist.get_rank() == 0:  # whole weights wait for no other rank
+        write(random_model(FAMILIES[SPEAKS]), 0)
     if layouts is LAYOUTS:
         for size in (1, 2, 4):
             name = f"odd shards of {size} {dist.get_rank()}"

@@ -104,6 +104,19 @@ class VlaConfig(ModelConfig):
                 f"frames.height={clip.frames.height} and frames.width={clip.frames.width} must be "
                 f"the same multiple of model.vision.patch={patch}."
             )
+        language = samples.language
+        assert language
+        if self.insulate and not (self.weights or language.recipe or language.codes):
+            raise ConfigError(
+                "model.insulate=true with no language.recipe, language.fast or model.weights: the "
+                "vision-language model would stay at its random start. Set it to false."
+            )
+        for loss, key, is_on in [
+            ("text", "recipe", language.recipe),
+            ("fast", "fast", language.codes),
+        ]:
+            if (weight := getattr(self.losses, loss)) != 1 and not is_on:
+                raise ConfigError(f"model.losses.{loss}={weight:g} needs language.{key}.")
 
     def check_sampling(self, ways: list[SamplingConfig], samples: SampleConfig) -> None:
         require_policy_sampling(ways, also=None)

@@ -12,7 +12,7 @@ from robomill.loading.batches import in_lots
 from robomill.scoring.board import Board, Distance
 from robomill.scoring.padding import within_episodes
 from robomill.scoring.scenes import Scene
-from robomill.scoring.subtasks import Naming, subtask_figures
+from robomill.scoring.subtasks import Naming
 from robomill.scoring.trial import Trial
 
 FILMED = ("model", "shuffled_actions")
@@ -69,7 +69,6 @@ def score(
         "generated": generator.generates,
         "from_target": generator.from_target,
         **_by_metric(boards, None),
-        **subtask_figures(namings),
         "views": {camera: figures for camera, figures in by_view.items() if figures},
     }
     return Scores(scores | ({"actions": errors.figures()} if errors else {}), errors, namings)

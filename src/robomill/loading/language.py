@@ -89,8 +89,8 @@ class Language:
             chunks = self._fast.encode(batch["actions"][acts])
             for number, codes in zip(np.flatnonzero(acts), chunks, strict=True):
                 rows[number] += self._wrapped(codes)
-        # The step measures only some chunks. A longer one loses its highest frequencies, which
-        # changes nothing that comes before, and the model counts it as `fast_cut`.
+        # A chunk that finds no room loses its highest frequencies. That changes nothing that
+        # comes before, and the model counts it as `fast_cut`.
         length = self.config.tokens
         return padded([row[:length] for row in rows], length) | {"acts": acts}
 

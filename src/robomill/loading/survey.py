@@ -4,11 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from robomill.config.recipe import Recipe
 from robomill.errors import ConfigError, EpisodeError
 from robomill.loading.language import PLAIN, Language, script
 from robomill.store.prompts import Captions
 from robomill.transforms.blend import Turn
 from robomill.transforms.dialogue import Span
+
+STARVED = 0.2  # of the share that a branch's weight asks for
 
 
 def survey(
@@ -18,7 +21,7 @@ def survey(
     held_out: Mapping[int, int],
     state_channels: int | None,
 ) -> dict[str, Any]:
-    """The longest text's tokens, each branch's share of the samples, and those that open alike.
+    """The longest text's tokens, each branch's share of the samples, and warnings.
 
     `training` and `held_out` have each episode's rows. Raises if a text is too long.
     """
@@ -44,7 +47,21 @@ def survey(
         )
     names = [*(recipe.branches if recipe else []), PLAIN]
     shares = {name: samples[name] / sum(training.values()) for name in names}
-    return {"longest_text": max(lengths.values()), "branches": shares, "alike": sorted(alike)}
+    warnings = [f"the branches {pair} can open with the same text" for pair in sorted(alike)]
+    warnings += _starved(recipe, shares) if recipe else []
+    return {"longest_text": max(lengths.values()), "branches": shares, "warnings": warnings}
+
+
+def _starved(recipe: Recipe, shares: Mapping[str, float]) -> Iterator[str]:
+    total = sum(branch.weight for branch in recipe.branches.values())
+    for name, branch in recipe.branches.items():
+        if not shares[name]:
+            yield f"the branch {name} applies to no training frame"
+        elif not branch.route and shares[name] < STARVED * branch.weight / total:
+            yield (
+                f"the branch {name} gets {shares[name]:.2%} of the samples, since few frames have "
+                "its annotations. With `route: vqa` it would get all of those frames"
+            )
 
 
 def _texts(

@@ -67,6 +67,8 @@ class Model(nn.Module, ABC):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         self.blueprint = blueprint
+        self.shard_group: ProcessGroup | None = None
+        """The ranks that hold its weights between them, and so must make as many passes."""
 
     @abstractmethod
     def loss(self, batch: Batch) -> dict[str, Tensor]:

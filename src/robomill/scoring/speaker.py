@@ -51,11 +51,10 @@ class Speaker:
         )
 
     def _acting(self, cue: Cue, state: State) -> list[Span]:
-        """Where the model wrote an empty subtask, the task stands in."""
-        if not self._blend:
+        """A model that wrote an empty subtask is prompted as it was on frames that have none."""
+        if not self._blend or (self._blend.needs_subtask and not cue[SUBTASK]):
             return plain_prompt(cue["task"], state)
-        slots = {**cue, SUBTASK: cue.get(SUBTASK) or cue["task"]}
-        return conversation(self._blend.acting(slots), state)
+        return conversation(self._blend.acting(cue), state)
 
     def _encoded(self, prompts: list[list[Span]]) -> Batch:
         rows = list(map(self.vocabulary.encode, prompts))

@@ -1,8 +1,12 @@
 """Scores the subtasks that a model wrote."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from robomill.loading.samples import Samples
+
+COUNTED_FRAMES = 10_000  # of training, for the commonest subtasks
 
 
 class Naming(NamedTuple):
@@ -19,16 +23,29 @@ class Naming(NamedTuple):
         return self.truth is not None and self.truth.split() == self.written.split()
 
 
-def subtask_figures(namings: Sequence[Naming]) -> dict[str, Any]:
-    """The control is the best that any model could do on these frames without the pictures."""
-    truths: dict[str, Counter[str]] = defaultdict(Counter)
-    for naming in namings:
-        if naming.truth is not None:
-            truths[naming.task][naming.truth] += 1
-    count = sum(own.total() for own in truths.values())
-    if not count:
+def subtask_figures(
+    namings: Sequence[Naming], training: Iterable[tuple[str, str]]
+) -> dict[str, Any]:
+    """`training` has the task and the subtask of some frames, for a guess without pictures."""
+    scored = [naming for naming in namings if naming.truth is not None]
+    if not scored:
         return {}
-    blind = sum(max(own.values()) for own in truths.values())
-    right = sum(naming.is_right for naming in namings)
-    accuracy = {"model": right / count, "commonest_subtask": blind / count}
-    return {"subtask_frames": count, "subtask_accuracy": accuracy}
+    counts: dict[str | None, Counter[str]] = defaultdict(Counter)
+    for task, subtask in training:
+        counts[task][subtask] += 1
+        counts[None][subtask] += 1
+    guesses = {task: own.most_common(1)[0][0] for task, own in counts.items()}
+    blind = [n._replace(written=guesses.get(n.task, guesses.get(None, ""))) for n in scored]
+    accuracy = {
+        maker: sum(naming.is_right for naming in own) / len(own)
+        for maker, own in [("model", scored), ("commonest_subtask", blind)]
+    }
+    return {"subtask_frames": len(scored), "subtask_accuracy": accuracy}
+
+
+def some_subtasks(samples: Samples) -> Iterator[tuple[str, str]]:
+    """With their tasks."""
+    assert samples.language
+    for window in map(samples.windows.__getitem__, samples.windows.spread(COUNTED_FRAMES)):
+        if subtask := samples.language.subtask(*window):
+            yield samples.prompt(*window) or "", subtask

@@ -21,6 +21,7 @@ from robomill.loading.samples import Samples
 from robomill.scoring.generator import Generator
 from robomill.scoring.grids import write_grid
 from robomill.scoring.scenes import Scene
+from robomill.scoring.subtasks import some_subtasks, subtask_figures
 from robomill.scoring.trial import Trial, open_lpips, scored_split
 from robomill.training.checkpoint import best_weights, codec_folder, read_blueprint, read_config
 
@@ -57,6 +58,8 @@ def run(job: Job) -> None:
         figures, errors, namings = score(
             trial, metrics, lpips, config.batch_size, partial(film, name)
         )
+        if namings:
+            figures |= subtask_figures(namings, some_subtasks(Samples(job, blueprint, "train")))
         subtasks += [{"set": name} | naming._asdict() for naming in namings]
         sets[name] = {"split": split, "prompt": chosen.prompt} | figures
         print(_summary(name, sets[name]))

@@ -94,8 +94,8 @@ def _survey_texts(job: Job, blueprint: Blueprint, training: Samples) -> dict[str
     )
     shares = ", ".join(f"{name} {share:.1%}" for name, share in found["branches"].items())
     print(f"Texts take up to {found['longest_text']} tokens. Samples by branch: {shares}")
-    for pair in found["alike"]:
-        print(f"Warning: the branches {pair} of language.recipe can open with the same text.")
+    for warning in found["warnings"]:
+        print(f"Warning: in language.recipe, {warning}.")
     return found
 
 

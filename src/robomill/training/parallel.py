@@ -82,7 +82,7 @@ class Parallel:
 
     def _shard(self, grid: Tensor, whole: set[nn.Parameter], bf16: bool) -> None:
         """Each row of `grid` holds one copy of the model."""
-        self._shard_group = self._world.group_among(grid)
+        self._shard_group = self._model.shard_group = self._world.group_among(grid)
         kind = self._world.device.type
         if len(grid) == 1:
             mesh = DeviceMesh.from_group(self._shard_group, kind, mesh_dim_names=("shard",))

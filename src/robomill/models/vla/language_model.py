@@ -57,8 +57,19 @@ class VisionLanguageModel(nn.Module):
         hidden, memories = self._run(torch.cat([seen, self._embed(tokens)], dim=1), attending)
         return None if hidden is None else self.norm(hidden[:, self.picture_tokens :])[0], memories
 
-    def write(self, pictures: Tensor, tokens: Tensor, kinds: Tensor, end: int, most: int) -> Tensor:
-        """The likeliest tokens after each prompt: (B, up to `most`), filled with `end`."""
+    def write(
+        self,
+        pictures: Tensor,
+        tokens: Tensor,
+        kinds: Tensor,
+        end: int,
+        most: int,
+        ranks: dist.ProcessGroup | None,
+    ) -> Tensor:
+        """The likeliest tokens after each prompt: (B, up to `most`), filled with `end`.
+
+        The `ranks` go on until all of them have ended.
+        """
         hidden, memories = self(pictures, tokens, kinds)
         lengths = (kinds != Kind.PADDING).sum(1)
         hidden = hidden[torch.arange(len(tokens)), lengths - 1]
@@ -69,7 +80,7 @@ class VisionLanguageModel(nn.Module):
             token = F.linear(hidden, self.embedding.weight).argmax(-1).masked_fill(has_ended, end)
             written.append(token)
             has_ended = token == end
-            if len(written) == most or _on_all_ranks(has_ended.all()):
+            if len(written) == most or _on_all(ranks, has_ended.all()):
                 return torch.stack(written, dim=1)
             sees = F.pad(sees, (0, 1), value=True)
             attending = Attending(sees.sum(1, keepdim=True) - 1, sees[:, None, None])
@@ -92,9 +103,8 @@ class VisionLanguageModel(nn.Module):
         return hidden, memories
 
 
-def _on_all_ranks(holds: Tensor) -> bool:
-    """Sharded weights need as many passes on every rank."""
+def _on_all(ranks: dist.ProcessGroup | None, holds: Tensor) -> bool:
     holds = holds.int()
-    if dist.is_initialized():
-        dist.all_reduce(holds, dist.ReduceOp.MIN)
+    if ranks:
+        dist.all_reduce(holds, dist.ReduceOp.MIN, ranks)
     return bool(holds)

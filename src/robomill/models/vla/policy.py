@@ -101,7 +101,7 @@ class VisionLanguageActionModel(Model):
 
     def write(self, batch: Batch, end: int, most: int) -> Tensor:
         with _uncompiled():
-            return self.vlm.write(*_inputs(batch), end, most)
+            return self.vlm.write(*_inputs(batch), end, most, self.shard_group)
 
     def question(self, sampling: SamplingConfig) -> Question:
         views = torch.ones(self.config.views, 1, dtype=torch.bool)
