@@ -16,7 +16,6 @@ from tokenizers import ByteLevelBPETokenizer, trainers
 from robomill.artifacts.job import Job
 from robomill.artifacts.spec import identify
 from robomill.config.data import WindowConfig
-from robomill.config.features import Pretrained
 from robomill.config.language import FastFit
 from robomill.config.samples import ActionInput
 from robomill.errors import ConfigError, RobomillError
@@ -165,10 +164,10 @@ def normalizer(tmp_path_factory):
 
 @pytest.fixture
 def run(normalizer, tmp_path):
-    def run(actions=ABSOLUTE, **keys):
+    def run(actions=ABSOLUTE, published=False, **keys):
         config = {"fit": FastFit(**keys), "window": WINDOW, "actions": actions}
         inputs = normalizer.spec.inputs | {"normalizer": [normalizer.spec.id]}
-        inputs["published"] = ["fetch/fast"] if "published" in keys else []
+        inputs["published"] = ["fetch/fast"] if published else []
         spec = identify("action_tokenizer", "fast", config, inputs)
         action_tokenizer.run(Job(tmp_path / "spec.json", spec, normalizer.results, tmp_path))
         return read_json(tmp_path / "metrics.json")
@@ -225,7 +224,7 @@ def test_the_step_takes_few_chunks_from_all_over(run, normalizer, tmp_path):
 def test_the_step_measures_a_published_tokenizer(run, normalizer, tmp_path):
     folder = normalizer.results.folder("fetch/fast")
     publish(folder, -150)
-    metrics = run(published=Pretrained(source="any/fast"))
+    metrics = run(published=True)
     assert read_action_codes(tmp_path) == read_published_codes(folder)
     counts = [metrics[key] for key in ("fitted_chunks", "measured_chunks", "vocabulary")]
     assert counts == [0, sum(datasets.LENGTHS), 512]

@@ -99,6 +99,13 @@ def test_training_and_inference_give_actions_the_same_positions():
     torch.testing.assert_close(alone, trained["velocity"][:, 1:])
 
 
+@torch.no_grad()
+def test_more_padding_changes_no_loss():
+    model, batch = model_and_batch()
+    longer = batch | {key: F.pad(batch[key], (0, 70)) for key in ("tokens", "kinds")}
+    torch.testing.assert_close(model(longer)["loss"], model(batch)["loss"])
+
+
 def test_who_sees_whom():
     kinds = kinds_of("ppttppmc.")
     positions, sees = prefix_attention(kinds)

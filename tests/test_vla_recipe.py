@@ -55,6 +55,9 @@ def test_from_recordings_to_a_report_and_an_export(tmp_path):
     assert (told[0]["action"] != own["action"]).any()
     with pytest.raises(RobomillError, match="The branch vqa needs a text for: vqa_query"):
         policy.write(observation_of(errand), "vqa")
+    with pytest.raises(RobomillError, match="subtask is list, not str"):
+        policy.predict(observation_of(errand, subtask=["go"]))
+    assert policy.predict(observation_of(errand, task=None, note="unread " * 100))["action"].any()
     with pytest.raises(RobomillError, match=r"task has \d+ tokens.*language.length=80"):
         policy.predict(observation_of(errand, task="go " * 100))
 

@@ -1,5 +1,6 @@
 """What pi0.5 is fed, and what is planned and refused before it trains."""
 
+import json
 import re
 from collections import Counter
 from dataclasses import replace
@@ -10,7 +11,7 @@ import torch
 from support import datasets
 from support.errands import TASK
 from support.project import CHECKOUT
-from support.speaking import Speaking
+from support.speaking import LOOP, Speaking
 
 from robomill.config.language import Kind
 from robomill.errors import ConfigError, RobomillError
@@ -100,6 +101,11 @@ def test_codes_that_find_no_room_lose_their_end(project):
         ("train.text_dropout=0.1", "need a model with text embeddings"),
         ("language.recipe=null language.fast=null", "would stay at its random start"),
         ("language.fast=null model.losses.fast=2", "model.losses.fast=2 needs language.fast"),
+        ("language.recipe=", "language.recipe is empty"),
+        ("language.fast.max_error=0.001", "over language.fast.max_error=0.001"),
+        ("validation.sets.a.prompt=", "validation.sets.a.prompt is empty"),
+        (f"validation.sets.a.prompt={'q' * 65}", "a.prompt has 65 tokens, over language.length=64"),
+        (f"{LOOP[0]} rollouts.task={'q' * 65}", "rollouts.task has 65 tokens"),
         ("language=null", "such a model needs them"),
         ("filter.exclude=[4]", "filter.exclude"),
     ],
@@ -172,6 +178,21 @@ def test_a_knob_redoes_training_and_just_the_data_that_it_shapes(project, change
     assert not {"codec", "text_embeddings"} & {spec.step for spec in before.specs.values()}
     redone = {spec.step for artifact, spec in after.specs.items() if artifact not in before.specs}
     assert redone == steps | {"preflight", "train", "evaluate", "export", "report"}
+
+
+def test_another_limit_on_the_error_redoes_no_work(project):
+    before, after = project.plan().links, project.plan("language.fast.max_error=0.2").links
+    assert [step for step in before if before[step] != after[step]] == ["preflight"]
+
+
+def test_a_published_action_tokenizer_reaches_the_model(project, tmp_path):
+    fitted = draw_blueprint(project.build("preflight")).action_codes
+    (tmp_path / "tokenizer.json").write_text(fitted.merges)
+    settings = {"scale": 7, "vocab_size": 512, "min_token": -60}
+    (tmp_path / "processor_config.json").write_text(json.dumps(settings))
+    job = project.build("preflight", f"language.fast.published.source={tmp_path}")
+    codes = draw_blueprint(job).action_codes
+    assert (codes.scale, codes.vocabulary, codes.lowest) == (7, 512, -60)
 
 
 def test_a_recipe_counts_by_its_content(project):

@@ -37,5 +37,4 @@ sizes:
   tiny: &trial
     split: {val_fraction: null}
     frames: {store: auto}
-    language: {fast: {length: 160}}
   small: *trial

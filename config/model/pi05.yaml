@@ -36,12 +36,10 @@ sizes:
     codec: *pixels
     frames: {height: 48, width: 48}
     window: &short {chunk: 16}
-    language:
-      <<: &gpt2
-        tokenizer: {source: openai-community/gpt2, revision: main, files: [tokenizer.json]}
-        bos: <|endoftext|>
-        eos: <|endoftext|>
-      length: 96
+    language: &gpt2
+      tokenizer: {source: openai-community/gpt2, revision: main, files: [tokenizer.json]}
+      bos: <|endoftext|>
+      eos: <|endoftext|>
     model:
       <<: &scratch {weights: null, vocabulary: 52480, head_lr_scale: 1} # with room for FAST
       width: 48
@@ -67,7 +65,7 @@ sizes:
     codec: *pixels
     frames: {height: 96, width: 96}
     window: *short
-    language: {<<: *gpt2, length: 96}
+    language: *gpt2
     model:
       <<: *scratch
       width: 256

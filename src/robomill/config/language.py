@@ -1,11 +1,12 @@
 """Keys for a model that reads its texts as tokens, and may learn to write some."""
 
+from dataclasses import fields
 from enum import IntEnum
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from robomill.config.base import Name, section
+from robomill.config.base import Name, section, unhashed
 from robomill.config.features import Pretrained
 
 
@@ -27,8 +28,6 @@ class Kind(IntEnum):
 class FastFit:
     """The keys of the action_tokenizer step."""
 
-    published: Pretrained | None = None
-    """A tokenizer to check and use, in place of fitting one."""
     vocabulary: Annotated[int, Field(ge=256)] = 1024
     """At most so many codes, of which 256 are the bytes."""
     scale: PositiveFloat = 10.0
@@ -37,15 +36,21 @@ class FastFit:
     """At most so many are fitted on, and as many others are measured."""
     length: PositiveInt = 256
     """Tokens of one chunk."""
-    max_error: PositiveFloat = 0.1
+    max_error: PositiveFloat = unhashed(0.1)
     """RMS, of normalised actions after a round trip."""
-    max_channel_error: PositiveFloat = 0.2
+    max_channel_error: PositiveFloat = unhashed(0.2)
 
 
 @section
 class FastConfig(FastFit):
+    published: Pretrained | None = None
+    """A tokenizer to check and use, in place of fitting one."""
     skip: NonNegativeInt = 1152
     """Ids at the end of the model's vocabulary that the codes leave alone. They count down."""
+
+    @property
+    def fit(self) -> FastFit:
+        return FastFit(**{key.name: getattr(self, key.name) for key in fields(FastFit)})
 
 
 @section
@@ -58,6 +63,10 @@ class LanguageConfig:
     recipe: str | None = None
     """A blend of prompts: a built-in one's name, or a YAML file. By default the task alone."""
     fast: FastConfig | None = None
+
+    def __post_init__(self) -> None:
+        if self.recipe == "":
+            raise ValueError("language.recipe is empty. Name a recipe, or set it to null.")
 
 
 @section

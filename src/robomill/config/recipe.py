@@ -12,8 +12,8 @@ from robomill.errors import ConfigError
 Role = Literal["user", "assistant", "system", "tool"]
 SLOT = re.compile(r"\$\{([^}]*)\}")
 TASK = "task"
-ACTIVE_SUBTASK = "subtask"
-"""The key of the active subtask at inference, whatever a recipe calls its slot."""
+SUBTASK = "subtask"
+"""The style, and the key of the active one at inference, whatever a recipe calls its slot."""
 
 
 @section

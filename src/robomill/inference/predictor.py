@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from robomill.config.recipe import SUBTASK
+from robomill.errors import RobomillError
 from robomill.inference.observations import Observation, Translator
 from robomill.inference.prompts import EmbeddedPrompts, Prompts
 from robomill.models.model import Batch
 from robomill.scoring.generator import Generator
 from robomill.scoring.speaker import Cue
-from robomill.sources.annotations import SUBTASK
 from robomill.transforms.prompts import prompt_for
 
 
@@ -37,7 +38,11 @@ class Predictor:
     ) -> list[dict[str, Any]]:
         """In one batch. Up to rounding, each answer is that of `predict`."""
         generator, batch = self.generator, self._batch(observations, seeds)
-        cues = generator.with_subtasks(batch, list(map(self._cue, observations)))
+        cues: Sequence[Cue] = list(map(self._cue, observations))
+        if generator.speaker and generator.speaker.needs_subtask:
+            cues = generator.with_subtasks(batch, cues)
+        elif any(SUBTASK in cue for cue in cues):
+            raise RobomillError("The observation has a subtask, and this model acts without one.")
         generated = {key: values.cpu().numpy() for key, values in generator(batch, cues).items()}
         return [
             self._translator.answer({key: values[at] for key, values in generated.items()}, seen)
@@ -66,10 +71,8 @@ class Predictor:
     def _cue(self, observation: Observation) -> Cue:
         if not (self.generator.speaker and self.prompts):
             return {}
-        cue = {k: text for k, text in observation.items() if isinstance(text, str) and text.strip()}
-        cue["task"] = prompt_for(observation.get("task", ""), self.prompts.config)
-        self.generator.speaker.require_usable(cue)
-        return cue
+        cue = self.generator.speaker.cue(observation)
+        return cue | {"task": prompt_for(cue.get("task", ""), self.prompts.config)}
 
     def _text(self, prompts: EmbeddedPrompts, tasks: list[str]) -> torch.Tensor:
         """Each distinct task is read, and sent to the device, once."""

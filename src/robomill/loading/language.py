@@ -70,7 +70,8 @@ class Language:
             text = "".join(span.text for span in spans)
             raise ConfigError(
                 f"language.length={self.config.length}, and a text of episode {episode} can take "
-                f"{len(tokens)} tokens: {text[:300]!r}. Raise it, or exclude the episode."
+                f"{len(tokens)} tokens: {text[:300]!r}. A state counts at its longest. Raise it, "
+                "or narrow state.channels."
             )
         return tokens
 

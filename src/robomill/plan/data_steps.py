@@ -1,7 +1,7 @@
 """The steps that prepare a dataset, and what each one's id depends on."""
 
 from collections.abc import Callable
-from dataclasses import fields, replace
+from dataclasses import replace
 from functools import cached_property, partial
 
 from robomill.artifacts.results import Results
@@ -9,7 +9,6 @@ from robomill.config.attributes import SPLIT
 from robomill.config.base import Place
 from robomill.config.data import MAIN, USUAL_VAL_FRACTION
 from robomill.config.features import Pretrained
-from robomill.config.language import FastFit
 from robomill.config.samples import ControlInput
 from robomill.config.validation import ValidationSet
 from robomill.config.wan22_vae import wan22_config
@@ -145,9 +144,7 @@ class DataSteps:
     def action_tokenizer(self) -> list[str]:
         if not (fast := self.config.language and self.config.language.fast):
             return []
-        # A published one counts by its content, as an input.
-        fit = {key.name: getattr(fast, key.name) for key in fields(FastFit)} | {"published": None}
-        settings = {"fit": fit, "window": self.clip.window, "actions": self.samples.actions}
+        settings = {"fit": fast.fit, "window": self.clip.window, "actions": self.samples.actions}
         inputs = {
             "stage": self.stage,
             "filter": self.filter,

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from robomill.artifacts.results import Results
 from robomill.artifacts.spec import Spec
-from robomill.config.base import Place
+from robomill.config.base import Place, plain
 from robomill.config.data import ExpectConfig
 from robomill.config.rollouts import SelectConfig
 from robomill.config.training import TrainLength
@@ -68,6 +68,9 @@ class _Graph:
             "metrics": self.validation.metrics if self.validation.clips else None,
             "sampling": config.sampling if self.validation.clips else None,
         }
+        if config.language and config.language.fast:
+            # The limits are no part of the tokenizer's id, so it may have passed looser ones.
+            settings["fast"] = plain(config.language.fast.fit)
         if config.rollouts.environment:
             # How many episodes are played is nothing that preflight could object to.
             tried = replace(config.rollouts, episodes=1, first_seed=0, select=SelectConfig())

@@ -82,8 +82,8 @@ def _pin_local(results: Results, key: str, model: Pretrained, path: Path) -> _Pi
         root, names = path.parent, [path.name]
     else:
         raise ConfigError(
-            f"{key}.source={model.source}: there is no folder, and no .safetensors, .pt or .pth "
-            f"file, at {path}."
+            f"{key}.source={model.source}: there is no folder at {path}. Only a .safetensors, .pt "
+            "or .pth file can be named by itself."
         )
     found = fingerprints(results, root, names)
     if broken := [name for name in names if found[name] is None]:

@@ -3,9 +3,8 @@
 import re
 
 from robomill.config.base import parse
-from robomill.config.recipe import Resolver
+from robomill.config.recipe import SUBTASK, Resolver
 from robomill.errors import ConfigError, some, suggest
-from robomill.sources.annotations import SUBTASK
 
 PERSISTENT_STYLES = (SUBTASK, "plan", "memory", "motion", "task_aug")
 CAMERA_STYLES = ("vqa", "trace")

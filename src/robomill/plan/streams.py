@@ -90,6 +90,7 @@ def _column(
         raise ConfigError(
             f"The model takes {role}s, but no column is known to hold them. "
             f"Set {key}.{role} to one of: {some(listing.columns, 24)}."
+            + (" Where there is none, set model.proprio=false." if role == "state" else "")
         )
     if named is not None and named not in listing.columns:
         raise ConfigError(

@@ -6,12 +6,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from robomill.config.recipe import SUBTASK
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError
 from robomill.features.codec import PICTURES, Codec
 from robomill.models.model import Batch, Model, Role
 from robomill.scoring.speaker import Cue, Speaker
-from robomill.sources.annotations import SUBTASK
 from robomill.store.prompts import Embeddings
 
 

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from robomill.config.recipe import SUBTASK
 from robomill.config.samples import SampleConfig
 from robomill.errors import RobomillError
 from robomill.models.model import Batch
-from robomill.sources.annotations import SUBTASK
 from robomill.transforms.blend import Blend
 from robomill.transforms.dialogue import Span, State, Vocabulary, conversation, padded, plain_prompt
 
@@ -24,16 +25,20 @@ class Speaker:
         self.length = config.language.length
         self._blend = Blend(recipe, config.clip.cameras) if recipe else None
         self.subtask_branch = self._blend.subtask_branch if self._blend else None
+        self.needs_subtask = bool(self._blend and self._blend.needs_subtask)
+        branches = recipe.branches.values() if recipe else []
+        self._slots = {"task", SUBTASK, *(slot for branch in branches for slot in branch.bindings)}
 
-    def require_usable(self, cue: Cue) -> None:
-        if SUBTASK in cue and not (self._blend and self._blend.needs_subtask):
-            raise RobomillError("The observation has a subtask, and this model acts without one.")
+    def cue(self, observation: Mapping[str, Any]) -> dict[str, str]:
+        """The texts that it has for the recipe's slots. Null and blank ones count as absent."""
+        texts = {name: observation.get(name) for name in self._slots}
+        for name, text in texts.items():
+            if not isinstance(text, str | None):
+                raise RobomillError(f"The observation's {name} is {type(text).__name__}, not str.")
+        cue = {name: text for name, text in texts.items() if text and text.strip()}
         for name, text in cue.items():
-            if (count := len(self.vocabulary.ids(text))) > self.length:
-                raise RobomillError(
-                    f"The observation's {name} has {count} tokens, and the model was trained "
-                    f"with language.length={self.length}."
-                )
+            self.vocabulary.require_readable(f"The observation's {name}", text)
+        return cue
 
     def acting(self, batch: Batch, cues: Sequence[Cue]) -> Batch:
         return self._encoded(list(map(self._acting, cues, _states(batch))))
@@ -52,7 +57,7 @@ class Speaker:
 
     def _acting(self, cue: Cue, state: State) -> list[Span]:
         """A model that wrote an empty subtask is prompted as it was on frames that have none."""
-        if not self._blend or (self._blend.needs_subtask and not cue[SUBTASK]):
+        if not self._blend or (self.needs_subtask and not cue[SUBTASK]):
             return plain_prompt(cue["task"], state)
         return conversation(self._blend.acting(cue), state)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from robomill.artifacts.job import Job
+from robomill.config.recipe import SUBTASK
 from robomill.features.lpips import Lpips
 from robomill.loading.order import Draw, fixed_draws
 from robomill.loading.samples import Samples
@@ -16,7 +17,6 @@ from robomill.scoring.board import Distance
 from robomill.scoring.generator import Generator
 from robomill.scoring.scenes import Scene, scene_of
 from robomill.scoring.subtasks import Naming
-from robomill.sources.annotations import SUBTASK
 from robomill.store.selection import Split, episodes_of
 
 

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-SUBTASK = "subtask"
 NEAR_SECONDS = 0.1
 UNREAD_ANNOTATIONS = "annotations"
 """The code of the warning for an episode whose annotations cannot be read right."""

@@ -1,6 +1,5 @@
 """Fits FAST to the training chunks, or takes a published one, and measures it on other chunks."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from robomill.artifacts.job import Job
 from robomill.config.data import WindowConfig
 from robomill.config.language import FastFit
 from robomill.config.samples import ActionInput
+from robomill.curate.fast_limits import require_suitable
 from robomill.errors import RobomillError
 from robomill.files import write_json
 from robomill.loading.motion import chunks_at, first_rows
@@ -23,7 +23,7 @@ from robomill.transforms.fast import Chunks, Fast, fit_codes
 def run(job: Job) -> None:
     config, staged = job.config("fit", FastFit), Staged(job.inputs("stage"))
     training = _chunks(job, staged, "train", 2 * config.chunks)
-    if config.published:
+    if job.has("published"):
         fitted, measured = training[:0], training
         codes = read_published_codes(job.input("published"))
     else:
@@ -38,8 +38,7 @@ def run(job: Job) -> None:
         )
     metrics = _measure(Fast(codes), fitted, measured)
     print(_describe(metrics))
-    if faults := list(_faults(metrics, config)):
-        raise RobomillError("\n  ".join(["The FAST tokenizer does not suit the actions:", *faults]))
+    require_suitable(metrics, config)
     write_action_codes(job.out, codes)
     write_json(job.out / "metrics.json", metrics)
 
@@ -82,27 +81,3 @@ def _describe(metrics: dict[str, Any]) -> str:
         "most {tokens_max}\n"
         "Round-trip RMS error: {error:.3g}; by channel: "
     ).format(**metrics) + ", ".join(f"{error:.3g}" for error in metrics["channel_errors"])
-
-
-def _faults(metrics: dict[str, Any], config: FastFit) -> Iterator[str]:
-    if config.published:
-        finer = shorter = "set language.fast.published=null to fit a tokenizer"
-    else:
-        finer = f"raise language.fast.scale from {config.scale:g}"
-        shorter = f"lower language.fast.scale from {config.scale:g}"
-    if metrics["error"] > config.max_error:
-        yield (
-            f"The round trip's RMS error is {metrics['error']:.3g}, over "
-            f"language.fast.max_error={config.max_error:g}. Raise that, or {finer}."
-        )
-    if (worst := max(metrics["channel_errors"])) > config.max_channel_error:
-        yield (
-            f"Channel {metrics['channel_errors'].index(worst)} has an RMS error of {worst:.3g}, "
-            f"over language.fast.max_channel_error={config.max_channel_error:g}. "
-            f"Raise that, or {finer}."
-        )
-    if metrics["tokens_max"] > config.length:
-        yield (
-            f"A chunk takes {metrics['tokens_max']} tokens, over "
-            f"language.fast.length={config.length}. Raise that, or {shorter}."
-        )

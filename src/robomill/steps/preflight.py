@@ -9,7 +9,9 @@ import numpy as np
 from robomill.artifacts.job import Job
 from robomill.artifacts.mirror import Mirror
 from robomill.config.augment import MirrorConfig
+from robomill.config.captions import PromptConfig
 from robomill.config.data import ExpectConfig, NormalizerConfig
+from robomill.config.language import FastFit
 from robomill.config.model import Blueprint
 from robomill.config.rollouts import RolloutsConfig
 from robomill.config.samples import Streams
@@ -17,10 +19,11 @@ from robomill.config.sampling import SamplingConfig
 from robomill.config.training import TrainLength
 from robomill.config.validation import MetricsConfig, ValidationSet
 from robomill.curate.expectations import Check, check_expectations
+from robomill.curate.fast_limits import require_suitable
 from robomill.errors import RobomillError, some
 from robomill.evaluation.rehearsal import rehearse
 from robomill.features.codecs import load_codec
-from robomill.files import write_json, write_text
+from robomill.files import read_json, write_json, write_text
 from robomill.inference.prompts import open_prompts
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import Order, fixed_draws
@@ -38,6 +41,7 @@ from robomill.training.first_weights import hollow_model
 from robomill.training.tracker import import_wandb
 from robomill.transforms.mirror import require_covered
 from robomill.transforms.normalizer import Normalizer
+from robomill.transforms.prompts import prompt_for
 
 
 def run(job: Job) -> None:
@@ -46,6 +50,8 @@ def run(job: Job) -> None:
     if failed := [check.message for check in checks if not check.passed]:
         raise RobomillError("\n  ".join(["Preflight failed:", *failed]))
 
+    if codes := job.optional_input("action_tokenizer"):
+        require_suitable(read_json(codes / "metrics.json"), job.config("fast", FastFit))
     if reflection := job.optional("reflection", MirrorConfig):
         require_covered(reflection, blueprint)
 
@@ -88,6 +94,14 @@ def run(job: Job) -> None:
 def _survey_texts(job: Job, blueprint: Blueprint, training: Samples) -> dict[str, Any]:
     if not training.language:
         return {}
+    sets = job.config("sets", dict[str, ValidationSet])
+    typed = {f"validation.sets.{name}.prompt": chosen.prompt for name, chosen in sets.items()}
+    if "rollouts" in job.spec.config:
+        task = job.config("rollouts", RolloutsConfig).task
+        typed["rollouts.task"] = task and prompt_for(task, job.config("captions", PromptConfig))
+    for key, text in typed.items():
+        if text is not None:
+            training.language.vocabulary.require_readable(key, text)
     captions, held_out = Captions(job.inputs("captions")), Samples(job, blueprint, "val")
     found = survey(
         training.language, captions, training.rows, held_out.rows, blueprint.state_channels

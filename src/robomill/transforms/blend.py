@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from robomill.config.recipe import ACTIVE_SUBTASK, SLOT, TASK, Branch, Message, Recipe
+from robomill.config.recipe import SLOT, SUBTASK, TASK, Branch, Message, Recipe
 from robomill.errors import ConfigError, EpisodeError, RobomillError, some, suggest
 from robomill.sources.annotations import Annotation
 from robomill.transforms.answers import say, spoken, with_locations
@@ -179,8 +179,8 @@ def _bind(name: str, branch: Branch, timeline: Timeline, row: int, task: str) ->
 
 
 def _given(branch: Branch, slots: Mapping[str, str]) -> Values:
-    keys = {slot: slot for slot in (TASK, *branch.bindings) if slot != ACTIVE_SUBTASK}
-    keys |= dict.fromkeys(branch.subtask_slots, ACTIVE_SUBTASK)
+    keys = {slot: slot for slot in (TASK, *branch.bindings) if slot != SUBTASK}
+    keys |= dict.fromkeys(branch.subtask_slots, SUBTASK)
     values = {slot: slots[key] for slot, key in keys.items() if slots.get(key, "").strip()}
     return values | {_calls(slot): say(text) for slot, text in values.items()}
 
@@ -191,7 +191,7 @@ def _require(name: str, branch: Branch, messages: Sequence[Message], values: Val
 
 
 def _lacks(name: str, branch: Branch, slots: set[str]) -> RobomillError:
-    keys = {ACTIVE_SUBTASK if slot in branch.subtask_slots else slot for slot in slots}
+    keys = {SUBTASK if slot in branch.subtask_slots else slot for slot in slots}
     return RobomillError(f"The branch {name} needs a text for: {some(sorted(keys))}.")
 
 

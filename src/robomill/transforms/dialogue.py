@@ -95,6 +95,15 @@ class Vocabulary:
         written = ids[: ids.index(self.eos)] if self.eos in ids else ids
         return self._tokenizer.decode(written, skip_special_tokens=False).strip()
 
+    def require_readable(self, name: str, text: str) -> None:
+        """For a text that a trained model is given."""
+        if self.config.recipe and not text.strip():
+            raise ConfigError(f"{name} is empty, and language.recipe needs it in words.")
+        if (count := len(self.ids(text))) > self.config.length:
+            raise ConfigError(
+                f"{name} has {count} tokens, over language.length={self.config.length}."
+            )
+
     def longest_state(self, channels: int) -> NDArray[np.float32]:
         """One that takes as many tokens as any."""
         longest = max(range(-1, STATE_BINS), key=lambda number: len(self.ids(f" {number}")))

@@ -30,6 +30,7 @@ from robomill.models.vla.sequence import with_pictures
 
 LOWEST_LEVEL, LEVEL_POWER = 0.001, 1.5  # above the first, levels follow Beta(1.5, 1)
 LOG_SUM_WEIGHT = 1e-4  # keeps the logits of text from drifting
+LENGTH_STEP = 32  # tokens
 EVEN_STEPS = FlowConfig(shift=1)
 
 
@@ -65,6 +66,9 @@ class VisionLanguageActionModel(Model):
         return starting_weights(folder, self.blueprint, self.state_dict(), bool(self.learned))
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
+        is_cut = batch["kinds"][:, -1] == Kind.CODE  # whole codes end in a mark
+        if not is_cut.is_cuda:  # a GPU keeps one shape: it is compiled, and sized, once
+            batch = _with_less_padding(batch)
         # The host must wait for these, so they are found before any work is queued.
         places = self._learned_places(batch["kinds"]) if self.learned else None
         hidden, memories = self.vlm(*_inputs(batch))
@@ -76,8 +80,8 @@ class VisionLanguageActionModel(Model):
         weighted = [getattr(self.config.losses, name) * part for name, part in parts.items()]
         figures = {"loss": torch.stack(weighted).sum()}
         figures |= {f"{name}_loss": part for name, part in parts.items()}
-        if Kind.CODE in self.learned:  # whole codes end in a mark
-            figures["fast_cut"] = (batch["kinds"][:, -1] == Kind.CODE).float().mean()
+        if Kind.CODE in self.learned:
+            figures["fast_cut"] = is_cut.float().mean()
         return figures
 
     def predict(self, batch: Batch, sampling: SamplingConfig) -> Batch:
@@ -157,6 +161,12 @@ class VisionLanguageActionModel(Model):
 def _uncompiled() -> AbstractContextManager[None]:
     """Or the blocks would be compiled anew for each length of prompt."""
     return torch.compiler.set_stance("force_eager")
+
+
+def _with_less_padding(batch: Batch) -> Batch:
+    longest = int((batch["kinds"] != Kind.PADDING).sum(1).max())
+    length = -(-longest // LENGTH_STEP) * LENGTH_STEP
+    return batch | {key: batch[key][:, :length] for key in ("tokens", "kinds")}
 
 
 def _inputs(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:

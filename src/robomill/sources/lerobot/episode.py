@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robomill.config.base import parse
+from robomill.config.recipe import SUBTASK
 from robomill.errors import EpisodeError, some
-from robomill.sources.annotations import SUBTASK, UNREAD_ANNOTATIONS, Annotation
+from robomill.sources.annotations import UNREAD_ANNOTATIONS, Annotation
 from robomill.sources.episode import Episode, Frames
 from robomill.sources.lerobot.language import PERSISTENT, LanguageColumns
 from robomill.sources.lerobot.spans import Span, first_frame

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from robomill.config.recipe import SUBTASK
 from robomill.errors import EpisodeError
-from robomill.sources.annotations import NEAR_SECONDS, SUBTASK, UNREAD_ANNOTATIONS, Annotation
+from robomill.sources.annotations import NEAR_SECONDS, UNREAD_ANNOTATIONS, Annotation
 from robomill.sources.lerobot.metadata import Record
 from robomill.sources.lerobot.subtasks import SUBTASK_FILE, SUBTASK_INDEX, SubtaskTable
 from robomill.sources.lerobot.tables import DataFile, is_list
