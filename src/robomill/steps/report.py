@@ -50,9 +50,9 @@ def watched(videos: Path, last_step: int) -> dict[str, Any]:
     for path in sorted(videos.glob("step-*/*.json")):
         facts = read_json(path)
         facts["file"] = path.with_name(facts["file"])
-        if "spans" in facts and facts["step"] == 1:
+        if "spans" in facts:
             samples.append(facts)
-        elif "spans" not in facts and facts["step"] <= last_step:
+        elif facts["step"] <= last_step:
             predictions[facts["step"]].append(facts)
     steps = sorted(predictions, reverse=True)
     shown = steps[:: -(-len(steps) // MOST_STEPS) or 1]

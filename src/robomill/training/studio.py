@@ -62,7 +62,9 @@ class Studio:
         count = config.videos if every and step % every == 0 else 0
         if count := max(count, config.first_samples if step == 1 else 0):
             draws = order.draws(step)[:count]
-            self._submit(step, lambda: [self._training_scene(*each) for each in enumerate(draws)])
+            self._submit(
+                step, lambda: [self._training_scene(step, *each) for each in enumerate(draws)]
+            )
 
     def finished(self, *, wait: bool = False) -> Iterator[Film]:
         while self._work and (wait or self._work[0].done()):
@@ -87,7 +89,7 @@ class Studio:
             write_json(path.with_suffix(".json"), facts)
         return Film(step, path, scene.prompt)
 
-    def _training_scene(self, number: int, draw: Draw) -> Scene:
+    def _training_scene(self, step: int, number: int, draw: Draw) -> Scene:
         assert self._training
         episode, start = self._training.windows[draw.window]
         drawn = self._model.training_roles(torch.tensor([draw.seed]))
@@ -104,4 +106,4 @@ class Studio:
             {"truth": augment(batch, self._augment) if self._augment else batch},
             row=0,
         )
-        return replace(scene, words=words)
+        return replace(scene, words=words) if step == 1 else scene
