@@ -9,14 +9,17 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.alone import new_learner, world_of_one
-from support.families import FAMILIES, Family, random_batch, wam_blueprint
+from support.families import FAMILIES, SPEAKS, Family, random_batch, wam_blueprint
 from support.parity import random_model
 
 from robomill.artifacts.run import Run
+from robomill.config.augment import AugmentConfig
+from robomill.config.base import parse
 from robomill.config.sampling import SamplingConfig
 from robomill.config.training import ScheduleConfig
 from robomill.config.watching import MonitorConfig
 from robomill.errors import ConfigError
+from robomill.training.augment import augment
 from robomill.training.compiling import compile_block
 from robomill.training.diagnostics import Diagnostics, record_allocations
 from robomill.training.failures import diagnose
@@ -93,7 +96,7 @@ def test_losses_and_predictions_are_those_of_the_cpu(name):
 
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != SPEAKS])  # which is refused
 def test_a_cuda_graph_takes_the_same_steps(name, recompute):
     """Its batches, rate and average must all change from one replay to the next."""
     family, found = FAMILIES[name], []
@@ -136,3 +139,17 @@ def test_a_loss_that_reads_a_value_on_the_host_is_refused_as_a_graph():
     with pytest.raises(ConfigError, match=r"train\.cuda_graph=true: the step cannot be recorded"):
         for step in range(1, 4):
             learner.optimise(step, [family.batch])
+
+
+def test_random_augmentation_in_a_cuda_graph_is_that_of_the_cpu():
+    config, random = parse(AugmentConfig, {"random": {}}), torch.Generator().manual_seed(0)
+    video = torch.randint(256, (32, 2, 1, 24, 24, 3), dtype=torch.uint8, generator=random)
+    batch = {"seed": torch.zeros(32, dtype=torch.int64).cuda(), "video": video.cuda()}
+    augment(batch, config)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = augment(batch, config)["video"]
+    batch["seed"].copy_(torch.arange(32))
+    graph.replay()
+    expected = augment({"seed": torch.arange(32), "video": video}, config)["video"]
+    # Rounding may tip a pixel to its neighbour.
+    assert ((found.cpu().int() - expected.int()).abs() > 2).float().mean() < 1e-3

@@ -7,6 +7,7 @@ import torch
 from robomill.config.data import FrameSize, WindowConfig
 from robomill.config.language import Kind
 from robomill.config.model import Blueprint, ChannelStats, parse_model
+from robomill.config.recipe import Recipe
 from robomill.config.samples import (
     ClipConfig,
     CodecShape,
@@ -16,7 +17,6 @@ from robomill.config.samples import (
     StateInput,
 )
 from robomill.models.video.tasks import TASKS
-from robomill.plan.recipe import load_recipe
 from support.odd_model import OddConfig
 
 SAMPLES = 8
@@ -92,7 +92,7 @@ def vla_blueprint(speaks=True, channels=2, **keys):
         length=9,
         bos="<bos>",
         eos="<eos>",
-        recipe=load_recipe("subtask") if speaks else None,
+        recipe=Recipe(branches={}) if speaks else None,
         codes=CodesInput(length=3, first=50) if speaks else None,
     )
     values = dict.fromkeys(["min", "max", "mean", "std", "q01", "q99", "constant"], [0] * channels)
