@@ -49,7 +49,10 @@ WARM_UP, STEPS = 2, 4
 def describe(words: list[str]) -> None:
     from robomill.plan.compose import compose_experiment
 
-    print(json.dumps(plain(compose_experiment(["dataset.source=none", *words]).experiment)))
+    config = compose_experiment(["dataset.source=none", *words]).experiment
+    if config.language:
+        sys.exit("pi0.5 is timed through its train job: docs/performance.md has the command.")
+    print(json.dumps(plain(config)))
 
 
 def measure(config: Experiment, as_shard: bool) -> None:

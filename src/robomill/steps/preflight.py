@@ -39,6 +39,7 @@ from robomill.store.selection import read_stats
 from robomill.store.staged import Staged
 from robomill.training.first_weights import hollow_model
 from robomill.training.tracker import import_wandb
+from robomill.transforms.dialogue import Vocabulary
 from robomill.transforms.mirror import require_covered
 from robomill.transforms.normalizer import Normalizer
 from robomill.transforms.prompts import prompt_for
@@ -94,14 +95,7 @@ def run(job: Job) -> None:
 def _survey_texts(job: Job, blueprint: Blueprint, training: Samples) -> dict[str, Any]:
     if not training.language:
         return {}
-    sets = job.config("sets", dict[str, ValidationSet])
-    typed = {f"validation.sets.{name}.prompt": chosen.prompt for name, chosen in sets.items()}
-    if "rollouts" in job.spec.config:
-        task = job.config("rollouts", RolloutsConfig).task
-        typed["rollouts.task"] = task and prompt_for(task, job.config("captions", PromptConfig))
-    for key, text in typed.items():
-        if text is not None:
-            training.language.vocabulary.require_readable(key, text)
+    _check_typed_prompts(job, training.language.vocabulary)
     captions, held_out = Captions(job.inputs("captions")), Samples(job, blueprint, "val")
     found = survey(
         training.language, captions, training.rows, held_out.rows, blueprint.state_channels
@@ -111,6 +105,17 @@ def _survey_texts(job: Job, blueprint: Blueprint, training: Samples) -> dict[str
     for warning in found["warnings"]:
         print(f"Warning: in language.recipe, {warning}.")
     return found
+
+
+def _check_typed_prompts(job: Job, vocabulary: Vocabulary) -> None:
+    sets = job.config("sets", dict[str, ValidationSet])
+    typed = {f"validation.sets.{name}.prompt": chosen.prompt for name, chosen in sets.items()}
+    if "rollouts" in job.spec.config:
+        task = job.config("rollouts", RolloutsConfig).task
+        typed["rollouts.task"] = task and prompt_for(task, job.config("captions", PromptConfig))
+    for key, text in typed.items():
+        if text is not None:
+            vocabulary.require_readable(key, text)
 
 
 def _check_validation(job: Job, model: Model) -> None:
