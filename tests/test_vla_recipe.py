@@ -115,7 +115,7 @@ def test_the_recipe_drops_the_droid_episodes_that_have_no_subtask(real_data, tmp
 @pytest.mark.slow
 def test_plain_pi05_needs_no_annotations(real_data, tmp_path):
     source = real_data / "cr5_av1_5ep"
-    project = run(tmp_path, source, "model.views=1", "language.fast=null", "model.insulate=false")
+    project = run(tmp_path, source, "language.fast=null", "model.insulate=false")
     assert [key for key in project.metrics()[0] if "loss" in key] == ["loss", "flow_loss"]
     episode = robomill.open_dataset(source)[0]
     observation = {camera: episode.frames(camera, [0])[0] for camera in episode.cameras}

@@ -157,6 +157,7 @@ def test_a_trial_on_a_source_without_annotations_goes_without(project, tmp_path)
     plan = project.plan(f"dataset.source={datasets.write_v2(tmp_path, images=True)}")
     assert plan.specs[plan.links["train"]].config["samples"]["language"]["recipe"] is None
     assert [re.split("[:=]", note)[0] for note in plan.notes[1:]] == [
+        "This trial has 1 of model.views",
         "language.recipe",
         "filter.require",
     ]

@@ -1,4 +1,7 @@
-"""robocasa_pi05 on the errands, with a tokenizer that needs no download."""
+"""robocasa_pi05 on the errands, with a tokenizer that needs no download.
+
+The errands have one camera and the recipe asks for three, which a trial goes without.
+"""
 
 from support.errands import write_errands
 from support.project import Project
@@ -21,7 +24,7 @@ class Speaking(Project):
     def overrides(self, *changes):
         return [
             *["experiment=robocasa_pi05", "size=tiny", f"dataset.source={self.data}"],
-            *[f"results={self.results}", *self.words, "model.views=1", "actions.mode=relative"],
+            *[f"results={self.results}", *self.words, "actions.mode=relative"],
             *["window.chunk=8", "language.length=64", "language.fast.length=16"],
             *["language.fast.skip=0", "language.fast.vocabulary=300", *changes],
         ]

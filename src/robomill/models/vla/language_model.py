@@ -16,10 +16,10 @@ from robomill.models.vla.sequence import Attending, prefix_attention, with_pictu
 
 
 class VisionLanguageModel(nn.Module):
-    def __init__(self, config: VlaConfig, picture_side: int) -> None:
+    def __init__(self, config: VlaConfig, pictures: int, picture_side: int) -> None:
         super().__init__()
         self.head_size, vision = config.head_size, config.vision
-        self.picture_tokens = config.views * (picture_side // vision.patch) ** 2
+        self.picture_tokens = pictures * (picture_side // vision.patch) ** 2
         sizes = {
             "hidden_size": vision.width,
             "intermediate_size": vision.ffn_width,

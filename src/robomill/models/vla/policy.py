@@ -46,7 +46,8 @@ class VisionLanguageActionModel(Model):
                 f"model.expert.channels={self.padded_channels}, and the actions have "
                 f"{self.channels}. Set it to null, which published weights do not fit."
             )
-        self.vlm = VisionLanguageModel(config, blueprint.samples.clip.frames.width)
+        clip = blueprint.samples.clip
+        self.vlm = VisionLanguageModel(config, clip.latent_views, clip.frames.width)
         self.expert = ActionExpert(config, self.padded_channels)
         self.learned = [Kind.TARGET] * bool(language.recipe) + [Kind.CODE] * bool(language.codes)
         if not self.learned:
@@ -108,7 +109,7 @@ class VisionLanguageActionModel(Model):
             return self.vlm.write(*_inputs(batch), end, most, self.shard_group)
 
     def question(self, sampling: SamplingConfig) -> Question:
-        views = torch.ones(self.config.views, 1, dtype=torch.bool)
+        views = torch.ones(self.blueprint.samples.clip.latent_views, 1, dtype=torch.bool)
         return Question(
             {"latents": Role(views, ~views), "actions": Role(~views[:1], views[:1])}, []
         )
