@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from robomill.config.recipe import SUBTASK
+from robomill.config.recipe import SUBTASK, TASK
 from robomill.config.samples import SampleConfig
 from robomill.errors import RobomillError
 from robomill.models.model import Batch
@@ -27,7 +27,7 @@ class Speaker:
         self.subtask_branch = self._blend.subtask_branch if self._blend else None
         self.needs_subtask = bool(self._blend and self._blend.needs_subtask)
         branches = recipe.branches.values() if recipe else []
-        self._slots = {"task", SUBTASK, *(slot for branch in branches for slot in branch.bindings)}
+        self._slots = {TASK, SUBTASK, *(slot for branch in branches for slot in branch.bindings)}
 
     def cue(self, observation: Mapping[str, Any]) -> dict[str, str]:
         """The texts that it has for the recipe's slots. Null and blank ones count as absent."""
@@ -58,7 +58,7 @@ class Speaker:
     def _acting(self, cue: Cue, state: State) -> list[Span]:
         """A model that wrote an empty subtask is prompted as it was on frames that have none."""
         if not self._blend or (self.needs_subtask and not cue[SUBTASK]):
-            return plain_prompt(cue["task"], state)
+            return plain_prompt(cue[TASK], state)
         return conversation(self._blend.acting(cue), state)
 
     def _encoded(self, prompts: list[list[Span]]) -> Batch:

@@ -1,6 +1,6 @@
 """Scores the trained model on each validation set, and films some of its samples."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import pyarrow as pa
@@ -44,6 +44,7 @@ def run(job: Job) -> None:
     sets: dict[str, dict[str, Any]] = {}
     videos: list[dict[str, Any]] = []
     action_errors, subtasks = [], []
+    trained_subtasks = cache(lambda: list(some_subtasks(Samples(job, blueprint, "train"))))
 
     def film(set_name: str, scene: Scene, episode: int, start: int) -> None:
         path = write_grid(job.out / "videos", scene, fps and fps / clip.window.frame_step)
@@ -59,7 +60,7 @@ def run(job: Job) -> None:
             trial, metrics, lpips, config.batch_size, partial(film, name)
         )
         if namings:
-            figures |= subtask_figures(namings, some_subtasks(Samples(job, blueprint, "train")))
+            figures |= subtask_figures(namings, trained_subtasks())
         subtasks += [{"set": name} | naming._asdict() for naming in namings]
         sets[name] = {"split": split, "prompt": chosen.prompt} | figures
         print(_summary(name, sets[name]))

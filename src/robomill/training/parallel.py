@@ -27,7 +27,6 @@ class Parallel:
         self._world = world
         self._sharded: dict[Tensor, str] = {}
         self._reduced: set[Tensor] = set()  # the sharded weights that got a gradient in this pass
-        self._shard_group: dist.ProcessGroup | None = None
         layout, ranks = world.layout, torch.arange(world.size)
         if layout.context > 1:
             model.split_tokens(world.group_among(ranks.view(-1, layout.context)))
@@ -50,7 +49,7 @@ class Parallel:
         self._sharded = {w: name for name, w in named if is_sharded(w) and w.requires_grad}
         for weight in self._sharded:
             weight.register_post_accumulate_grad_hook(self._reduced.add)
-        if self._world.size > 1 and not self._shard_group:
+        if self._world.size > 1 and not self._model.shard_group:
             # Rebuilt buckets would change the order of sums, and so the bits, after a resume.
             self.module = DistributedDataParallel(self._model, find_unused_parameters=True)
 
@@ -60,18 +59,18 @@ class Parallel:
         skips = isinstance(self.module, DistributedDataParallel) and not is_last
         with self.module.no_sync() if skips else nullcontext():  # type: ignore[operator]
             yield
-        if self._shard_group:
+        if self._model.shard_group:
             self._require_all_used()
-        if self._shard_group and is_last:
+        if self._model.shard_group and is_last:
             self._average_whole_gradients()
 
     def clip(self, limit: float | None) -> Tensor:
         """Gives the norm of the whole model's gradient, from before."""
         gradients = [w.grad for w in self._model.parameters() if w.grad is not None]
         norm = self._norm([g for g in gradients if not is_sharded(g)])
-        if self._shard_group:
+        if self._model.shard_group:
             squared = self._norm([local(g) for g in gradients if is_sharded(g)]).square()
-            dist.all_reduce(squared, group=self._shard_group)
+            dist.all_reduce(squared, group=self._model.shard_group)
             norm = (norm.square() + squared).sqrt()
         if limit:
             torch._foreach_mul_(list(map(local, gradients)), (limit / (norm + 1e-6)).clamp(max=1))
@@ -82,12 +81,12 @@ class Parallel:
 
     def _shard(self, grid: Tensor, whole: set[nn.Parameter], bf16: bool) -> None:
         """Each row of `grid` holds one copy of the model."""
-        self._shard_group = self._model.shard_group = self._world.group_among(grid)
+        shards = self._model.shard_group = self._world.group_among(grid)
         kind = self._world.device.type
         if len(grid) == 1:
-            mesh = DeviceMesh.from_group(self._shard_group, kind, mesh_dim_names=("shard",))
+            mesh = DeviceMesh.from_group(shards, kind, mesh_dim_names=("shard",))
         else:
-            groups = [self._world.group_among(grid.T), self._shard_group]
+            groups = [self._world.group_among(grid.T), shards]
             mesh = DeviceMesh.from_group(groups, kind, grid, mesh_dim_names=("replica", "shard"))
         # Gathered in fp32, every block would leave autocast's bf16 copy behind for the backward.
         policy = MixedPrecisionPolicy(
