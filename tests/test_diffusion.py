@@ -26,6 +26,21 @@ def test_draws_are_normal_and_unrelated_across_seeds_and_purposes():
     assert (rows.corrcoef() - torch.eye(7)).abs().max() < 0.02
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda seeds: draws.normal(seeds, "noise", [3]),
+        lambda seeds: draws.power_law(seeds, "level", [2], 1.5),
+        lambda seeds: draw_levels(seeds, [], FlowConfig(shift=5)),
+        lambda seeds: draw_levels(seeds, [], COSMOS),
+    ],
+    ids=["normal", "power law", "uniform levels", "log-normal levels"],
+)
+def test_a_sample_draws_the_same_bits_alone_and_in_a_batch(draw):
+    seeds = SEEDS[:512]
+    assert torch.equal(draw(seeds), torch.cat([draw(seed) for seed in seeds.split(1)]))
+
+
 def test_the_hash_is_splitmix64():
     # The first output of the reference generator from state 0.
     assert draws._mix(torch.tensor(draws._GAMMA)).item() % 2**64 == 0xE220A8397B1DCDAF

@@ -30,6 +30,12 @@ def normal(seeds: Tensor, purpose: str, shape: Sequence[int]) -> Tensor:
     return torch.erfinv(2 * uniform(seeds, purpose, shape) - 1) * math.sqrt(2)
 
 
+def power_law(seeds: Tensor, purpose: str, shape: Sequence[int], power: float) -> Tensor:
+    """Beta(power, 1)."""
+    # In float32, the last bit of a power depends on where in the batch the CPU's vectors end.
+    return (uniform(seeds, purpose, shape).double() ** (1 / power)).float()
+
+
 def _mix(values: Tensor) -> Tensor:
     values = (values ^ _shift_right(values, 30)) * _MIX_1
     values = (values ^ _shift_right(values, 27)) * _MIX_2

@@ -30,7 +30,7 @@ def draw_levels(seeds: Tensor, shape: Sequence[int], config: FlowConfig) -> Tens
         low + (high - low) * draws.uniform(seeds, "high level", shape),
         draws.normal(seeds, "level", shape) + math.log(config.shift),
     )
-    return log_sigmas.sigmoid()
+    return log_sigmas.double().sigmoid().float()  # in float32, the last bit depends on the batch
 
 
 def flow_errors(

@@ -130,7 +130,7 @@ class VisionLanguageActionModel(Model):
         seeds, count = batch["seed"], self.config.expert.draws
         clean = self._padded(batch["actions"])[:, None]
         noise = draws.normal(seeds, "actions noise", (count, *clean.shape[2:]))
-        shares = draws.uniform(seeds, "actions level", [count]) ** (1 / LEVEL_POWER)
+        shares = draws.power_law(seeds, "actions level", [count], LEVEL_POWER)
         levels = LOWEST_LEVEL + (1 - LOWEST_LEVEL) * shares
         noisy = clean.lerp(noise, levels[..., None, None])
         velocity = self.expert(noisy, levels, memories, self._all_kinds(batch))
