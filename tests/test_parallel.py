@@ -15,7 +15,6 @@ from torch.utils.flop_counter import FlopCounterMode
 from robomill.plan.compose import compose_experiment
 from robomill.training.blocks import recompute
 
-QUICK = "FSDP, context 2, full recompute"
 FP32 = [name for name in LAYOUTS if "bf16" not in name]
 
 
@@ -49,13 +48,10 @@ def assert_same(ranks, expected):
             torch.testing.assert_close(measured[name], wanted, rtol=0, atol=1e-5 * scale, msg=name)
 
 
-def test_sharding_and_split_tokens_keep_the_gradients_and_what_is_written(tmp_path):
-    measured = run_ranks(tmp_path, QUICK)
-    for family in FAMILIES:
-        assert_same(measured(family, QUICK), one_process(family))
+def assert_same_text(ranks):
     # Rank 0 ends at its first token, and must stay for the passes of the rank that it shards with.
     model = random_model(FAMILIES[SPEAKS])
-    for rank, written in enumerate(measured(SPEAKS, "writes")):
+    for rank, written in enumerate(ranks):
         whole = write(model, rank)["whole"]
         assert torch.equal(written["whole"], whole)
         assert torch.equal(written["ended"], whole if rank else whole[:, :1].expand(1, 5))
@@ -91,6 +87,8 @@ def test_layouts_give_the_loss_and_gradients_of_one_process(tmp_path, subtests):
             }
             assert not sharded["DDP"]
             assert sharded["HSDP"] > sharded["HSDP"] - spared == sharded["HSDP, modules unsharded"]
+    with subtests.test("shards write what the whole model writes"):
+        assert_same_text(measured(SPEAKS, "writes"))
     for size in (1, 2, 4):
         with subtests.test(f"a user's odd model in shards of {size}"):
             ranks, expected = measured("odd", f"shards of {size}"), one_process("odd")

@@ -52,14 +52,21 @@ def await_training(snakemake, site, cluster):
     return cluster.training("running")
 
 
-def assert_as_unbroken(site, *layout):
-    """Against the same ranks on this machine, with no Slurm."""
-    weights, losses = site.weights(), site.figures("loss")
-    shutil.rmtree(site.run.folder)
-    one_node = ["resources.nodes=1", "resources.gpus=4"] if "resources.nodes=2" in layout else []
-    site.build("train", *LONG, *layout, *one_node)
-    assert site.weights() == weights
-    assert site.figures("loss") == losses
+@pytest.fixture(scope="module")
+def assert_as_unbroken():
+    """Against the same ranks on this machine, with no Slurm. Each layout is trained once."""
+    unbroken = {}
+
+    def check(site, *layout):
+        weights, losses = site.weights(), site.figures("loss")
+        if layout not in unbroken:
+            shutil.rmtree(site.run.folder)
+            here = ["resources.nodes=1", "resources.gpus=4"] * ("resources.nodes=2" in layout)
+            site.build("train", *LONG, *layout, *here)
+            unbroken[layout] = site.weights(), site.figures("loss")
+        assert (weights, losses) == unbroken[layout]
+
+    return check
 
 
 def test_a_recipe_goes_from_source_to_report(cluster, original, project):
@@ -100,7 +107,7 @@ def test_a_recipe_goes_from_source_to_report(cluster, original, project):
     assert not list(project.folder.glob("scratch/*/*/*/[!.]*"))
 
 
-def test_at_its_time_limit_a_run_saves_and_goes_on(site, cluster):
+def test_at_its_time_limit_a_run_saves_and_goes_on(site, cluster, assert_as_unbroken):
     with start(site, *TWO_NODES, "resources.time=1m", "resources.save_seconds=10") as snakemake:
         wait_for(snakemake, lambda: any(site.endings()), pause=0.2)
         site.brake.unlink()
@@ -117,7 +124,9 @@ def test_at_its_time_limit_a_run_saves_and_goes_on(site, cluster):
     [(TWO_NODES, "gpu", "requeued"), (ONE_NODE, "spot", "preempted")],
     ids=["two nodes, Slurm requeues", "one node, Slurm cancels"],
 )
-def test_a_preempted_run_saves_and_goes_on(site, cluster, layout, partition, cause):
+def test_a_preempted_run_saves_and_goes_on(
+    site, cluster, assert_as_unbroken, layout, partition, cause
+):
     with start(site, *layout, f"site.partition={partition}") as snakemake:
         await_training(snakemake, site, cluster)
         cluster.submit("true", "--partition=urgent", "--nodes=2", "--exclusive")
@@ -152,7 +161,7 @@ def test_a_run_that_is_cancelled_within_its_grace_time_stays_cancelled(site, clu
         pass
 
 
-def test_a_run_outlasts_a_failed_node(site, cluster):
+def test_a_run_outlasts_a_failed_node(site, cluster, assert_as_unbroken):
     with start(site, *TWO_NODES) as snakemake:
         await_training(snakemake, site, cluster)
         cluster.ask("scontrol", "update", "nodename=n2", "state=down", "reason=test")

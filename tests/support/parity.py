@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
 
+from robomill.artifacts.startup import collect_garbage_rarely
 from robomill.config.parallel import Layout
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError
@@ -83,6 +84,7 @@ def measure(family, **layout):
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo")
     layouts = {name: (LAYOUTS | {"compiled": COMPILED})[name] for name in sys.argv[2:]} or LAYOUTS
