@@ -38,4 +38,5 @@ $(INSTALLED): pyproject.toml $(wildcard envs/*.txt)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement envs/requirements.txt
 	$(BIN)/pip install --quiet --no-deps --requirement envs/no-deps.txt --editable .
+	@$(BIN)/python -m compileall -q src # or, where Python may not write bytecode, every job does
 	@touch $@

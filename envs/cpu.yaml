@@ -10,6 +10,7 @@ dependencies:
       - av==18.1.1
       - boto3==1.45.8
       - diffusers==0.43.0
+      - h5py==3.16.0
       - numpy==2.4.6
       - nvidia-ml-py==13.620.70
       - opencv-python-headless==5.1.0.95
@@ -19,6 +20,7 @@ dependencies:
       - pyarrow==27.0.0
       - pydantic==2.14.4
       - safetensors==0.8.0
+      - scipy==1.17.1
       - sentencepiece==0.2.3
       - simplejpeg==1.9.0
       - tensorboard==2.22.0

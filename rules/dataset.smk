@@ -2,7 +2,7 @@
 
 
 rule fetch:
-    """Bring a pretrained model, or record the demo. No other job uses the network."""
+    """Bring a model or a shard's files, or record the demo. No other job uses the network."""
     input:
         jobs.inputs("fetch"),
     output:

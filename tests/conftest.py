@@ -1,8 +1,9 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
-from support import datasets
+from support import datasets, lerobot
 from support.project import CHECKOUT, Project
 
 # The tests run side by side, and bits are compared between steps run here and by Snakemake.
@@ -32,6 +33,23 @@ def original(tmp_path_factory):
 @pytest.fixture
 def finished(original, tmp_path):
     return original.copy_to(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def clean_lerobot(tmp_path_factory):
+    """By version. Tests change the copies that `v2` and `v3` give."""
+    folder = tmp_path_factory.mktemp("clean")
+    return {version: lerobot.write_clean(folder / version, version) for version in ("v2.1", "v3.0")}
+
+
+@pytest.fixture
+def v2(clean_lerobot, tmp_path):
+    return shutil.copytree(clean_lerobot["v2.1"], tmp_path / "data")
+
+
+@pytest.fixture
+def v3(clean_lerobot, tmp_path):
+    return shutil.copytree(clean_lerobot["v3.0"], tmp_path / "data")
 
 
 @pytest.fixture(scope="session")

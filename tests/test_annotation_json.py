@@ -15,7 +15,7 @@ from support.reading import codes, drawn, errors_of, tasks
 
 import robomill
 from robomill.errors import EpisodeError
-from robomill.sources import annotation_json
+from robomill.sources import annotated_episode, annotation_json
 
 
 def test_raw_rows_come_at_the_video_rate_and_as_substeps(tmp_path):
@@ -56,7 +56,13 @@ def test_numbers_that_repeat_over_splits_give_derived_ids(tmp_path):
         ({"action": [[0], [0, 1]] * 7}, "ragged_column"),
         ({"action": [[None]] * 14}, "null_values"),
         ({"video_length": 15, "action": [[0]] * 15}, "frame_count"),
-        ({"videos": [{"video_path": "../0.mp4"}]}, "corrupt_metadata"),
+        ({"videos": [{"video_path": "../0.mp4"}]}, "outside_dataset"),
+        ({"videos": [{"video_path": "C:\\0.mp4"}]}, "outside_dataset"),
+        ({"videos": [{"video_path": "0.mp4"}] * 1001}, "too_large"),
+        ({"video_length": 10**12}, "too_large"),
+        ({"texts": ["a" * 200_000]}, "too_large"),
+        ({"action": json.loads("[" * 300 + "]" * 300)}, "corrupt_metadata"),
+        ({"videos": []}, "missing_camera"),
         ({"videos": None}, "corrupt_metadata"),
         ({"texts": [3]}, "corrupt_metadata"),
     ],
@@ -80,6 +86,33 @@ def test_annotations_read_in_any_order_of_keys_and_without_numbers(tmp_path):
     assert len(robomill.open_dataset(tmp_path)[1]) == LENGTHS[1]
 
 
+def test_listing_counts_no_frames_even_where_no_length_is_stated(tmp_path, monkeypatch):
+    layouts.write_annotated(tmp_path)
+    for path in tmp_path.glob("annotation/*/*.json"):
+        record = json.loads(path.read_text())
+        path.write_text(json.dumps({"videos": record["videos"], "speed": [1.0] * 3}))
+    monkeypatch.setattr(annotated_episode, "index_video", pytest.fail)
+    listing = annotation_json.AnnotationReader(tmp_path).listing()
+    assert (listing.columns[0], len(listing.entries)) == ("speed", len(LENGTHS))
+
+
+def test_annotations_with_no_videos_give_their_numbers(tmp_path):
+    (tmp_path / "annotation").mkdir()
+    for number, record in enumerate([{"action": [[1], [2]]}, {"action": [1], "speed": [1, 2]}]):
+        (tmp_path / f"annotation/{number}.JSON").write_text(json.dumps(record))
+    dataset = robomill.open_dataset(tmp_path)
+    assert (dataset.cameras, dataset[0].column("action").tolist()) == ([], [[1], [2]])
+    assert errors_of(tmp_path, "action") == {1: "corrupt_metadata"}
+
+
+def test_a_video_is_found_with_other_accent_forms_and_capitals(tmp_path):
+    layouts.write_annotated(tmp_path, "bridge", [2])
+    (tmp_path / "videos/train/0/rgb.mp4").rename(tmp_path / "videos/train/0/tu\u0308r.MP4")
+    named = [{"video_path": "videos\\train\\0\\t\u00fcr.mp4"}]
+    edit_json(tmp_path / "annotation/train/0.json", videos=named)
+    assert drawn(robomill.open_dataset(tmp_path)[0], "t\u00fcr") == [(0, 0), (0, 1)]
+
+
 def test_listing_parses_only_a_few_annotations_whole(tmp_path, monkeypatch):
     layouts.write_annotated(tmp_path, lengths=[12])
     for number in range(1, 50):
@@ -87,7 +120,8 @@ def test_listing_parses_only_a_few_annotations_whole(tmp_path, monkeypatch):
             tmp_path / "annotation/train/0.json", tmp_path / f"annotation/train/{number}.json"
         )
     parsed, read = [], annotation_json.read_record
-    monkeypatch.setattr(annotation_json, "read_record", lambda p: parsed.append(p) or read(p))
+    for module in (annotation_json, annotated_episode):
+        monkeypatch.setattr(module, "read_record", lambda p: parsed.append(p) or read(p))
     assert len(robomill.open_dataset(tmp_path)) == 50
     assert len(parsed) == annotation_json.PROBED_EPISODES
 

@@ -14,7 +14,7 @@ from support.reading import codes, errors_of
 import robomill
 from robomill.errors import SourceError
 from robomill.sources.annotations import Annotation
-from robomill.sources.dataset import open_reader
+from robomill.sources.formats import open_reader
 from robomill.store.annotations import Annotations
 from robomill.store.staged import Staged
 

@@ -11,7 +11,7 @@ from support.datasets import CAMERA, TASKS, numbers_in
 from support.scenes import SceneReader, write_scenes
 
 from robomill.errors import ConfigError, SourceError
-from robomill.sources.dataset import READERS
+from robomill.sources.formats import READERS
 
 MISSING, ALL = "captions.describe=missing", "captions.describe=all"
 DEFAULT = "A robot performs a task."

@@ -4,7 +4,7 @@ import pytest
 from support import datasets
 from support.datasets import LENGTHS
 
-from robomill.config.data import SplitConfig
+from robomill.config.filter import SplitConfig
 from robomill.curate.split import assign_split
 from robomill.curate.statistics import describe
 from robomill.errors import RobomillError
@@ -25,7 +25,8 @@ def test_the_filter_says_why_it_drops_each_episode(project):
     episodes = pd.read_parquet(project.latest / "filter/episodes.parquet").set_index("episode")
     assert episodes.frames.tolist() == [*LENGTHS, 4, 30, 15, 15]
     assert episodes.reason.dropna().to_dict() == {
-        0: f"missing_file: videos/chunk-000/{datasets.CAMERA}/episode_000000.mp4 is missing.",
+        0: f"missing_file: videos/chunk-000/{datasets.CAMERA}/episode_000000.mp4 is missing. "
+        "Restore the file, or download the dataset again.",
         1: "excluded by filter.exclude",
         4: "4 frames, but one window spans 5",
         5: "30 frames, over filter.max_frames=20",

@@ -22,7 +22,8 @@ from robomill.errors import ConfigError, RobomillError
 from robomill.files import read_json, write_json
 from robomill.steps import action_tokenizer
 from robomill.store.action_codes import read_action_codes, read_published_codes
-from robomill.store.selection import episodes_of, read_stats
+from robomill.store.selection import episodes_of
+from robomill.store.stats import read_stats
 from robomill.transforms.actions import ActionTransform
 from robomill.transforms.fast import Fast, fit_codes
 
@@ -165,7 +166,7 @@ def normalizer(tmp_path_factory):
 @pytest.fixture
 def run(normalizer, tmp_path):
     def run(actions=ABSOLUTE, published=False, **keys):
-        config = {"fit": FastFit(**keys), "window": WINDOW, "actions": actions}
+        config = {"fit": FastFit(**keys), "window": WINDOW, "actions": {"main": actions}}
         inputs = normalizer.spec.inputs | {"normalizer": [normalizer.spec.id]}
         inputs["published"] = ["fetch/fast"] if published else []
         spec = identify("action_tokenizer", "fast", config, inputs)

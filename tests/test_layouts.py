@@ -7,8 +7,8 @@ from support.project import Project
 
 import robomill
 from robomill.errors import SourceError
-from robomill.sources.dataset import open_reader
 from robomill.sources.folders import numbered
+from robomill.sources.formats import open_reader
 from robomill.store.staged import Staged
 
 

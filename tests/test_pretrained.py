@@ -3,7 +3,6 @@
 import argparse
 import io
 import shutil
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +11,9 @@ import test_mirror
 import torch
 from diffusers import AutoencoderKLWan
 from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
-from huggingface_hub import constants
 from safetensors.torch import save_file
 from support import originals
-from support.hub import Hub
+from support.hub import files_in, serving
 from transformers import AutoTokenizer, T5Config, T5EncoderModel
 
 from robomill.artifacts.job import Job, execute
@@ -73,15 +71,9 @@ def fetched(job):
 
 @pytest.fixture
 def hub(published, tmp_path, monkeypatch):
-    with Hub(published.parent) as server:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", server.url)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    with serving(monkeypatch, tmp_path / "cache") as server:
+        server.commit("models/maker/model", files_in(published))
         yield server
-        server.shutdown()
 
 
 @pytest.fixture

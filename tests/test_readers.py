@@ -11,10 +11,11 @@ from support import datasets
 from support.datasets import CAMERA, LENGTHS, TASKS, data_file, numbers_in, video_file
 
 import robomill
+from robomill.config.reading import Reading
 from robomill.config.samples import Streams
 from robomill.curate.audit import audit
 from robomill.errors import SourceError
-from robomill.sources.dataset import open_reader
+from robomill.sources.formats import open_reader
 
 EPISODE_TABLE = "meta/episodes/chunk-000/file-000.parquet"
 WRITERS = {
@@ -46,7 +47,7 @@ def errors_of(root):
     streams = Streams(cameras=listing.cameras, action="action", state=None)
     errors = {}
     for number, entry in listing.entries.items():
-        audited = audit(reader, entry, streams)
+        audited = audit(reader, entry, streams, listing.reading)
         if audited.usable:
             assert_reads_right(reader.episode(entry))
         else:
@@ -235,7 +236,7 @@ V3_CASES = {
     ),
     "a wrong data pointer": (
         lambda root: edit_episodes(root, "data/file_index", lambda v: [0] * 4),
-        {2: "no_rows", 3: "no_rows"},
+        {},
     ),
     "a wrong length": (lambda root: edit_episodes(root, "length", lambda v: [12, 0, 16, 18]), {}),
 }
@@ -275,9 +276,14 @@ def test_damaged_bytes_never_crash_the_audit(project):
             damaged = np.frombuffer(whole, np.uint8).copy()
             damaged[random.integers(len(whole), size=2)] = random.integers(256, size=2)
             path.write_bytes(damaged)
-            unusable += not audit(open_reader(str(project.data)), entry, streams).usable
+            unusable += not audit(open_reader(str(project.data)), entry, streams, Reading()).usable
         path.write_bytes(whole)
         assert unusable
+
+
+def lose_rows_and_table(root):
+    shutil.rmtree(root / "data")
+    (root / "meta/episodes.jsonl").write_text("\n{")
 
 
 @pytest.mark.parametrize(
@@ -286,7 +292,7 @@ def test_damaged_bytes_never_crash_the_audit(project):
         (shutil.rmtree, "does not exist"),
         (lambda root: (root / "meta/info.json").unlink(), "neither meta/info.json"),
         (lambda root: (root / "meta/info.json").write_text("{"), "info.json cannot be read"),
-        (lambda root: (root / "meta/episodes.jsonl").write_text("{}\n{"), "line 2"),
+        (lose_rows_and_table, "lists no episodes.*line 2"),
         (lambda root: datasets.edit_info(root, codebase_version="v1.6"), "v1.6"),
         (lambda root: datasets.edit_info(root, fps=0), "no frame rate"),
         (lambda root: datasets.edit_info(root, data_path="../x.parquet"), "outside the dataset"),

@@ -124,9 +124,17 @@ CASES = {
     "an edited action": (edit_one_action, ONE_SHARD, saw_the_new_action),
     "a new expectation": (["expect.episodes=4"], Counter(preflight=1), None),
 }
+# Each that trains again takes half a minute, so the quick suite has one of them.
+SLOW = {name for name, (_, redone, _) in CASES.items() if redone["train"]} - {"more steps"}
 
 
-@pytest.mark.parametrize(("change", "redone", "check"), CASES.values(), ids=CASES)
+@pytest.mark.parametrize(
+    ("change", "redone", "check"),
+    [
+        pytest.param(*case, id=name, marks=pytest.mark.slow if name in SLOW else ())
+        for name, case in CASES.items()
+    ],
+)
 def test_a_change_redoes_just_what_depends_on_it(finished, change, redone, check):
     overrides = (change(finished) or []) if callable(change) else change
     outcome = finished.snakemake(*overrides)

@@ -4,13 +4,12 @@ import numpy as np
 import pandas as pd
 import pytest
 from support import layouts
-from support.datasets import numbers_in
 from support.project import Project
 from support.scenes import read_all, scene_project, write_scenes
 
 from robomill.artifacts.job import Job, execute
 from robomill.config.attributes import canonical
-from robomill.config.data import SplitConfig
+from robomill.config.filter import SplitConfig
 from robomill.config.training import TrainLength
 from robomill.config.validation import ValidationSet
 from robomill.curate.selection import surplus
@@ -23,7 +22,6 @@ from robomill.plan.compose import compose_experiment
 from robomill.plan.data_steps import DataSteps
 from robomill.steps import text_embeddings
 from robomill.store.prompts import Embeddings
-from robomill.transforms.normalizer import Normalizer
 
 DRIVES = [
     {"split": "train", "rain": True, "city": "Zürich"},
@@ -116,8 +114,8 @@ def test_a_sources_own_split_holds_if_it_has_both_sides(labels, fraction, is_alo
 
 def test_the_held_out_side_is_not_trained_on_for_want_of_the_other(tmp_path):
     project, video_only = Project(tmp_path), "model.tasks.world_model=0"
-    for side in ("train", "val"):
-        layouts.write_video_folder(project.data / side, "bare", [6, 6])
+    for side, frames in [("train", 6), ("val", 7)]:
+        layouts.write_video_folder(project.data / side, "bare", [frames] * 2)
     assert verdicts(project, video_only).split.tolist() == ["train", "train", "val", "val"]
     with pytest.raises(RobomillError, match=r"holds out are left.*\n  episode 0: excluded"):
         project.build("filter", video_only, "filter.exclude=[0,1]")
@@ -146,21 +144,6 @@ def test_a_source_that_loses_all_its_episodes_is_refused_unless_left_out_by_name
         with pytest.raises(RobomillError, match="All 1 episodes of the source lab were dropped"):
             drives.build("filter", lab, change)
     assert not verdicts(drives, lab, "filter.where.dataset=main").kept[OTHER]
-
-
-def test_another_source_is_paired_by_name_or_else_with_a_note(drives):
-    write_scenes(drives.data, DRIVES, cameras=["front", "rear"])
-
-    def paired(*cameras):
-        lab = write_scenes(drives.folder / "lab", [{}] * 2, cameras=cameras)
-        plan = drives.plan("model.views=2", f"dataset.others.lab.source={lab}")
-        shard = plan.specs[plan.links["stage/lab-000000-000001"]].config["shard"]
-        return shard["streams"]["cameras"], [note for note in plan.notes if "pairing" in note]
-
-    assert paired("top", "rear", "front") == (["front", "rear"], [])
-    cameras, (note,) = paired("rear", "top")
-    assert cameras == ["rear", "top"]
-    assert "gives rear for front, top for rear" in note
 
 
 def test_only_a_trial_goes_without_the_recipes_attributes(drives):
@@ -246,37 +229,3 @@ def test_preflight_counts_episodes_and_refuses_an_epoch_of_no_batch(drives):
     assert drives.read("preflight/preflight.json")["steps_per_epoch"] == 2
     with pytest.raises(ConfigError, match=r"there are 5 training episodes, and train.batch_size=6"):
         drives.build("preflight", *words, "train.batch_size=6")
-
-
-def test_another_source_joins_under_its_own_names_and_keeps_the_first_ones_shards(drives):
-    lab = write_scenes(drives.folder / "lab", [{}] * 4, cameras=["x", "y"], action="command")
-    keys = {"source": lab, "action": "command", "cameras": "[y]", "episodes": "1:4"}
-    words = [f"dataset.others.lab.{key}={value}" for key, value in keys.items()]
-    words.append(f"filter.exclude=[{OTHER + 2}]")
-    alone, job = drives.plan(), drives.job(*words)
-    for role in ("stage", "frames"):
-        assert job.spec.inputs[role][:-1] == alone.specs[alone.links["train"]].inputs[role]
-    found = verdicts(drives, *words)
-    assert found.dataset.tolist() == ["main"] * 9 + ["lab"] * 3
-    assert sorted(found.split[[OTHER + 1, OTHER + 3]]) == ["train", "val"]
-    windows, batch = read_all(job, "val", ValidationSet(where={"dataset": "lab"}))
-    (own,) = {episode - OTHER for episode, _ in windows}
-    assert numbers_in(batch["video"][:, 0, 0].numpy()) == [(own, 16 + start) for start in range(4)]
-    normalizer = Normalizer(draw_blueprint(job).action_stats, "min_max")
-    assert np.allclose(normalizer.restore(batch["actions"][3, 0].numpy()), [own, 3, 0.5], atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("form", "changes", "message"),
-    [
-        ({"width": 2}, [], "action has 3 channels in main, 2 channels in lab"),
-        ({"fps": 30}, [], "dataset.others.lab.source has 30 fps, and dataset.source 10 fps"),
-        ({"action": "command"}, [], "Set dataset.others.lab.action to one of: command"),
-        ({}, ["validation.sets.x.where.dataset=labs"], "Did you mean lab?"),
-        ({}, ["frames.store=source"], "takes no dataset.others"),
-    ],
-)
-def test_a_source_of_another_kind_is_refused(drives, form, changes, message):
-    lab = write_scenes(drives.folder / "lab", [{}] * 2, **form)
-    with pytest.raises(RobomillError, match=message):
-        drives.build("filter", f"dataset.others.lab.source={lab}", *changes)

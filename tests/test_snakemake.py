@@ -42,6 +42,7 @@ def test_until_brings_back_a_deleted_cache(finished):
     assert finished.snakemake(flags=["--until", "frames"]).built_steps == Counter(frames=2)
 
 
+@pytest.mark.slow
 def test_forcerun_redoes_the_step_and_all_after_it(original, finished):
     outcome = finished.snakemake(flags=["--forcerun", "train"])
     assert outcome.built_steps == Counter(train=1, evaluate=1, export=1, report=1)

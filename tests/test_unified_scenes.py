@@ -1,6 +1,8 @@
 """Unified scenes: several calibrated cameras, as videos or frames."""
 
+import os
 import shutil
+import zipfile
 from functools import partial
 
 import numpy as np
@@ -12,7 +14,7 @@ from support.reading import codes, drawn, errors_of, tasks
 
 import robomill
 from robomill.errors import ConfigError
-from robomill.sources.dataset import open_reader
+from robomill.sources.formats import open_reader
 
 
 @pytest.mark.parametrize(
@@ -66,6 +68,15 @@ def save_lowdim(scene, intrinsics=lambda k: k, extrinsics=lambda pose: pose):
     np.savez(path, intrinsics=intrinsics(matrices), extrinsics=extrinsics(poses))
 
 
+def claim_lowdim(scene, shape, descr="<f8"):
+    with (
+        zipfile.ZipFile(scene / "lowdim/camera_00.npz", "w") as archive,
+        archive.open("intrinsics.npy", "w") as file,
+    ):
+        header = {"shape": shape, "descr": descr, "fortran_order": False}
+        np.lib.format.write_array_header_1_0(file, header)
+
+
 def edit_scene(scene, **changes):
     edit_json(scene / "metadata.json", **changes)
 
@@ -81,6 +92,13 @@ def edit_scene(scene, **changes):
         ("videos", partial(edit_scene, num_frames=6), "frame_count"),
         ("videos", partial(edit_scene, num_frames="many"), "corrupt_metadata"),
         ("videos", partial(edit_scene, cameras=["camera_00"]), "missing_camera"),
+        ("videos", partial(edit_scene, num_frames=1e12), "too_large"),
+        ("videos", partial(edit_scene, resolution=[10**6, 10**6]), "too_large"),
+        ("videos", partial(edit_scene, framerate=10**400), "too_large"),
+        ("videos", lambda s: os.truncate(s / "metadata.json", 2**40), "too_large"),
+        ("videos", partial(edit_scene, cameras=["../../x"]), "outside_dataset"),
+        ("videos", partial(claim_lowdim, shape=(10**12, 3, 3)), "frame_count"),
+        ("videos", partial(claim_lowdim, shape=(5, 3, 3), descr="V2000000000"), "corrupt_array"),
         ("videos", partial(edit_scene, extrinsics={}), "corrupt_metadata"),
         ("videos", partial(save_lowdim, intrinsics=lambda k: k.astype(object)), "corrupt_array"),
         ("videos", partial(save_lowdim, extrinsics=lambda p: p.mT), "corrupt_array"),
@@ -101,6 +119,13 @@ def test_only_a_folder_named_like_a_side_gives_the_split(tmp_path):
         edit_scene(tmp_path / folder / "scene_000", specific={"Split": "val"})
     episodes = robomill.open_dataset(tmp_path).values()
     assert [episode.attributes["split"] for episode in episodes] == ["val", "Test"]
+
+
+def test_scenes_with_no_camera_open(tmp_path):
+    write_scenes(tmp_path, scenes=1, cameras=1)
+    shutil.rmtree(scene_folder(tmp_path, 0) / "rgb")
+    dataset = robomill.open_dataset(tmp_path)
+    assert (dataset.cameras, codes(dataset), len(dataset[0])) == ([], ["absent_camera"], 5)
 
 
 def test_a_macs_extra_folder_holds_no_scenes(tmp_path):

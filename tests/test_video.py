@@ -3,21 +3,10 @@
 import numpy as np
 import pytest
 from support import datasets
+from support.videos import FRAMES, KINDS
 
 from robomill.errors import EpisodeError
 from robomill.sources.video import index_video
-
-FRAMES = 70
-OPEN_GOP = "open-gop=1:keyint=12:min-keyint=12:bframes=3:b-adapt=0:scenecut=0"
-KINDS = {
-    "open GOP": {"options": {"x264-params": OPEN_GOP}},
-    "intra refresh": {"options": {"x264-params": "intra-refresh=1:keyint=12:scenecut=0:bframes=0"}},
-    "no edit list": {"options": {"g": "2"}, "muxing": {"use_editlist": "0"}},
-    "fragments": {"muxing": {"movflags": "frag_keyframe+empty_moov"}},
-    "hours in": {"stamps": range(300_000, 300_000 + FRAMES)},
-    "hevc": {"codec": "libx265", "options": {"x265-params": "log-level=none:keyint=12"}},
-    "vp9": {"codec": "libvpx-vp9", "options": {"g": "12", "cpu-used": "8"}},
-}
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)

@@ -14,8 +14,9 @@ from support.layouts import CAPTIONS
 from support.reading import codes, drawn, errors_of, tasks
 
 import robomill
+from robomill.cli.check import Choice, check_source
 from robomill.errors import SourceError
-from robomill.sources.dataset import open_reader
+from robomill.sources.formats import open_reader
 
 
 @pytest.mark.parametrize("style", ["metas", "csv", "bare"])
@@ -44,6 +45,11 @@ def test_a_video_folder_gives_its_frames_and_captions(tmp_path, style):
         ',video_name,caption\n0,1.mp4,c\n1,0.mp4,"a, b"\n',
         ',video_id,caption\n0,1,c\n1,0,"a, b"\n',
         'id,filepath,caption\n1,0.mp4,"a, b"\n0,1.mp4,c\n',
+        "\ufeffsep=;\r\nfile_name;text\r\n0.mp4;a, b\r\n1.mp4;c\r\n",
+        '"FILE-NAME","Text"\r"0.mp4","a, b"\r \r"1.mp4","c"\r',
+        '"a, b";0.mp4\nc;1.mp4\n',
+        "0.mp4|a, b\n1.mp4|c\n",
+        "file,text,\n0.mp4,a, b,\nC:\\clips\\1.mp4,c,\n",
     ],
 )
 def test_a_table_reads_as_people_save_it(tmp_path, table):
@@ -61,6 +67,11 @@ def test_a_table_reads_as_people_save_it(tmp_path, table):
         (b"id,url,text\n0,far/x.mp4,a\n", "no column names the videos"),
         (b"My videos\nfile,text\n", "not with a header"),
         ("file,text\n0.mp4,é\n".encode("cp1252"), "Save it as UTF-8"),
+        ("file,text\n0.mp4,a\n".encode("utf-16-le"), "as UTF-16 does"),
+        (b'file,text\n0.mp4,"a\n1.mp4,a pipe of 5"\n', "line 2: a quote stays open"),
+        (b"file,text,Text\n0.mp4,a,b\n", "several columns titled text"),
+        (b"text,clip\na, b,0.mp4\n", "line 2, has 3 cells for 2 titles"),
+        (b"file,text\n../other/0.mp4,a\n", "names '../other/0.mp4', outside the dataset"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     ],
 )
@@ -102,13 +113,16 @@ def test_a_row_is_never_given_to_a_namesake(tmp_path):
     assert "2 caption(s)" in robomill.open_dataset(tmp_path).findings[0].message
 
 
-def test_missing_and_stray_captions_are_reported(tmp_path):
+def test_missing_and_stray_captions_are_reported(tmp_path, capsys):
     layouts.write_video_folder(tmp_path)
     (tmp_path / "metas/1.txt").rename(tmp_path / "metas/9.txt")
     (tmp_path / "metas/2.txt").write_text("")
     dataset = robomill.open_dataset(tmp_path)
     assert tasks(tmp_path) == [CAPTIONS[0], "", "", CAPTIONS[3]]
-    assert [codes(e) for e in dataset.values()] == [[], ["no_caption"], ["no_caption"], []]
+    check_source(str(tmp_path), Choice("auto", None, None, None, None), as_json=True)
+    episodes = json.loads(capsys.readouterr().out)["episodes"]
+    found = [[finding["code"] for finding in episode["findings"]] for episode in episodes]
+    assert found == [[], ["missing_text"], ["missing_text"], []]
     assert codes(dataset) == ["stray_captions"]
     assert "metas/9.txt" in dataset.findings[0].message
 

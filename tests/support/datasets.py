@@ -152,6 +152,12 @@ def edit_table(path, **changes):
     pq.write_table(table, path)
 
 
+def drop_columns(root, *names):
+    for path in root.glob("data/*/*.parquet"):
+        table = pq.read_table(path)
+        pq.write_table(table.select([n for n in table.column_names if n not in names]), path)
+
+
 def edit_info(root, **changes):
     path = root / "meta/info.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))

@@ -3,8 +3,10 @@
 import csv
 import json
 from functools import partial
+from itertools import product
 
 import numpy as np
+import zarr
 from PIL import Image
 
 from support.datasets import FPS, LENGTHS, SIDE, actions, picture, pictures_of, states, write_video
@@ -156,6 +158,26 @@ def write_annotated(folder, style="droid", lengths=LENGTHS, *, numbers=None, cap
                 "state": states(episode, length).tolist(),
             }
         _write_json(folder / f"annotation/{name}.json", record)
+    return folder
+
+
+def write_recorded(folder, lengths=(4, 5), *, video_fps=30, extra_frames=2, cameras=2):
+    """As Diffusion Policy records a real robot: rows at FPS, and videos at a rate of their own."""
+    episodes = list(enumerate(lengths))
+    arrays = {
+        "data/action": np.concatenate([actions(*e) for e in episodes]),
+        "data/timestamp": np.concatenate(
+            [1.7e9 + 99 * e + np.arange(n) / FPS for e, n in episodes]
+        ),
+        "meta/episode_ends": np.cumsum(lengths),
+    }
+    group = zarr.open_group(folder / "replay_buffer.zarr", mode="w", zarr_format=2)
+    for name, values in arrays.items():
+        group.create_array(name, data=values, chunks=(6, *values.shape[1:]))
+    for (episode, length), view in product(episodes, range(cameras)):
+        count = (length - 1) * video_fps // FPS + 1 + extra_frames
+        pictures = [view_picture(episode, view, frame) for frame in range(count)]
+        write_video(folder / f"videos/{episode}/{view}.mp4", pictures, fps=video_fps)
     return folder
 
 

@@ -3,7 +3,7 @@
 import robomill
 from robomill.config.samples import Streams
 from robomill.curate.audit import audit
-from robomill.sources.dataset import open_reader
+from robomill.sources.formats import open_reader
 from support.datasets import numbers_in
 
 
@@ -12,7 +12,10 @@ def errors_of(root, action=None):
     listing = reader.listing()
     streams = Streams(cameras=listing.cameras, action=action, state=None)
     used = [*streams.cameras, *streams.columns]
-    audited = (audit(reader, entry.limited_to(used), streams) for entry in listing.entries.values())
+    audited = (
+        audit(reader, entry.limited_to(used), streams, listing.reading)
+        for entry in listing.entries.values()
+    )
     return {episode.id: episode.findings[0].code for episode in audited if not episode.usable}
 
 

@@ -9,8 +9,8 @@ from robomill.artifacts.job import Job, execute
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import fixed_draws
 from robomill.loading.samples import Samples
-from robomill.sources.dataset import READERS
 from robomill.sources.episode import Episode, Frames
+from robomill.sources.formats import READERS
 from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
 from support import datasets
 from support.project import Project

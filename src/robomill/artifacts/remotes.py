@@ -1,61 +1,101 @@
-"""Talks to the Hub and to S3 about a pretrained model, and says what to do when they refuse."""
+"""Talks to the Hub and to S3, and says what to do when they refuse.
+
+`key` is where the config names a pretrained model. A dataset has None: its address names it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 from robomill.config.fetch import S3Object
-from robomill.errors import ConfigError, RobomillError
+from robomill.errors import ConfigError, RobomillError, SourceError
+
+LOG_IN = "`hf auth login` or set HF_TOKEN"
+
+
+class ChangedError(SourceError):
+    """Its one argument is the file's address."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} has changed or gone since it was listed."
 
 
 @contextmanager
-def asking_hub(key: str, repository: str, revision: str) -> Iterator[None]:
-    """`key` is where the config names the model."""
+def naming_pin(pin: str) -> Iterator[None]:
+    try:
+        yield
+    except ChangedError as error:
+        raise SourceError(
+            f"{error} To take what is there now, delete {pin} and run again."
+        ) from None
+
+
+@contextmanager
+def asking_hub(key: str | None, repository: str, revision: str) -> Iterator[None]:
     from huggingface_hub import errors  # slow to import, and seldom needed
 
-    source, log_in = f"{key}.source={repository}", "`hf auth login` or set HF_TOKEN"
+    refusal = ConfigError if key else SourceError
+    source = f"{key}.source={repository}" if key else f"hf://{repository}"
+    unknown = "no local path, and no repository" if key else "no dataset"
     try:
         yield
     except RobomillError:
         raise
     except errors.GatedRepoError:
-        raise ConfigError(
-            f"{source} is gated. Accept its terms at https://huggingface.co/{repository}, "
-            f"then run {log_in}."
+        page = f"https://huggingface.co/{'' if key else 'datasets/'}{repository}"
+        raise refusal(
+            f"{source} is gated. Accept its terms at {page}, then run {LOG_IN}."
         ) from None
     except errors.RevisionNotFoundError:
-        raise ConfigError(
-            f"{key}.revision={revision} is not in {repository}. Name a branch, tag or commit of it."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise ConfigError(
-            f"{source} is no local path, and no repository that the Hub shows you. "
-            f"Check the name; for a private one, run {log_in}."
+        named = f"{key}.revision={revision}" if key else f"The revision {revision}"
+        raise refusal(
+            f"{named} is not in {repository}. Name a branch, tag or commit of it."
         ) from None
     except Exception as error:  # the Hub's versions differ in their HTTP library, and its errors
-        raise ConfigError(
-            f"{source} is no local path, and the Hub did not give it at revision {revision}. "
-            f"Check both and the network, or name a local copy. ({error})"
+        is_unauthorised = (
+            isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 401
+        )
+        if is_unauthorised or isinstance(
+            error, errors.RepositoryNotFoundError | errors.HFValidationError
+        ):
+            raise refusal(
+                f"{source} is {unknown} that the Hub shows you. "
+                f"Check the name; for a private one, run {LOG_IN}."
+            ) from None
+        raise refusal(
+            f"{source}{' is no local path, and' if key else ':'} the Hub did not give it at "
+            f"revision {revision}. Check both and the network, or name a local copy. ({error})"
         ) from None
 
 
 @contextmanager
-def asking_s3(key: str, url: str) -> Iterator[Any]:
-    """Gives a boto3 client."""
-    try:
-        import boto3
-    except ImportError:
-        raise ConfigError(f"{key}.source={url} needs boto3: pip install boto3") from None
+def asking_s3(key: str | None, url: str) -> Iterator[None]:
+    refusal, source = (ConfigError, f"{key}.source={url}") if key else (SourceError, url)
+    if not find_spec("boto3"):
+        raise refusal(f"{source} needs boto3: pip install boto3")
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError
 
     try:
-        yield boto3.client("s3")
+        yield
     except (Boto3Error, BotoCoreError, ClientError, ValueError) as error:
-        raise ConfigError(
-            f"{key}.source={url} cannot be read. Check the name, and that your AWS credentials "
-            f"(such as AWS_PROFILE) grant s3:ListBucket and s3:GetObject there. ({error})"
+        raise refusal(
+            f"{source} cannot be read. Check the name, and that you have AWS credentials (such as "
+            "AWS_PROFILE) that grant s3:ListBucket and s3:GetObject there. Without any, only a "
+            f"public bucket opens. ({error})"
         ) from None
+
+
+def s3_client() -> Any:
+    """To be made and used within `asking_s3`."""
+    import boto3
+    from botocore import UNSIGNED
+    from botocore.config import Config
+
+    session = boto3.Session()
+    anonymous = None if session.get_credentials() else Config(signature_version=UNSIGNED)
+    return session.client("s3", config=anonymous)
 
 
 def describe_object(client: Any, bucket: str, path: str) -> S3Object | None:

@@ -39,6 +39,15 @@ class Results:
         """Where the planner keeps what it knows between runs."""
         return self.root / "planner" / name
 
+    def pin(self, asked: object) -> Path:
+        """Where the Hub's or S3's answer is kept."""
+        return self.planner_file(f"revisions/{digest(plain(asked))}.json")
+
+    @property
+    def downloads(self) -> Path:
+        """The files of remote datasets. Fetch artifacts hold hard links to them."""
+        return self.root / "fetch/.downloads"
+
     def is_finished(self, artifact: str) -> bool:
         return (self.root / artifact / MANIFEST).exists()
 

@@ -12,22 +12,22 @@ HASH_DIGITS = 12
 # Raise a step's version whenever the same spec would give another result. Code is not hashed.
 STEP_VERSIONS = {
     "fetch": 1,
-    "stage": 2,
+    "stage": 5,
     "frames": 1,
     "descriptions": 1,
     "captions": 1,
-    "filter": 2,
-    "normalizer": 1,
+    "filter": 5,
+    "normalizer": 2,
     "action_tokenizer": 1,
     "text_embeddings": 1,
     "codec": 1,
     "latents": 1,
     "preflight": 1,
     "train": 1,
-    "evaluate": 2,
+    "evaluate": 3,
     "rollouts": 1,
     "export": 1,
-    "report": 2,
+    "report": 5,
 }
 
 

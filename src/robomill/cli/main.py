@@ -33,6 +33,32 @@ def run(
 
 
 @app.command()
+def check(
+    source: Annotated[str, typer.Argument(metavar="SOURCE")],
+    as_json: AsJson = False,
+    episodes: Annotated[
+        str | None, typer.Option(metavar="0,3,10:20", help="Only these ids and half-open ranges.")
+    ] = None,
+    cameras: Annotated[
+        str | None, typer.Option(metavar="A,B", help="Only these cameras; '' for none.")
+    ] = None,
+    action: Annotated[str | None, typer.Option(metavar="COLUMN", help="The actions.")] = None,
+    state: Annotated[str | None, typer.Option(metavar="COLUMN", help="The states.")] = None,
+    format_name: Annotated[
+        str, typer.Option("--format", metavar="NAME", help="As dataset.format.")
+    ] = "auto",
+) -> None:
+    """Audit a dataset as staging does: read every row and decode every frame.
+
+    Exits with 0 if there are no errors, 1 if there are, and 2 if SOURCE cannot be opened.
+    """
+    from robomill.cli.check import Choice, check_source
+
+    choice = Choice(format_name, episodes, cameras, action, state)
+    raise typer.Exit(check_source(source, choice, as_json=as_json))
+
+
+@app.command()
 def ls(where: Where = "", as_json: AsJson = False) -> None:
     """List the artifacts, with their state, size and the experiments that use them."""
     from robomill.cli.inspect import list_artifacts, open_results

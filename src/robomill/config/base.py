@@ -38,6 +38,8 @@ class Place:
 
 def plain(value: Any, *, hashed_only: bool = False) -> Any:
     """`value` as JSON data."""
+    if isinstance(value, str | int | float):  # most values, and the next check is slow
+        return value
     if is_dataclass(value):
         value = {
             key.name: getattr(value, key.name)

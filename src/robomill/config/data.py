@@ -1,4 +1,4 @@
-"""Keys for reading, selecting and preparing episodes."""
+"""Keys for reading and preparing episodes."""
 
 from dataclasses import field
 from typing import Annotated, Literal
@@ -12,47 +12,96 @@ from pydantic import (
     PositiveInt,
 )
 
-from robomill.config.attributes import Where, without_nulls
-from robomill.config.base import Fraction, Name, section
+from robomill.config.attributes import without_nulls
+from robomill.config.base import Name, section
+from robomill.config.layout import ActionLayout
+from robomill.config.reading import Decoder, Flip
 
 IdSet = Annotated[list[NonNegativeInt], AfterValidator(lambda ids: sorted(set(ids)))]
 NormalizerMode = Literal["min_max", "quantile", "z_score"]
+Columns = Name | Annotated[list[Name], Field(min_length=1)] | None
+"""One column, or several side by side."""
+Anchors = list[NonNegativeInt | None]
 AUTO = "auto"
 MAIN = "main"
 """The name of the first source."""
 IDS_PER_SOURCE = 10**9
-USUAL_VAL_FRACTION = 0.1
 
 
 @section
 class SourceConfig:
     source: Name
-    """A folder, a zipped zarr, or `demo://pusht/N` for N scripted Push-T episodes."""
+    """A folder or file, `hf://`, `s3://`, or `demo://pusht/N` for N scripted Push-T episodes."""
     format: str = AUTO
     cameras: list[str] | None = None
     """By default the source's first cameras, as many as the model takes."""
     control_cameras: list[str] | None = None
     """One for each view, for a model that takes its control from cameras."""
-    action: str | None = AUTO
-    state: str | None = AUTO
+    action: Columns = AUTO
+    state: Columns = AUTO
     fps: PositiveFloat | None = None
     """For formats that store no rate."""
     episodes: IdSet | str | None = None
     """Ids, or a half-open range `START:STOP`. Other episodes are never read."""
+    flip: Flip | None = None
+    action_offset: NonNegativeInt | None = None
+    """This and `flip` are by default what the format is known to need."""
+    row_step: PositiveInt = 1
+    decoder: Decoder = "av"
+    layout: ActionLayout | None = None
+    """With one, the model's actions have the 20-channel form for two arms."""
+    weight: PositiveFloat | None = None
+    """Of its share of the samples. If no source has one, every window is as likely; else 1."""
+
+
+@section
+class OtherSourceConfig(SourceConfig):
+    normalizer: Name | None = None
+    """The source whose statistics it shares, being of the same robot. By default it has its own."""
+    anchors: Anchors | None = None
+    """In place of `actions.anchors`."""
 
 
 @section
 class DatasetConfig(SourceConfig):
     shard_size: PositiveInt = 64
     others: Annotated[
-        dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], SourceConfig],
+        dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], OtherSourceConfig],
         BeforeValidator(without_nulls),
     ] = field(default_factory=dict)
-    """Further sources of the same kind. The nth adds n * IDS_PER_SOURCE to its episodes' ids."""
+    """Further sources. The nth adds n * IDS_PER_SOURCE to its episodes' ids."""
 
     def __post_init__(self) -> None:
         if MAIN in self.others:
             raise ValueError(f"dataset.others.{MAIN} has the first source's name. Rename it.")
+        if self.weight and not self.others:
+            raise ValueError("dataset.weight acts only beside dataset.others.")
+        owners = [name for name, owner in self.normalizers.items() if name == owner]
+        for name, other in self.others.items():
+            if self.normalizers[name] not in owners:
+                raise ValueError(
+                    f"dataset.others.{name}.normalizer={other.normalizer} must name a source that "
+                    f"has its own: {', '.join(owners)}."
+                )
+            if other.anchors and name not in owners:
+                raise ValueError(
+                    f"dataset.others.{name}.anchors: with the normalizer of {other.normalizer}, "
+                    "it has that one's anchors."
+                )
+
+    @property
+    def sources(self) -> dict[str, SourceConfig]:
+        return {MAIN: self, **self.others}
+
+    @property
+    def normalizers(self) -> dict[str, str]:
+        """For each source, the one whose statistics it takes."""
+        return {MAIN: MAIN} | {name: own.normalizer or name for name, own in self.others.items()}
+
+    @property
+    def weights(self) -> dict[str, float]:
+        """Those that are set."""
+        return {name: own.weight for name, own in self.sources.items() if own.weight}
 
 
 @section
@@ -83,38 +132,6 @@ class CannyConfig:
     def __post_init__(self) -> None:
         if self.low > self.high:
             raise ValueError(f"canny.low={self.low:g} must not exceed canny.high={self.high:g}.")
-
-
-@section
-class FilterConfig:
-    include: IdSet | str | None = None
-    """Ids, or the path of a file of them. By default all."""
-    exclude: IdSet | str = field(default_factory=list)
-    """The same. It goes before `include`."""
-    require: Annotated[list[Name], AfterValidator(lambda styles: sorted(set(styles)))] = field(
-        default_factory=list
-    )
-    """Annotation styles, of each of which an episode must have an entry."""
-    min_frames: PositiveInt | None = None
-    max_frames: PositiveInt | None = None
-    where: Where = field(default_factory=dict)
-    balance: Name | None = None
-    """An attribute, for each of whose values equally many training episodes are kept."""
-
-
-@section
-class FilterRules(FilterConfig):
-    """As a job gets them, with the files read."""
-
-    include: IdSet | None = None
-    exclude: IdSet = field(default_factory=list)
-
-
-@section
-class SplitConfig:
-    val_fraction: Fraction | None = None
-    """By default the source's own split if it has both sides, or else USUAL_VAL_FRACTION."""
-    seed: NonNegativeInt = 0
 
 
 @section
@@ -158,7 +175,12 @@ class WindowConfig:
         return 1 if self.pad else self.rows
 
     def starts(self, episode_rows: int) -> range:
-        return range(0, episode_rows - self.fewest_rows + 1, self.stride)
+        return self.starts_within(range(episode_rows))
+
+    def starts_within(self, rows: range) -> range:
+        """They are among those of the whole episode, so trimming leaves cached latents valid."""
+        first = rows.start + -rows.start % self.stride
+        return range(first, rows.stop - self.fewest_rows + 1, self.stride)
 
     def frame_rows(self, start: int, episode_rows: int) -> list[int]:
         rows = range(start, start + self.frames * self.frame_step, self.frame_step)
@@ -169,7 +191,7 @@ class WindowConfig:
 class ActionsConfig:
     mode: Literal["absolute", "relative"] = "absolute"
     """`relative` subtracts the state at the window's first frame."""
-    anchors: list[NonNegativeInt | None] | None = None
+    anchors: Anchors | None = None
     """For each action channel, the state channel to subtract; null keeps it absolute."""
 
     def __post_init__(self) -> None:

@@ -13,14 +13,13 @@ from robomill.config.data import (
     CannyConfig,
     DatasetConfig,
     ExpectConfig,
-    FilterConfig,
     FramesConfig,
     NormalizerConfig,
-    SplitConfig,
     StateConfig,
     WindowConfig,
 )
 from robomill.config.features import CodecConfig, TextConfig
+from robomill.config.filter import FilterConfig, SplitConfig
 from robomill.config.language import LanguageConfig
 from robomill.config.model import AnyModelConfig
 from robomill.config.parallel import Layout, ParallelConfig, lay_out

@@ -1,6 +1,6 @@
 """The things that the fetch step can bring."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from robomill.config.base import section, unhashed
 
@@ -50,4 +50,36 @@ class DemoRecording:
     seed: int = 0
 
 
-Fetched = HubFiles | S3Files | LocalFiles | DemoRecording
+class RemoteFile(NamedTuple):
+    size: int
+    checksum: str
+    """`sha256:`, `git:` or `etag:`, and then what the listing gave."""
+
+
+@section
+class Location:
+    """Of a remote dataset."""
+
+    scheme: Literal["hf", "s3"]
+    home: str
+    """The repository or the bucket."""
+    revision: str | None = None
+    prefix: str = ""
+    """Empty, or with a slash at its end."""
+
+    def url(self, name: str = "") -> str:
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"{self.scheme}://{self.home}{revision}/{self.prefix}{name}".removesuffix("/")
+
+
+@section
+class ShardFiles:
+    """Their location is no part of them, so a new commit leaves a shard as it was."""
+
+    kind: Literal["shard"] = "shard"
+    entries: str
+    """A hash of them. It stands for the metadata that comes along, which has the totals too."""
+    files: dict[str, RemoteFile]
+
+
+Fetched = HubFiles | S3Files | LocalFiles | DemoRecording | ShardFiles

@@ -1,11 +1,13 @@
 """What every model declares, without torch, and what it is built from."""
 
+from dataclasses import field, replace
 from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import PlainValidator
 
 from robomill.config.base import adapter, section
+from robomill.config.data import MAIN
 from robomill.config.features import Pretrained
 from robomill.config.language import ActionCodes
 from robomill.config.samples import ControlKind, SampleConfig, Tiling
@@ -105,6 +107,12 @@ class ChannelStats:
 
 
 @section
+class SourceStats:
+    action: ChannelStats | None
+    state: ChannelStats | None
+
+
+@section
 class Blueprint:
     """All that is needed to build a model and feed it, with no dataset at hand."""
 
@@ -119,14 +127,29 @@ class Blueprint:
     fitted_codec: str | None = None
     """The id of a codec that was fitted on the data, and so has a latent space of its own."""
     action_codes: ActionCodes | None = None
+    source_stats: dict[str, SourceStats] = field(default_factory=dict)
+    """Of every source, if there are several. The two above are the first one's."""
+
+    def of(self, source: str) -> "Blueprint":
+        """The same model, with the names and statistics of one of its sources."""
+        if source == MAIN:
+            return self
+        own, samples = self.source_stats[source], self.samples.of(source)
+        return replace(self, samples=samples, action_stats=own.action, state_stats=own.state)
 
     @property
     def action_channels(self) -> int | None:
-        return len(self.action_stats.mean) if self.action_stats else None
+        """The model's, which are as many as its widest source has."""
+        return _widest([self.action_stats, *(own.action for own in self.source_stats.values())])
 
     @property
     def state_channels(self) -> int | None:
         """How many the model reads."""
-        if not (self.samples.state and self.state_stats):
+        if not (state := self.samples.state):
             return None
-        return len(self.samples.state.channels or self.state_stats.mean)
+        stats = [self.state_stats, *(own.state for own in self.source_stats.values())]
+        return len(state.channels) if state.channels else _widest(stats)
+
+
+def _widest(columns: list[ChannelStats | None]) -> int | None:
+    return max((len(stats.mean) for stats in columns if stats), default=None)

@@ -1,10 +1,11 @@
 """What the planner derives from the keys and the source: the form of one sample."""
 
-from dataclasses import field
+from dataclasses import field, replace
 from typing import Literal
 
 from robomill.config.base import section
-from robomill.config.data import CannyConfig, FrameSize, NormalizerMode, WindowConfig
+from robomill.config.data import MAIN, CannyConfig, FrameSize, NormalizerMode, WindowConfig
+from robomill.config.layout import ActionLayout
 from robomill.config.recipe import Recipe
 from robomill.errors import ConfigError
 
@@ -113,6 +114,7 @@ class ActionInput:
     """The column that they are relative to, if they are."""
     anchors: list[int | None] | None
     normalizer: NormalizerMode
+    layout: ActionLayout | None = None
 
 
 @section
@@ -159,6 +161,17 @@ class LanguageInput:
 
 
 @section
+class OtherSource:
+    """What a further source has in place of the first one's, under its own names."""
+
+    cameras: list[str]
+    actions: ActionInput | None
+    state: StateInput | None
+    control: ControlInput | None
+    joined: dict[str, list[str]]
+
+
+@section
 class SampleConfig:
     """Everything between a raw observation and a model's input. Checkpoints carry it."""
 
@@ -168,3 +181,31 @@ class SampleConfig:
     control: ControlInput | None = None
     rays: bool = False
     language: LanguageInput | None = None
+    joined: dict[str, list[str]] = field(default_factory=dict)
+    """The source's own columns, for each that is made of several."""
+    others: dict[str, OtherSource] = field(default_factory=dict)
+    """By name. Their columns are staged under the first source's names."""
+
+    def of(self, source: str) -> "SampleConfig":
+        if source == MAIN:
+            return self
+        own = self.others[source]
+        return replace(
+            self,
+            clip=replace(self.clip, cameras=own.cameras),
+            actions=own.actions,
+            state=own.state,
+            control=own.control,
+            joined=own.joined,
+        )
+
+    @property
+    def staged_actions(self) -> dict[str, ActionInput]:
+        """By source, with the names that its columns are staged under."""
+        if not (first := self.actions):
+            return {}
+        return {MAIN: first} | {
+            name: replace(own.actions, column=first.column, state=first.state)
+            for name, own in self.others.items()
+            if own.actions
+        }

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from robomill.config.data import ExpectConfig
+from robomill.config.data import MAIN, ExpectConfig
 from robomill.config.samples import Streams
 from robomill.curate.filter import odd_widths
 from robomill.store.staged import Staged
@@ -22,9 +22,11 @@ class Check:
 def check_expectations(
     expect: ExpectConfig, staged: Staged, streams: Streams, fps: float | None, tolerance: float
 ) -> Iterator[Check]:
-    """These are about the whole dataset: every readable episode, before the filter and split."""
+    """These are about the first source: every readable episode, before the filter and split."""
+    own = [episode for episode, source in staged.datasets.items() if source == MAIN]
+    readable = [episode for episode in own if episode in staged.places]
     if expect.episodes is not None:
-        count, unreadable = len(staged.places), len(staged.frames) - len(staged.places)
+        count, unreadable = len(readable), len(own) - len(readable)
         yield Check(
             count == expect.episodes and not unreadable,
             f"expect.episodes={expect.episodes}: the dataset has {count} readable episodes"
@@ -44,7 +46,7 @@ def check_expectations(
             continue
         if expected is None and expect.constant_margin is None:
             continue
-        ranges = _ranges(staged, column)
+        ranges = _ranges(column, staged.column(column, readable))
         if expected is not None:
             constant = np.flatnonzero(ranges < tolerance).tolist()
             yield Check(
@@ -55,8 +57,7 @@ def check_expectations(
             yield _check_margin(column, ranges, tolerance, expect.constant_margin)
 
 
-def _ranges(staged: Staged, column: str) -> NDArray[np.float64]:
-    episodes = staged.column(column, staged.places)
+def _ranges(column: str, episodes: dict[int, NDArray[np.float64]]) -> NDArray[np.float64]:
     odd = odd_widths(column, episodes)
     return np.ptp(np.concatenate([rows for e, rows in episodes.items() if e not in odd]), axis=0)
 

@@ -12,11 +12,8 @@ Attributes = Mapping[int, Mapping[str, str]]
 """By episode and name."""
 
 
-def mismatches(key: str, where: Where, episodes: Attributes) -> dict[int, str]:
-    """Why each episode fails the conditions under `key`, for those that do.
-
-    Not all may fail, and each value that is asked for must occur.
-    """
+def failing(key: str, where: Where, episodes: Attributes) -> dict[int, str]:
+    """Why each episode fails the conditions under `key`, for those that do."""
     reasons: dict[int, str] = {}
     for name, wanted in where.items():
         values = accepted(wanted)
@@ -25,6 +22,12 @@ def mismatches(key: str, where: Where, episodes: Attributes) -> dict[int, str]:
                 reasons.setdefault(episode, f"no {name}, which {key}.{name} asks for")
             elif canonical(own[name]) not in values:
                 reasons.setdefault(episode, f"{name} is {own[name]}, outside {key}.{name}")
+    return reasons
+
+
+def mismatches(key: str, where: Where, episodes: Attributes) -> dict[int, str]:
+    """As `failing`, but not all may fail, and each value that is asked for must occur."""
+    reasons = failing(key, where, episodes)
     found = {
         name: sorted({own[name] for own in episodes.values() if name in own}) for name in where
     }

@@ -1,10 +1,12 @@
 """Decides on which side of the split each episode lies."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from robomill.config.attributes import SPLIT
-from robomill.config.data import USUAL_VAL_FRACTION, SplitConfig
+from robomill.config.filter import USUAL_VAL_FRACTION, SplitConfig
+from robomill.curate.duplicates import Duplicates
 from robomill.curate.selection import Attributes
 from robomill.errors import some
 from robomill.sources.splits import HELD_OUT, TRAINING
@@ -14,11 +16,21 @@ GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
 def split_source(
-    source: str, episodes: Attributes, config: SplitConfig, *, is_alone: bool
+    source: str,
+    episodes: Attributes,
+    config: SplitConfig,
+    *,
+    is_alone: bool,
+    copies: Collection[int] = (),
 ) -> dict[int, Split]:
-    """The sides of one source's episodes. Those that its own split puts on neither get none."""
+    """The sides of one source's episodes. Those that its own split puts on neither get none.
+
+    `copies` will follow another episode, so they are not counted on to fill a side.
+    """
+    free = [episode for episode in episodes if episode not in copies]
+    drawn = assign_split(list(episodes), config) | assign_split(free, config)
     if config.val_fraction is not None:
-        return assign_split(list(episodes), config)
+        return drawn
     labels = _labels(episodes)
     found = set(labels.values())
     held_out = next((names for names in HELD_OUT if names & found), set())
@@ -29,12 +41,49 @@ def split_source(
         else:
             if any(found):
                 print(f"{lack}, so it is not followed: {USUAL_VAL_FRACTION:.0%} are held out.")
-            return assign_split(list(episodes), config)
+            return drawn
     return {
         episode: "train" if label in TRAINING else "val"
         for episode, label in labels.items()
         if label in TRAINING | held_out
     }
+
+
+def first_of_kind(episodes: Iterable[int], originals: Mapping[int, int]) -> dict[int, int]:
+    """For each of the episodes that duplicates an earlier one of them, the first of their kind."""
+    firsts: dict[int, int] = {}
+    paired = ((e, firsts.setdefault(originals.get(e, e), e)) for e in sorted(episodes))
+    return {episode: first for episode, first in paired if first != episode}
+
+
+def ties(duplicates: Duplicates, sources: Mapping[str, Sequence[int]]) -> dict[int, int]:
+    """For each episode that must lie with others, the first of them.
+
+    What most of a source has in common, such as a script's rows, would leave nothing to split.
+    """
+    originals = dict(duplicates.originals)
+    for source, episodes in sources.items():
+        ((first, count),) = Counter(originals.get(e, e) for e in episodes).most_common(1)
+        members = [e for e in episodes if originals.get(e) == first and e not in duplicates.wholes]
+        if count > max(2, len(episodes) / 2) and len(members) > 1:
+            print(
+                f"Note: {count} of the {len(episodes)} episodes of the source {source} share rows "
+                "or a camera's video, too many to lie on one side of the split. Of these, only "
+                "whole copies stay together, so held-out scores may be too good."
+            )
+            tied = [episode for episode, own in originals.items() if own == first]
+            originals |= {episode: duplicates.wholes.get(episode, episode) for episode in tied}
+    return originals
+
+
+def with_duplicates_together(
+    sides: dict[int, Split], originals: Mapping[int, int]
+) -> dict[int, Split]:
+    """A duplicate goes where the first of its kind is, which thus never moves."""
+    followed = {e: sides[first] for e, first in first_of_kind(sides, originals).items()}
+    if moved := [episode for episode, side in followed.items() if side != sides[episode]]:
+        print(f"Note: episodes {some(moved)} change sides, to be with those that they duplicate.")
+    return sides | followed
 
 
 def lost_training(left: Attributes, dropped: Iterable[int], readable: Attributes) -> list[int]:

@@ -31,7 +31,7 @@ class ActionErrors:
             "count": np.ones_like(raw),
             "mae": np.abs(raw),
             "rms": raw**2,
-            "normalised_mse": normalised.astype(np.float64) ** 2,
+            "normalised_mse": normalised[..., : raw.shape[-1]].astype(np.float64) ** 2,
         }
         for name, values in terms.items():
             self._sums[maker][name] += values.sum(0, where=within[..., None])

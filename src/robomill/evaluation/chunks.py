@@ -25,9 +25,9 @@ class Chunks:
 
     @classmethod
     def of(cls, trial: Trial, draws: Sequence[Draw]) -> "Chunks":
-        samples, stats = trial.samples, trial.generator.blueprint.action_stats
-        assert samples.motion and stats
-        return cls(samples.motion, stats.mean, [samples.windows[draw.window] for draw in draws])
+        motion, windows = trial.samples.motion, trial.samples.windows
+        assert motion
+        return cls(motion, motion.transform.stats.mean, [windows[draw.window] for draw in draws])
 
     def restored(self, normalised: Tensor) -> Values:
         return self._transform.restore(normalised.float().cpu().numpy(), self._states)

@@ -15,6 +15,7 @@ from robomill.scoring.generator import in_raw_frames
 from robomill.simulation.environment import Values, View
 from robomill.simulation.simulators import Simulators
 from robomill.transforms.actions import ActionTransform
+from robomill.transforms.layout import robots_own
 
 FPS_TOLERANCE = 0.01  # so that 29.97 passes for 30
 
@@ -45,8 +46,9 @@ def rehearse(
 
         def middling(views: list[View], seeds: list[int]) -> Values:
             column = transform.config.state
-            zeros = np.zeros((1, 1, facts.action_channels), np.float32)
-            return transform.restore(zeros, observe(views[0])[column] if column else None)
+            zeros = np.zeros((1, len(transform.stats.mean)), np.float32)
+            actions = transform.restore(zeros, observe(views[0])[column] if column else None)
+            return robots_own(actions, transform.config.layout)[None]
 
         simulators.max_steps = 1
         episodes = simulators.play(middling, [0])

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 Record = dict[str, Any]
 
 
-def render_report(path: Path, **facts: Any) -> None:
+def render(template: str, **facts: Any) -> str:
     pages = Environment(
         loader=PackageLoader("robomill.evaluation", "."),
         autoescape=True,
@@ -22,14 +22,14 @@ def render_report(path: Path, **facts: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    path.write_text(pages.get_template("report.html").render(facts), encoding="utf-8")
+    return pages.get_template(template).render(facts)
 
 
 def file_url(path: Path) -> str:
-    return _data_url(path.read_bytes(), mimetypes.types_map[path.suffix])
+    return data_url(path.read_bytes(), mimetypes.types_map[path.suffix])
 
 
-def _data_url(content: bytes, media_type: str) -> str:
+def data_url(content: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
@@ -37,7 +37,7 @@ def plot_curves(records: Sequence[Record]) -> str:
     """The lines of metrics.jsonl as a picture's URL."""
     picture = io.BytesIO()
     draw_curves(records).savefig(picture, format="svg", metadata={"Date": None})
-    return _data_url(picture.getvalue(), "image/svg+xml")
+    return data_url(picture.getvalue(), "image/svg+xml")
 
 
 def draw_curves(records: Sequence[Record]) -> Figure:

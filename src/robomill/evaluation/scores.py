@@ -21,7 +21,7 @@ FILMED = ("model", "shuffled_actions")
 class Scores(NamedTuple):
     figures: dict[str, Any]
     errors: ActionErrors | None
-    """Of a policy."""
+    """Of a policy, on one source."""
     namings: list[Naming]
 
 
@@ -34,10 +34,9 @@ def score(
 ) -> Scores:
     """`film` gets each chosen scene, with its episode and first row."""
     generator, samples, draws = trial.generator, trial.samples, trial.draws
-    clip, stats = generator.blueprint.samples.clip, generator.blueprint.action_stats
-    errors = None
-    if stats and "actions" in generator.generates:
-        errors = ActionErrors(clip.window.action_steps, stats.constant)
+    clip, errors = generator.blueprint.samples.of(next(iter(samples.sources))).clip, None
+    if samples.motion and "actions" in generator.generates:
+        errors = ActionErrors(clip.window.action_steps, samples.motion.transform.stats.constant)
     boards: dict[str, Board] = defaultdict(lambda: Board(generator.roles, metrics, lpips))
     needs_other = len(draws) > 1 and ("actions" in generator.roles or "rays" in generator.generates)
     lots = zip(in_lots(draws, batch_size), in_lots(deranged(draws), batch_size), strict=True)

@@ -21,16 +21,18 @@ class Wiring:
         self, config: LoopConfig, facts: Facts, blueprint: Blueprint, prompts: Prompts | None
     ) -> None:
         samples = blueprint.samples
-        assert samples.actions
+        assert samples.actions and blueprint.action_stats
         self._name = f"rollouts.environment={config.environment}"
         self._blueprint, self._facts = blueprint, facts
         self.cameras = self._match_cameras(config.cameras)
         self._state = samples.state.column if samples.state else samples.actions.state
         self.task = _task(config.task, prompts)
-        if facts.action_channels != blueprint.action_channels:
+        layout = samples.actions.layout
+        channels = layout.channels if layout else len(blueprint.action_stats.mean)
+        if facts.action_channels != channels:
             raise ConfigError(
                 f"{self._name} takes actions of {facts.action_channels} channels, and the "
-                f"dataset's {samples.actions.column} has {blueprint.action_channels}. Train on "
+                f"dataset's {samples.actions.column} has {channels}. Train on "
                 "recordings of this environment, or name another column as dataset.action."
             )
         self._width = self._state_width()

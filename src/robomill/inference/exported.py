@@ -13,9 +13,10 @@ from safetensors.torch import save_file
 from robomill.artifacts.manifest import MANIFEST, RECEIPT
 from robomill.config.base import parse, plain, section
 from robomill.config.captions import PromptConfig
+from robomill.config.data import MAIN
 from robomill.config.model import BLUEPRINT
 from robomill.config.sampling import SamplingConfig
-from robomill.errors import RobomillError
+from robomill.errors import RobomillError, suggest
 from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.files import read_json, write_json
@@ -57,11 +58,13 @@ def write_export(
 
 
 class ExportedModel(Predictor):
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, source: str) -> None:
         if not (folder / SETTINGS).is_file():
             raise RobomillError(f"{folder} is no export: it has no {SETTINGS}.")
         settings = parse(ExportSettings, read_json(folder / SETTINGS))
         blueprint = read_blueprint(folder)
+        if source not in (sources := [MAIN, *blueprint.samples.others]):
+            raise RobomillError(f"{folder} knows no dataset {source!r}. {suggest(source, sources)}")
         prompts: Prompts | None = None
         tokenizer = folder / TOKENIZER if blueprint.samples.language else None
         if blueprint.text_channels:
@@ -78,9 +81,14 @@ class ExportedModel(Predictor):
             device=device,
             bf16=settings.precision == "bf16" and device.type == "cuda",
         )
-        super().__init__(generator, prompts)
+        super().__init__(generator, prompts, source)
 
 
-def load(export: str | os.PathLike[str], *, device: str | None = None) -> ExportedModel:
-    """The model in an export's folder: on a GPU if there is one, unless `device` names another."""
-    return ExportedModel(Path(export), torch.device(device) if device else best_device())
+def load(
+    export: str | os.PathLike[str], *, device: str | None = None, dataset: str = MAIN
+) -> ExportedModel:
+    """The model in an export's folder: on a GPU if there is one, unless `device` names another.
+
+    After training on a mixture, `dataset` names the source whose keys and units it is to use.
+    """
+    return ExportedModel(Path(export), torch.device(device) if device else best_device(), dataset)

@@ -12,6 +12,7 @@ from robomill.sources.episode import CALIBRATION, CALIBRATION_VALUES
 from robomill.transforms.actions import ActionTransform, Values
 from robomill.transforms.edges import edges
 from robomill.transforms.images import resize
+from robomill.transforms.layout import lay_out, robots_own
 from robomill.transforms.rays import rays
 from robomill.transforms.states import StateTransform
 
@@ -22,15 +23,20 @@ Sample = dict[str, NDArray[Any]]
 class Translator:
     """It asks for what the model is given, and fills the rest of a sample with zeros."""
 
-    def __init__(self, generator: Generator) -> None:
-        blueprint = generator.blueprint
+    def __init__(self, generator: Generator, source: str) -> None:
+        blueprint = generator.blueprint.of(source)
+        self._joined = blueprint.samples.joined
         self._generator = generator
         self._clip, self._control = blueprint.samples.clip, blueprint.samples.control
         self._action_channels = blueprint.action_channels or 0
         actions, stats = blueprint.samples.actions, blueprint.action_stats
-        self._transform = ActionTransform(actions, stats) if actions and stats else None
+        self._transform = (
+            ActionTransform(actions, stats, self._action_channels) if actions and stats else None
+        )
         state, stats = blueprint.samples.state, blueprint.state_stats
-        self._proprio = StateTransform(state, stats) if state and stats else None
+        self._proprio = (
+            StateTransform(state, stats, blueprint.state_channels) if state and stats else None
+        )
 
     def sample(self, observation: Observation) -> Sample:
         roles, control, cameras = self._generator.roles, self._control, self._clip.cameras
@@ -49,7 +55,7 @@ class Translator:
         if self._transform:
             sample["actions"] = self._actions(observation, self._transform)
         if self._proprio:
-            sample["state"] = self._proprio(_row(observation, self._proprio.config.column))
+            sample["state"] = self._proprio(self._row(observation, self._proprio.config.column))
         for key in sample.keys() & {"actions", "state"}:
             if not np.isfinite(sample[key]).all():
                 raise RobomillError(f"The observation's {key}: not all values are finite.")
@@ -71,7 +77,9 @@ class Translator:
                 answer |= {f"{c}.rays": view for c, view in zip(cameras, values, strict=True)}
             elif transform := self._transform:
                 state = self._state(observation, transform)
-                answer[transform.config.column] = transform.restore(values, state)
+                answer[transform.config.column] = robots_own(
+                    transform.restore(values, state), transform.config.layout
+                )
         return answer
 
     def _views(
@@ -109,21 +117,31 @@ class Translator:
         column, steps = transform.config.column, self._clip.window.action_steps
         if not self._generator.roles["actions"].given:
             return np.zeros((steps, self._action_channels), np.float32)
-        actions = _entry(observation, column).astype(np.float64)
-        if actions.shape[:1] != (steps,):
-            raise RobomillError(f"{column} is {actions.shape}, not {steps} steps.")
-        return transform(actions.reshape(steps, -1), self._state(observation, transform))
+        parts = self._parts(observation, column)
+        for name, part in parts.items():
+            if part.shape[:1] != (steps,):
+                raise RobomillError(f"{name} is {part.shape}, not {steps} steps.")
+        actions = np.hstack([part.reshape(steps, -1) for part in parts.values()])
+        state = self._state(observation, transform)
+        return transform(lay_out(actions, transform.config.layout), state)
 
     def _state(self, observation: Observation, transform: ActionTransform) -> Values | None:
         column = transform.config.state
-        return _row(observation, column) if column else None
+        return self._row(observation, column) if column else None
 
+    def _row(self, observation: Observation, column: str) -> Values:
+        parts = self._parts(observation, column)
+        for name, part in parts.items():
+            if part.squeeze().ndim > 1:
+                raise RobomillError(f"{name} is {part.squeeze().shape}, not one row.")
+        return np.concatenate([part.reshape(-1) for part in parts.values()])
 
-def _row(observation: Observation, column: str) -> Values:
-    state = _entry(observation, column).astype(np.float64).squeeze()
-    if state.ndim > 1:
-        raise RobomillError(f"{column} is {state.shape}, not one row.")
-    return state.reshape(-1)
+    def _parts(self, observation: Observation, column: str) -> dict[str, Values]:
+        """A column that was joined from several may be given as those, or whole."""
+        names = self._joined.get(column, [column])
+        if column in observation and not all(name in observation for name in names):
+            names = [column]
+        return {name: _entry(observation, name).astype(np.float64) for name in names}
 
 
 def _entry(observation: Observation, key: str) -> NDArray[Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from robomill.config.data import MAIN
 from robomill.config.recipe import SUBTASK
 from robomill.errors import RobomillError
 from robomill.inference.observations import Observation, Translator
@@ -17,10 +18,10 @@ from robomill.transforms.prompts import prompt_for
 
 
 class Predictor:
-    def __init__(self, generator: Generator, prompts: Prompts | None) -> None:
+    def __init__(self, generator: Generator, prompts: Prompts | None, source: str = MAIN) -> None:
         self.generator = generator
         self.prompts = prompts
-        self._translator = Translator(generator)
+        self._translator = Translator(generator, source)
 
     def predict(self, observation: Observation, *, seed: int = 0) -> dict[str, Any]:
         """What the model generates: frames by camera (T x H x W x 3, at training size), actions.

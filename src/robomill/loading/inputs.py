@@ -6,32 +6,39 @@ from pathlib import Path
 from robomill.artifacts.job import Job
 from robomill.artifacts.manifest import read_manifest
 from robomill.config.base import Place, parse
-from robomill.config.model import Blueprint, ChannelStats, parse_model
-from robomill.config.samples import ClipConfig, SampleConfig, StateInput
+from robomill.config.data import MAIN
+from robomill.config.model import Blueprint, SourceStats, parse_model
+from robomill.config.samples import ClipConfig, SampleConfig
 from robomill.errors import ConfigError
-from robomill.sources.fingerprint import require_unchanged
+from robomill.sources.fingerprint import VIDEO_SUFFIXES, require_unchanged
 from robomill.sources.shard import Shard
 from robomill.store.action_codes import read_action_codes
 from robomill.store.frames import FrameStore, SourceFrames, StoredFrames
 from robomill.store.prompts import Embeddings
-from robomill.store.selection import ABSOLUTE, read_stats
 from robomill.store.staged import Staged
+from robomill.store.stats import ABSOLUTE, column_stats
 from robomill.transforms.images import resize
 
 
 def open_frames(job: Job, staged: Staged, clip: ClipConfig) -> FrameStore:
     if job.has("frames"):
         return StoredFrames(staged, job.inputs("frames"), len(clip.cameras))
+    roots = _video_roots(job, list(map(staged_shard, staged.shards)))
+    return SourceFrames(staged, roots, clip.cameras, partial(resize, config=clip.frames))
+
+
+def _video_roots(job: Job, shards: list[Shard]) -> list[Path]:
+    if fetched := job.inputs("videos"):
+        return [folder / shard.fetched_as for folder, shard in zip(fetched, shards, strict=True)]
     root = Path(str(job.config("source", Place).path))
     videos = {
-        name: shard.fingerprints[name]
-        for shard in map(staged_shard, staged.shards)
-        for entry in shard.entries
-        for camera in clip.cameras
-        for name in entry.parts[camera].files
+        name: planned
+        for shard in shards
+        for name, planned in shard.fingerprints.items()
+        if name.lower().endswith(VIDEO_SUFFIXES)
     }
     require_unchanged(job.results, root, videos)
-    return SourceFrames(staged, root, clip.cameras, partial(resize, config=clip.frames))
+    return [root] * len(shards)
 
 
 def staged_shard(folder: Path) -> Shard:
@@ -44,23 +51,29 @@ def draw_blueprint(job: Job) -> Blueprint:
     samples = job.config("samples", SampleConfig)
     has_text = job.has("text_embeddings")
     codes = job.optional_input("action_tokenizer")
-    stats = read_stats(job.input("normalizer")) if job.has("normalizer") else {}
+    stats = {source: _source_stats(job, samples, source) for source in (MAIN, *samples.others)}
     return Blueprint(
         model=parse_model(job.spec.config["model"]),
         model_version=job.config("model_version", int),
         samples=samples,
-        action_stats=stats[samples.actions.column] if samples.actions else None,
-        state_stats=_state_stats(samples.state, stats) if samples.state else None,
+        action_stats=stats[MAIN].action,
+        state_stats=stats[MAIN].state,
         text_channels=Embeddings(job.input("text_embeddings")).channels if has_text else None,
         fitted_codec=job.spec.inputs["codec"][0] if samples.clip.codec.kind == "linear" else None,
         action_codes=read_action_codes(codes) if codes else None,
+        source_stats=stats if samples.others else {},
     )
 
 
-def _state_stats(state: StateInput, by_column: dict[str, ChannelStats]) -> ChannelStats:
-    stats = by_column.get(state.column + ABSOLUTE, by_column[state.column])
-    if max(state.channels or [0]) >= len(stats.mean):
-        raise ConfigError(
-            f"state.channels={state.channels}: {state.column} has {len(stats.mean)} channels."
-        )
-    return stats
+def _source_stats(job: Job, samples: SampleConfig, source: str) -> SourceStats:
+    if not samples.actions:
+        return SourceStats(action=None, state=None)
+    folder, state, stats = job.input("normalizer"), samples.state, None
+    if state:
+        stats = column_stats(folder, source, state.column + ABSOLUTE, state.column)
+        if max(state.channels or [0]) >= len(stats.mean):
+            raise ConfigError(
+                f"state.channels={state.channels}: {state.column} has {len(stats.mean)} channels "
+                f"in the source {source}."
+            )
+    return SourceStats(action=column_stats(folder, source, samples.actions.column), state=stats)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from robomill.config.language import Kind
 from robomill.config.model import Blueprint
+from robomill.config.samples import SampleConfig
 from robomill.errors import ConfigError
 from robomill.loading.motion import Window
 from robomill.store.annotations import Annotations
@@ -42,6 +43,14 @@ def script(branch: str | None, turns: Sequence[Turn], task: str, state: State) -
     return Script(branch, conversation(turns, state), any(turn.low_level for turn in turns))
 
 
+def _first_names(samples: SampleConfig) -> dict[str, dict[str, str]]:
+    """For each further source, what the first one calls each of its views."""
+    first = samples.clip.cameras
+    return {
+        name: dict(zip(own.cameras, first, strict=True)) for name, own in samples.others.items()
+    }
+
+
 class Language:
     def __init__(self, blueprint: Blueprint, tokenizer: Path, staged: Staged) -> None:
         config = blueprint.samples.language
@@ -49,7 +58,7 @@ class Language:
         self.config = config
         self.vocabulary = Vocabulary(config, tokenizer)
         self.blend = Blend(config.recipe, blueprint.samples.clip.cameras) if config.recipe else None
-        self.annotations = Annotations(staged)
+        self.annotations = Annotations(staged, _first_names(blueprint.samples))
         self._fast = None
         if config.codes and blueprint.action_codes:
             self._fast = Fast(blueprint.action_codes)

@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robomill.config.augment import MirrorConfig
+from robomill.config.data import MAIN
 from robomill.config.model import Blueprint
+from robomill.loading.columns import read_actions
 from robomill.store.staged import Staged
 from robomill.transforms.actions import ActionTransform, Values
 from robomill.transforms.mirror import is_mirrored, reflect
@@ -28,17 +30,22 @@ def first_rows(column: Mapping[int, Values], windows: Sequence[Window]) -> Value
 
 
 class Motion:
-    def __init__(self, staged: Staged, episodes: list[int], blueprint: Blueprint) -> None:
-        actions, state = blueprint.samples.actions, blueprint.samples.state
-        assert actions and blueprint.action_stats
-        self.transform = ActionTransform(actions, blueprint.action_stats)
+    """Of one source. Where that has a layout, the robot's units are those of the 20 channels."""
+
+    def __init__(
+        self, staged: Staged, episodes: list[int], blueprint: Blueprint, source: str = MAIN
+    ) -> None:
+        actions, state = blueprint.samples.staged_actions[source], blueprint.samples.state
+        own = blueprint.of(source)
+        assert own.action_stats
+        self.transform = ActionTransform(actions, own.action_stats, blueprint.action_channels)
         self._steps = blueprint.samples.clip.window.action_steps
-        self._actions = staged.column(actions.column, episodes)
+        self._actions = read_actions(staged, actions.column, episodes, actions.layout)
         column = state.column if state else actions.state
         self._states = staged.column(column, episodes) if column else None
         self._proprio = None
-        if state and blueprint.state_stats:
-            self._proprio = StateTransform(state, blueprint.state_stats)
+        if state and own.state_stats:
+            self._proprio = StateTransform(state, own.state_stats, blueprint.state_channels)
 
     def actions(self, windows: Sequence[Window]) -> Values:
         """Windows x steps x channels, in the robot's units. Beyond an episode its ends repeat."""

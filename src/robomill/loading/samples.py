@@ -1,6 +1,10 @@
 """Reads the samples of one split into batches."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from copy import copy
+from functools import partial
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -18,7 +22,7 @@ from robomill.curate.selection import mismatches
 from robomill.errors import RobomillError, SourceError
 from robomill.loading.inputs import open_frames
 from robomill.loading.language import Language
-from robomill.loading.motion import Motion
+from robomill.loading.motion import Motion, Window
 from robomill.loading.order import Draw
 from robomill.loading.resident import FrameNumbers, ResidentFrames
 from robomill.loading.windows import Windows, spread
@@ -55,8 +59,14 @@ class Samples:
         config, chosen = blueprint.samples, chosen or ValidationSet()
         clip = config.clip
         staged = Staged(job.inputs("stage"))
-        episodes = _narrowed(episodes_of(job.input("filter"), split), chosen, staged)
-        self.windows = Windows(staged, episodes, clip.window, first_only=chosen.windows == "first")
+        self._kept = kept = episodes_of(job.input("filter"), split)
+        episodes = {episode: kept[episode] for episode in _narrowed(list(kept), chosen, staged)}
+        first_only = chosen.windows == "first"
+        self._windows_of = partial(Windows, staged, config=clip.window, first_only=first_only)
+        self.windows = self._windows_of(episodes)
+        self.sources = staged.by_source(episodes)
+        """The episodes of each source that has any here."""
+        self.source_of = staged.datasets
         self._clip = clip
         self.rows = {episode: staged.frames[episode] for episode in episodes}
         is_cached = job.has("latents") and not pixels
@@ -67,7 +77,11 @@ class Samples:
             staged.column(CALIBRATION.format(camera=camera), episodes)
             for camera in (clip.cameras if config.rays else [])
         ]
-        self.motion = Motion(staged, episodes, blueprint) if config.actions else None
+        self._motions = {
+            source: Motion(staged, own, blueprint, source)
+            for source, own in self.sources.items()
+            if config.actions
+        }
         self._mirror = mirror
         self._captions = Captions(job.inputs("captions")) if job.has("captions") else None
         self._prompt = chosen.prompt
@@ -79,6 +93,18 @@ class Samples:
             is_replaced = chosen.prompt is not None
             self._embeddings = Embeddings(job.input("validation_prompts")) if is_replaced else own
             self._no_text = own[""] if dropped_text == "empty" else np.zeros_like(own[""])
+
+    @property
+    def motion(self) -> Motion | None:
+        """None also for episodes of several sources, which need not have the same units."""
+        return next(iter(self._motions.values())) if len(self._motions) == 1 else None
+
+    def only(self, source: str) -> "Samples":
+        part = copy(self)
+        part.sources = {source: self.sources[source]}
+        part.windows = self._windows_of({e: self._kept[e] for e in self.sources[source]})
+        part._motions = {name: own for name, own in self._motions.items() if name == source}
+        return part
 
     def prompt(self, episode: int, start: int) -> str | None:
         """A window's text, if the model takes any."""
@@ -124,8 +150,8 @@ class Samples:
             batch[key] = np.stack([(self._numbers or frames).read(*clip) for clip in clips])
         if self._calibrations:
             batch["rays"] = np.stack([self._rays(*clip) for clip in clips])
-        if self.motion:
-            batch |= self.motion.batch(windows, batch["seed"], self._mirror)
+        if self._motions:
+            batch |= self._moves(windows, batch["seed"])
         if self.language:
             if not self._is_asked:
                 tasks = [self.prompt(*window) or "" for window in windows]
@@ -138,6 +164,17 @@ class Samples:
             texts = {p: self._no_text if p is None else self._embeddings[p] for p in set(prompts)}
             batch["text"] = np.stack([texts[prompt] for prompt in prompts])
         return {key: torch.from_numpy(values) for key, values in batch.items()}
+
+    def _moves(self, windows: list[Window], seeds: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
+        places = defaultdict(list)
+        for place, (episode, _) in enumerate(windows):
+            places[self.source_of[episode]].append(place)
+        parts = [
+            self._motions[source].batch([windows[place] for place in own], seeds[own], self._mirror)
+            for source, own in places.items()
+        ]
+        order = np.argsort(list(chain(*places.values())))
+        return {key: np.concatenate([part[key] for part in parts])[order] for key in parts[0]}
 
     def _rays(self, episode: int, rows: list[int]) -> NDArray[np.float32]:
         return rays(np.stack([view[episode][rows] for view in self._calibrations]), self._clip)

@@ -1,7 +1,7 @@
 """Numbers the windows of a set of episodes."""
 
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
 
 from robomill.config.data import WindowConfig
@@ -14,16 +14,17 @@ class Windows:
     def __init__(
         self,
         staged: Staged,
-        episodes: Iterable[int],
+        episodes: Mapping[int, range],
         config: WindowConfig,
         *,
         first_only: bool = False,
     ) -> None:
+        """`episodes` have the rows that trimming leaves."""
         self.episodes = list(episodes)
         self._config = config
         self._rows = staged.frames
         limit = 1 if first_only else None
-        self._starts = [config.starts(staged.frames[episode])[:limit] for episode in self.episodes]
+        self._starts = [config.starts_within(rows)[:limit] for rows in episodes.values()]
         self.counts = list(map(len, self._starts))
         """Windows in each episode."""
         self._firsts = [0, *accumulate(self.counts)]

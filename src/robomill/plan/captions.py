@@ -1,17 +1,15 @@
 """Plans each shard's prompts, and before them the VLM's descriptions."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from robomill.artifacts.results import Results
 from robomill.config.captions import CaptionsConfig
 from robomill.config.samples import Streams
 from robomill.errors import ConfigError, suggest
+from robomill.plan.origins import Supplied
 from robomill.plan.pretrained import plan_pretrained
 from robomill.plan.source import Source
 from robomill.plan.steps import Steps
-from robomill.sources.fingerprint import fingerprints
-from robomill.sources.shard import Shard
 
 
 def plan_captions(
@@ -75,34 +73,27 @@ def _plan_descriptions(
         "frames": config.frames,
         "max_tokens": config.max_tokens,
     }
-    shards = _seen_by(camera, results, source)
+    shards, fetch = _seen_by(camera, source)
     return [
         steps.add(
             f"descriptions/{label}",
             label,
             settings | {"shard": shard},
-            {"stage": [staged], "source": source.fetch, "vlm": vlm.fetch},
+            {"stage": [staged], "source": fetch[label], "vlm": vlm.fetch},
         )[0]
         for (label, shard), staged in zip(shards.items(), stage, strict=True)
     ]
 
 
-def _seen_by(camera: str, results: Results, source: Source) -> dict[str, Shard]:
+def _seen_by(camera: str, source: Source) -> Supplied:
     """The shards with just this camera, whose files are in no other id unless it is trained on."""
-    entries = {
-        label: [source.listing.entries[entry.id].limited_to([camera]) for entry in shard.entries]
-        for label, shard in source.shards.items()
-    }
-    files = {label: [name for e in entries[label] for name in e.files] for label in entries}
-    names = [name for own in files.values() for name in own]
-    known = fingerprints(results, Path(source.root), names) if source.root else {}
-    return {
+    shards = {
         label: replace(
             shard,
             streams=Streams(cameras=[camera], action=None, state=None),
             staged_as=[],
-            entries=entries[label],
-            fingerprints={name: known[name] for name in files[label]},
+            entries=[source.listing.entries[e].limited_to([camera]) for e in shard.episodes],
         )
         for label, shard in source.shards.items()
     }
+    return source.origin.supply(shards, "fetch-described")

@@ -7,8 +7,9 @@ from functools import cached_property, partial
 from robomill.artifacts.results import Results
 from robomill.config.attributes import SPLIT
 from robomill.config.base import Place
-from robomill.config.data import MAIN, USUAL_VAL_FRACTION
+from robomill.config.data import MAIN
 from robomill.config.features import Pretrained
+from robomill.config.filter import USUAL_VAL_FRACTION
 from robomill.config.samples import ControlInput
 from robomill.config.validation import ValidationSet
 from robomill.config.wan22_vae import wan22_config
@@ -19,7 +20,7 @@ from robomill.plan.compose import Composed
 from robomill.plan.filter_rules import filter_rules
 from robomill.plan.language import language_input
 from robomill.plan.pretrained import PinnedModel, plan_pretrained
-from robomill.plan.samples import derive_samples, latent_disk_need
+from robomill.plan.samples import derive_samples, for_all_sources, latent_disk_need
 from robomill.plan.source import Source, plan_sources
 from robomill.plan.steps import Inputs, Steps
 
@@ -52,7 +53,8 @@ class DataSteps:
             self.vae = self.pin("codec.wan_vae", config.codec.wan_vae)
         vae_config = (self.vae.config or wan22_config(self.vae.files)) if self.vae else None
         language = language_input(composed, sources.values(), self.notes)
-        self.samples = derive_samples(config, self.source.streams, vae_config, language)
+        first = derive_samples(config, self.source.streams, vae_config, language)
+        self.samples = for_all_sources(first, config, sources)
         self.clip = self.samples.clip
 
     # Shards
@@ -73,7 +75,14 @@ class DataSteps:
                 f"frames.store=source needs video files, and {some(cameras)} has none. "
                 "Use frames.store=auto."
             )
+        if self.source.reading.flip != "none":
+            raise ConfigError("frames.store=source needs dataset.flip=none. Use frames.store=auto.")
         return []
+
+    @property
+    def videos(self) -> list[str]:
+        """What holds each shard's videos, where they are fetched and no frames are stored."""
+        return [] if self.frames else [own for ids in self.source.fetch.values() for own in ids]
 
     @cached_property
     def control_frames(self) -> list[str]:
@@ -97,11 +106,15 @@ class DataSteps:
     @cached_property
     def latents(self) -> list[str]:
         self.notes.append(latent_disk_need(self.samples, self._shards.values()))
-        return self._encode("latents", self.frames)
+        return self._encode("latents", frames=self.frames, videos=self.videos)
 
     @cached_property
     def control_latents(self) -> list[str]:
-        return self._encode("latents-control", self.control_frames) if self.samples.control else []
+        return (
+            self._encode("latents-control", frames=frames)
+            if (frames := self.control_frames)
+            else []
+        )
 
     # The dataset
 
@@ -114,8 +127,9 @@ class DataSteps:
         settings = {
             "filter": rules,
             "split": split,
-            "columns": self.source.streams.columns,
+            "streams": self.source.streams,
             "min_rows": config.window.fewest_rows,
+            "stride": config.window.stride if rules.trim_idle else 1,
         }
         return self.steps.add("filter", self._episodes_label, settings, {"stage": self.stage})
 
@@ -123,11 +137,13 @@ class DataSteps:
     def normalizer(self) -> list[str]:
         if not self.needs.actions:
             return []
-        config, streams = self.config, self.source.streams
+        config, streams, actions = self.config, self.source.streams, self.samples.staged_actions
         is_relative, mirror = config.actions.mode == "relative", config.train.augment.mirror
         settings = {
             "streams": streams,
-            "anchors": config.actions.anchors,
+            "normalizers": config.dataset.normalizers,
+            "layouts": {source: own.layout for source, own in actions.items()},
+            "anchors": {source: own.anchors for source, own in actions.items()},
             "relative_window": replace(config.window, given=0) if is_relative else None,
             "tolerance": config.normalizer.tolerance,
             "reflections": {"action": mirror.action, "state": mirror.state} if mirror else {},
@@ -144,7 +160,11 @@ class DataSteps:
     def action_tokenizer(self) -> list[str]:
         if not (fast := self.config.language and self.config.language.fast):
             return []
-        settings = {"fit": fast.fit, "window": self.clip.window, "actions": self.samples.actions}
+        settings = {
+            "fit": fast.fit,
+            "window": self.clip.window,
+            "actions": self.samples.staged_actions,
+        }
         inputs = {
             "stage": self.stage,
             "filter": self.filter,
@@ -191,7 +211,12 @@ class DataSteps:
         linear = self.config.codec.linear
         clip = replace(self.clip, window=replace(self.clip.window, given=0, stride=1))
         settings = {"linear": linear, "clip": clip, "source": self.place}
-        inputs = {"stage": self.stage, "filter": self.filter, "frames": self.frames}
+        inputs = {
+            "stage": self.stage,
+            "filter": self.filter,
+            "frames": self.frames,
+            "videos": self.videos,
+        }
         return self.steps.add("codec", f"linear-{linear.channels}", settings, inputs)
 
     # What several steps share
@@ -208,11 +233,11 @@ class DataSteps:
 
     @property
     def pixels(self) -> Inputs:
-        return {"frames": self.frames, "control_frames": self.control_frames}
+        return {"frames": self.frames, "videos": self.videos, "control_frames": self.control_frames}
 
     @property
     def place(self) -> Place:
-        return Place(path=self.source.root)
+        return Place(path=self.source.origin.root)
 
     @property
     def _episodes_label(self) -> str:
@@ -225,14 +250,16 @@ class DataSteps:
 
     def _stage(self, source: Source) -> list[str]:
         return [
-            self.steps.add(f"stage/{label}", label, {"shard": shard}, {"source": source.fetch})[0]
+            self.steps.add(
+                f"stage/{label}", label, {"shard": shard}, {"source": source.fetch[label]}
+            )[0]
             for label, shard in source.shards.items()
         ]
 
     def _store_frames(self, link: str, control: ControlInput | None) -> list[str]:
         config, canny = self.config.frames, control.canny if control else None
 
-        def work(source: Source) -> tuple[Settings, Inputs]:
+        def work(source: Source, label: str) -> tuple[Settings, Inputs]:
             streams, videos = source.streams, source.listing.video_cameras
             cameras = streams.control_cameras if control and control.cameras else streams.cameras
             is_exact = canny or config.store == "lossless"
@@ -242,30 +269,30 @@ class DataSteps:
                 "cameras": cameras,
                 "canny": canny,
                 "jpeg_qualities": [config.jpeg_quality if c in lossy else None for c in cameras],
-                "source": Place(path=source.root),
+                "source": Place(path=source.origin.root),
             }
-            return settings, {"source": source.fetch}
+            return settings, {"source": source.fetch[label]}
 
         return self._each_shard_by_source(link, work)
 
-    def _encode(self, link: str, frames: list[str]) -> list[str]:
+    def _encode(self, link: str, **pictures: list[str]) -> list[str]:
         clip = replace(self.clip, window=replace(self.clip.window, given=0))
         settings: Settings = {"clip": clip, "source": self.place}
-        return self._each_shard(link, settings, {"codec": self.codec}, frames=frames)
+        return self._each_shard(link, settings, {"codec": self.codec}, **pictures)
 
     def _each_shard(
         self, step: str, settings: Settings, shared: Inputs, **own: list[str]
     ) -> list[str]:
         """One step for each shard. `own` inputs, like the stage, have an artifact for each."""
-        return self._each_shard_by_source(step, lambda source: (settings, shared), **own)
+        return self._each_shard_by_source(step, lambda source, label: (settings, shared), **own)
 
     def _each_shard_by_source(
-        self, step: str, work: Callable[[Source], tuple[Settings, Inputs]], **own: list[str]
+        self, step: str, work: Callable[[Source, str], tuple[Settings, Inputs]], **own: list[str]
     ) -> list[str]:
         own["stage"] = self.stage
         planned = []
         for index, (label, shard) in enumerate(self._shards.items()):
-            settings, shared = work(self.sources[shard.dataset])
+            settings, shared = work(self.sources[shard.dataset], label)
             inputs = shared | {role: ids[index : index + 1] for role, ids in own.items()}
             planned += self.steps.add(f"{step}/{label}", label, settings, inputs)
         return planned

@@ -3,18 +3,20 @@
 from collections.abc import Collection
 from dataclasses import asdict
 
-from robomill.config.data import FilterRules
-from robomill.errors import ConfigError
+from robomill.config.filter import FilterRules
+from robomill.errors import ConfigError, suggest
 from robomill.plan.attributes import KnownAttributes
 from robomill.plan.compose import Composed
 from robomill.plan.id_lists import listed_episodes
 from robomill.plan.source import Source
+from robomill.sources.remedies import OF_EPISODES, OF_SOURCES
 
 
 def filter_rules(
     composed: Composed, sources: Collection[Source], attributes: KnownAttributes, notes: list[str]
 ) -> FilterRules:
     config = composed.experiment.filter
+    _require_codes(config.drop)
     known = {source.first_id + episode for source in sources for episode in source.listing.entries}
     rules = asdict(config)
     rules["exclude"] = listed_episodes("filter.exclude", config.exclude, known)
@@ -35,3 +37,12 @@ def filter_rules(
         notes.append(f"{lack}, so this trial goes without it.")
         rules["require"] = []
     return FilterRules(**rules)
+
+
+def _require_codes(codes: list[str]) -> None:
+    for code in sorted(set(codes) - OF_EPISODES.keys()):
+        if code in OF_SOURCES:
+            raise ConfigError(f"filter.drop: {code} is found of a source, not of its episodes.")
+        raise ConfigError(
+            f"filter.drop: no finding has the code {code}. {suggest(code, OF_EPISODES)}"
+        )

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from robomill.artifacts.results import Results
 from robomill.artifacts.spec import Spec
-from robomill.config.base import Place, plain
+from robomill.config.base import plain
 from robomill.config.data import ExpectConfig
 from robomill.config.rollouts import SelectConfig
 from robomill.config.training import TrainLength
@@ -13,6 +13,7 @@ from robomill.config.validation import MetricsConfig
 from robomill.errors import some
 from robomill.plan.compose import Composed
 from robomill.plan.data_steps import DataSteps
+from robomill.plan.report import shown_sources
 from robomill.plan.rollouts import candidates, checked_adapter_version
 from robomill.plan.steps import Inputs
 from robomill.plan.validation import checked_validation
@@ -145,10 +146,15 @@ class _Graph:
 
     @cached_property
     def report(self) -> list[str]:
-        settings = {"experiment": self.name, "source": Place(path=self.config.dataset.source)}
+        settings = {
+            "experiment": self.name,
+            "sources": shown_sources(self.config.dataset, self.data.sources),
+            "tolerance": self.config.normalizer.tolerance,
+        }
         inputs = {
             "stage": self.data.stage,
             "filter": self.data.filter,
+            "captions": self.data.captions,
             "train": self.train,
             "evaluate": self.evaluate,
             "rollouts": self.rollouts,
@@ -226,6 +232,7 @@ class _Graph:
             "model_version": model.version,
             "samples": self.data.samples,
             "source": self.data.place,
+            "source_weights": self.config.dataset.weights,
         }
 
     @property

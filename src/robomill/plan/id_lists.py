@@ -1,11 +1,32 @@
 """Episode ids that a key gives inline, or as a file."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from robomill.errors import ConfigError
+from robomill.errors import ConfigError, EpisodeError, some
 from robomill.plan.source import require_episodes
+from robomill.sources.limits import MOST_METADATA_BYTES
+from robomill.sources.text_files import (
+    SEPARATOR_LINE,
+    json_lines,
+    plain_title,
+    read_text,
+    table_lines,
+    wrong_line,
+)
+
+# pandas writes 3.0 where a column has blanks. 3.000 may be three thousand.
+ID = re.compile(r"([0-9]{1,18})(?:\.0)?|episode[_-]?([0-9]{1,18})(?:\.[a-z][a-z0-9]*)?", re.I)
+TITLES = [re.compile(r"(episode|ep)s?(_?(ids?|index|indices|idx|number|no))?"), re.compile("ids?")]
+"""The first that a header has marks the ids."""
+LONE_TITLE = re.compile(r"[a-z_]*(episode|include|exclude|index|(?<![a-z])id)[a-z_]*")
+WORD = re.compile(r"""(["'])(.*?)\1|([^,; \t]+)""")
+# A lone # is the title of row numbers, and #N/A or #REF! a spreadsheet's failed formula.
+COMMENT = re.compile("#(?![,;\t]|N/A|[A-Z/0]+[!?]).*")
+
+Words = list[tuple[int, str]]
+"""Each with the number of its line."""
 
 
 def listed_episodes(key: str, value: list[int] | str, known: Collection[int]) -> list[int]:
@@ -19,24 +40,81 @@ def listed_episodes(key: str, value: list[int] | str, known: Collection[int]) ->
 def _read_ids(key: str, name: str) -> list[int]:
     path = Path(name).expanduser().absolute()
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        path.open("rb").close()
+        words = _words(path, read_text(path, MOST_METADATA_BYTES))
+        return sorted({_id(path, number, word) for number, word in words})
     except OSError as error:
         raise ConfigError(
             f"{key}={name}: {path} cannot be read: {error.strerror}. "
             f"Name a file of ids, or give them as {key}=[3,7]."
         ) from None
-    except UnicodeDecodeError:
-        raise ConfigError(f"{key}: {path} is not UTF-8. Save it as UTF-8.") from None
-    text = re.sub("#.*", "", text)
-    if as_list := re.fullmatch(r"(\s*)\[(.*)\]\s*", text, re.DOTALL):
-        text = as_list[1] + as_list[2]
-    ids = set()
-    for number, line in enumerate(text.split("\n"), start=1):
-        for word in line.replace(",", " ").split():
-            if not re.fullmatch("[0-9]{1,18}", word):
-                raise ConfigError(
-                    f"{key}: {path}, line {number}: {word!r:.80} is no episode id. "
-                    "Write whole numbers with commas or spaces between, and # before a comment."
-                )
-            ids.add(int(word))
-    return sorted(ids)
+    except EpisodeError as error:
+        raise ConfigError(f"{key}: {error}") from None
+
+
+def _words(path: Path, text: str) -> Words:
+    if text.lstrip().startswith("{"):
+        records = json_lines(path, text).items()
+        return [(n, str([*record.values()][_id_column(path, n, record)])) for n, record in records]
+    plain = COMMENT.sub("", SEPARATOR_LINE.sub("", text))
+    if as_list := re.fullmatch(r"(\s*)\[(.*)\]\s*", plain, re.DOTALL):
+        plain = as_list[1] + as_list[2]
+    lines = {n: line.strip() for n, line in enumerate(plain.split("\n"), start=1) if line.strip()}
+    words = [(n, word) for n, line in lines.items() for word in _split(line)]
+    if words and not as_list:
+        if not ID.fullmatch(words[0][1]) and (column := _titled_words(path, text)) is not None:
+            return column
+        _require_no_table(path, lines)
+    return words
+
+
+def _split(line: str) -> list[str]:
+    return [word for _, quoted, bare in WORD.findall(line) if (word := quoted.strip() or bare)]
+
+
+def _titled_words(path: Path, text: str) -> Words | None:
+    """The ids' column, if the first line is a header."""
+    header, *rows = table_lines(path, re.sub(f"(?m)^ *{COMMENT.pattern}", "", text))
+    titles = [plain_title(COMMENT.sub("", cell).strip()) for cell in header.cells]
+    if not any(pattern.fullmatch(title) for pattern in [*TITLES, LONE_TITLE] for title in titles):
+        return None
+    place, words = _id_column(path, header.number, titles), []
+    for row in rows:
+        if len(row.cells) > len(titles):
+            fault = f"it has {len(row.cells)} cells for {len(titles)} title(s). Give one id a row"
+            raise wrong_line(path, row.number, fault)
+        words.append((row.number, COMMENT.sub("", "".join(row.cells[place : place + 1])).strip()))
+    return words
+
+
+def _id_column(path: Path, number: int, names: Iterable[str]) -> int:
+    titles = list(map(plain_title, names))
+    for pattern in [*TITLES, *[LONE_TITLE] * (len(list(filter(None, titles))) == 1)]:
+        places = [place for place, title in enumerate(titles) if pattern.fullmatch(title)]
+        if len(places) == 1:
+            return places[0]
+        if places:
+            break
+    fault = f"it is unclear which of {some(titles)} holds the ids. Title only that one episode"
+    raise wrong_line(path, number, fault)
+
+
+def _require_no_table(path: Path, lines: dict[int, str]) -> None:
+    """Row numbers or lengths beside the ids would pass for ids."""
+    rows = [line for line in lines.values() if _split(line)]
+    counts = {len(_split(line)) for line in rows[rows[0] == ",0" :]}  # pandas' stand-in header
+    is_typed = any(", " in line or not re.search("[,;\t]", line) for line in rows)
+    if len(rows) > 1 and len(counts) == 1 and counts != {1} and not is_typed:
+        fault = "this is a table with no header. Title the ids' column episode, or give one a line"
+        raise wrong_line(path, min(lines), fault)
+
+
+def _id(path: Path, number: int, word: str) -> int:
+    if match := ID.fullmatch(word):
+        return int(match[1] or match[2])
+    raise wrong_line(
+        path,
+        number,
+        f"{word!r:.80} is no episode id. Write whole numbers with commas or spaces between and # "
+        "before a comment, or a table with a column titled episode",
+    )

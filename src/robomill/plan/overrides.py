@@ -56,7 +56,7 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
 
 def _is_text(key: str, text: str) -> bool:
     kind = _declared_type(key)
-    if key in IDS_OR_FILE or kind == Value | list[Value]:  # attributes are compared as text
+    if key in IDS_OR_FILE or kind in (Value | list[Value], str | list[str] | None):
         return text != "null" and not text.startswith("[")
     return kind is str or (kind == str | None and text != "null")
 

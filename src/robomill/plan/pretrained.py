@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
-from robomill.artifacts.remotes import asking_hub, asking_s3, describe_object
+from robomill.artifacts.remotes import asking_hub, asking_s3, describe_object, s3_client
 from robomill.artifacts.results import Results
-from robomill.artifacts.spec import digest
 from robomill.config.base import parse, plain, section
 from robomill.config.features import Pretrained
 from robomill.config.fetch import MODEL_CONFIG, HubFiles, LocalFiles, S3Files, is_weights
@@ -53,7 +52,7 @@ def plan_pretrained(
             f"Set {key}.revision=main."
         )
     context = {"key": key}
-    saved = results.planner_file(f"revisions/{digest(plain(model))}.json")
+    saved = results.pin(model)
     if is_local:
         pin = _pin_local(results, key, model, path.absolute())
     elif saved.exists():
@@ -112,7 +111,8 @@ def _pin_hub(key: str, model: Pretrained) -> _Pin:
 def _pin_s3(key: str, model: Pretrained) -> _Pin:
     bucket, _, path = model.source.removeprefix("s3://").partition("/")
     last = path.rpartition("/")[2]
-    with asking_s3(key, model.source) as client:
+    with asking_s3(key, model.source):
+        client = s3_client()
 
         def lister(folder: PurePosixPath) -> list[str]:
             start = prefix + "".join(f"{part}/" for part in folder.parts)

@@ -1,9 +1,11 @@
 """Derives the form of a sample from the keys, the source and the codec."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
+from robomill.config.data import MAIN
 from robomill.config.experiment import Experiment
 from robomill.config.features import CodecConfig
 from robomill.config.samples import (
@@ -12,11 +14,13 @@ from robomill.config.samples import (
     CodecShape,
     ControlInput,
     LanguageInput,
+    OtherSource,
     SampleConfig,
     StateInput,
     Streams,
 )
 from robomill.errors import ConfigError
+from robomill.plan.source import Source
 from robomill.sources.shard import Shard
 
 
@@ -37,7 +41,7 @@ def derive_samples(
     clip.check()
     samples = SampleConfig(
         clip=clip,
-        actions=_action_input(config, streams),
+        actions=_action_input(config, streams, MAIN),
         state=_state_input(config, streams),
         control=_control_input(config, streams),
         rays=config.model.needs.rays,
@@ -52,12 +56,32 @@ def derive_samples(
     return samples
 
 
+def for_all_sources(
+    samples: SampleConfig, config: Experiment, sources: Mapping[str, Source]
+) -> SampleConfig:
+    return replace(
+        samples,
+        joined=sources[MAIN].reading.joined,
+        others={
+            name: OtherSource(
+                cameras=own.streams.cameras,
+                actions=_action_input(config, own.streams, name),
+                state=_state_input(config, own.streams),
+                control=_control_input(config, own.streams),
+                joined=own.reading.joined,
+            )
+            for name, own in sources.items()
+            if name != MAIN
+        },
+    )
+
+
 def latent_disk_need(samples: SampleConfig, shards: Iterable[Shard]) -> str:
     clip, streams = samples.clip, 2 if samples.control else 1
     window_bytes = 2 * math.prod(clip.latent_shape) * clip.latent_views * streams  # float16
     need = f"Cached latents take up to {window_bytes / 1e6:.3g} MB a window"
-    entries = (entry for shard in shards for entry in shard.entries)
-    windows = sum(len(clip.window.starts(entry.declared_length or 0)) for entry in entries)
+    rows = (s.reading.rows(entry.declared_length or 0) for s in shards for entry in s.entries)
+    windows = sum(len(clip.window.starts(len(own))) for own in rows)
     total = f", {windows * window_bytes / 1e9:.3g} GB for {windows}" if windows else ""
     return f"{need}{total}. A larger window.stride lists fewer."
 
@@ -77,6 +101,11 @@ def _check_training(config: Experiment, samples: SampleConfig) -> None:
     mirror = train.augment.mirror
     if not mirror:
         return
+    if len(set(config.dataset.normalizers.values())) > 1 and samples.actions:
+        raise ConfigError(
+            "train.augment.mirror is in one robot's units, so all of dataset.others need "
+            "normalizer=main. Otherwise set it to null."
+        )
     if "diagonal" in mirror.axis and size.height != size.width:
         raise ConfigError(f"train.augment.mirror.axis={mirror.axis} needs square frames.")
     reads_state = samples.state or (samples.actions and samples.actions.state)
@@ -112,10 +141,15 @@ def _control_input(config: Experiment, streams: Streams) -> ControlInput | None:
     return None
 
 
-def _action_input(config: Experiment, streams: Streams) -> ActionInput | None:
+def _action_input(config: Experiment, streams: Streams, source: str) -> ActionInput | None:
+    dataset, is_relative = config.dataset, config.actions.mode == "relative"
+    layout, owner = dataset.sources[source].layout, dataset.others.get(dataset.normalizers[source])
     if not config.model.needs.actions or streams.action is None:
+        if layout or (source != MAIN and dataset.others[source].normalizer):
+            raise ConfigError("A source's `layout` and `normalizer` need a model with actions.")
         return None
-    is_relative = config.actions.mode == "relative"
+    if owner and owner.anchors and not is_relative:
+        raise ConfigError("A source's `anchors` act only with actions.mode=relative.")
     if is_relative and streams.state is None:
         raise ConfigError("actions.mode=relative needs a state. Name it as dataset.state.")
     if is_relative and not config.window.action_steps:
@@ -123,8 +157,9 @@ def _action_input(config: Experiment, streams: Streams) -> ActionInput | None:
     return ActionInput(
         column=streams.action,
         state=streams.state if is_relative else None,
-        anchors=config.actions.anchors,
+        anchors=(owner and owner.anchors) or config.actions.anchors,
         normalizer=config.normalizer.mode,
+        layout=layout,
     )
 
 

@@ -3,22 +3,20 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from itertools import groupby
+from itertools import chain, groupby
 
 from robomill.artifacts.results import Results
 from robomill.config.data import IDS_PER_SOURCE, MAIN, SourceConfig
-from robomill.config.fetch import DemoRecording
 from robomill.config.model import Needs
+from robomill.config.reading import Reading
 from robomill.config.samples import Streams
-from robomill.demo import contents as demo
 from robomill.errors import ConfigError, some
 from robomill.plan.compose import Composed
+from robomill.plan.origins import Origin, open_origin
 from robomill.plan.steps import Steps
-from robomill.plan.streams import find_streams, named_alike, offered_cameras
-from robomill.sources.dataset import open_reader
-from robomill.sources.fingerprint import fingerprints
-from robomill.sources.lerobot.reader import LeRobotReader
-from robomill.sources.reader import Entry, Listing, Reader
+from robomill.plan.streams import find_reading, find_streams, named_alike, offered_cameras
+from robomill.sources.reader import Entry, Listing
+from robomill.sources.remedies import advised
 from robomill.sources.shard import Shard
 
 
@@ -26,24 +24,28 @@ from robomill.sources.shard import Shard
 class Source:
     key: str
     """Where the config names it."""
-    listing: Listing
+    origin: Origin
     fps: float | None
     streams: Streams
+    reading: Reading
     shards: dict[str, Shard]
     """By a label that names their range of ids."""
-    root: str | None
-    fetch: list[str]
-    """The step that makes the source, where it has no `root`."""
+    fetch: dict[str, list[str]]
+    """For each shard, the step that brings its files, if one does."""
     first_id: int
     """Added to its episodes' own ids."""
     notes: list[str]
+
+    @property
+    def listing(self) -> Listing:
+        return self.origin.listing
 
 
 def plan_sources(steps: Steps, results: Results, composed: Composed) -> dict[str, Source]:
     """By name, MAIN first."""
     dataset = composed.experiment.dataset
     sources: dict[str, Source] = {}
-    for name, config in {MAIN: dataset, **dataset.others}.items():
+    for name, config in dataset.sources.items():
         sources[name] = _plan_source(steps, results, composed, name, config, sources)
     if dataset.others and any(max(s.listing.entries) >= IDS_PER_SOURCE for s in sources.values()):
         raise ConfigError(f"dataset.others needs all episode ids to be under {IDS_PER_SOURCE}.")
@@ -68,13 +70,9 @@ def _plan_source(
 ) -> Source:
     main, needs = earlier.get(MAIN), composed.experiment.model.needs
     key = f"dataset.others.{name}" if main else "dataset"
-    reader: Reader | None = None
-    if config.source.startswith("demo://"):
-        listing, fetch = _plan_demo(steps, key, config.source)
-    else:
-        reader = open_reader(config.source, config.format)
-        listing, fetch = reader.listing(), []
-    notes = [finding.message for finding in listing.findings]
+    origin = open_origin(steps, results, key, config)
+    listing = origin.listing
+    notes = [*origin.notes, *(advised(finding).message for finding in listing.findings)]
     try:
         if main:
             needs = replace(needs, cameras=len(main.streams.cameras))
@@ -92,45 +90,25 @@ def _plan_source(
     episodes = _select(key, listing, config)
     fps = _rate(key, config, listing, episodes)
     if main:
-        streams = _matched(key, streams, fps, main)
-        if streams.cameras != main.streams.cameras:
-            pairs = zip(streams.cameras, main.streams.cameras, strict=True)
-            notes.append(
-                f"{key} gives {some((f'{own} for {first}' for own, first in pairs), 24)}; "
-                f"{key}.cameras sets the pairing."
-            )
-    first = main.streams if main else streams
+        streams = _matched(key, streams, main)
+        notes += _differences(key, fps, streams, main)
+    reading = find_reading(key, config, listing, streams)
     empty = Shard(
-        root=str(reader.root) if reader else None,
-        reader=(reader or LeRobotReader).name,
-        reader_version=(reader or LeRobotReader).version,
+        root=origin.root,
+        reader=origin.reader.name,
+        reader_version=origin.reader.version,
         streams=streams,
+        reading=reading,
         dataset=name,
         first_id=len(earlier) * IDS_PER_SOURCE,
-        staged_as=first.staged_columns,
+        staged_as=(main.streams if main else streams).staged_columns,
         episodes=[],
     )
-    used = [*streams.all_cameras, *streams.staged_columns]
+    used = [*streams.all_cameras, *streams.staged_columns, *chain(*reading.joined.values())]
     entries = [listing.entries[e].limited_to(used) for e in episodes]
-    shards = _shards(results, reader, entries, empty, composed.experiment.dataset.shard_size)
-    return Source(key, listing, fps, streams, shards, empty.root, fetch, empty.first_id, notes)
-
-
-def _plan_demo(steps: Steps, key: str, source: str) -> tuple[Listing, list[str]]:
-    match = re.fullmatch(r"demo://pusht/([1-9]\d{0,5})", source)
-    if not match:
-        raise ConfigError(f"{key}.source={source}: for N demo episodes, write demo://pusht/N.")
-    recording = DemoRecording(version=demo.VERSION, episodes=int(match[1]))
-    listing = Listing(
-        format="lerobot_v3.0",
-        fps=demo.FPS,
-        cameras=[demo.CAMERA],
-        video_cameras=[],
-        columns=[demo.STATE, demo.ACTION],
-        entries={n: Entry(id=n, declared_length=None, parts={}) for n in range(recording.episodes)},
-        findings=[],
-    )
-    return listing, steps.add(f"fetch/{key}", f"pusht-{match[1]}", {"files": recording}, {})
+    shards = _shards(entries, empty, composed.experiment.dataset.shard_size)
+    shards, fetch = origin.supply(shards, "fetch")
+    return Source(key, origin, fps, streams, reading, shards, fetch, empty.first_id, notes)
 
 
 def _lapse_cameras(
@@ -157,17 +135,12 @@ def _rate(key: str, config: SourceConfig, listing: Listing, episodes: list[int])
             f"{key}.fps={config.fps:g}, but the source stores {rates} fps. "
             "Leave it unset; window.frame_step lowers the rate."
         )
-    return listing.fps or config.fps
+    fps = listing.fps or config.fps
+    return fps and fps / config.row_step
 
 
-def _matched(key: str, streams: Streams, fps: float | None, main: Source) -> Streams:
+def _matched(key: str, streams: Streams, main: Source) -> Streams:
     """A further source's streams, which must answer to the first one's column for column."""
-    if fps != main.fps:
-        own, first = (f"{rate:g} fps" if rate else "no stored rate" for rate in (fps, main.fps))
-        raise ConfigError(
-            f"{key}.source has {own}, and dataset.source {first}. All need one rate; "
-            "a source's `fps` key states it where none is stored."
-        )
     for role in ("action", "state"):
         if getattr(main.streams, role) and not getattr(streams, role):
             raise ConfigError(
@@ -182,6 +155,24 @@ def _matched(key: str, streams: Streams, fps: float | None, main: Source) -> Str
     if len(streams.columns) != len(main.streams.columns):
         raise ConfigError(f"{key}: action and state must be one column in all sources, or in none.")
     return streams
+
+
+def _differences(key: str, fps: float | None, streams: Streams, main: Source) -> list[str]:
+    """Notes on where a further source departs from the first."""
+    notes = []
+    if fps != main.fps:
+        own, first = (f"{rate:g} fps" if rate else "no known rate" for rate in (fps, main.fps))
+        notes.append(
+            f"{key}.source has {own} and dataset.source {first}, so their windows need not "
+            "span the same time. A source's `row_step` lowers its rate."
+        )
+    if streams.cameras != main.streams.cameras:
+        pairs = zip(streams.cameras, main.streams.cameras, strict=True)
+        notes.append(
+            f"{key} gives {some((f'{own} for {first}' for own, first in pairs), 24)}; "
+            f"{key}.cameras sets the pairing."
+        )
+    return notes
 
 
 def _select(key: str, listing: Listing, config: SourceConfig) -> list[int]:
@@ -199,22 +190,12 @@ def _select(key: str, listing: Listing, config: SourceConfig) -> list[int]:
     return chosen
 
 
-def _shards(
-    results: Results, reader: Reader | None, entries: list[Entry], empty: Shard, size: int
-) -> dict[str, Shard]:
-    """With no reader, the source is yet to be made, and the step that makes it identifies it."""
-    known: dict[str, str | None] = {}
-    if reader:
-        files = (name for entry in entries for name in entry.files)
-        known = fingerprints(results, reader.root, files)
+def _shards(entries: list[Entry], empty: Shard, size: int) -> dict[str, Shard]:
     prefix = "" if empty.dataset == MAIN else f"{empty.dataset}-"
     shards = {}
     for _, group in groupby(entries, key=lambda entry: entry.id // size):
         members = list(group)
         shards[f"{prefix}{members[0].id:06d}-{members[-1].id:06d}"] = replace(
-            empty,
-            episodes=[entry.id for entry in members],
-            entries=members if reader else [],
-            fingerprints={name: known[name] for entry in members for name in entry.files},
+            empty, episodes=[entry.id for entry in members], entries=members
         )
     return shards

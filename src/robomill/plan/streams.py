@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
-from robomill.config.data import AUTO, SourceConfig
+from robomill.config.data import AUTO, Columns, SourceConfig
 from robomill.config.model import Needs
+from robomill.config.reading import Reading
 from robomill.config.samples import Streams
 from robomill.errors import ConfigError, some, suggest
 from robomill.sources.episode import CALIBRATION
 from robomill.sources.reader import Listing
-
-USUAL_COLUMNS = {"action": ("action", "actions"), "state": ("observation.state", "state")}
 
 
 def offered_cameras(key: str, config: SourceConfig, listing: Listing) -> list[str]:
@@ -50,10 +49,36 @@ def find_streams(key: str, config: SourceConfig, listing: Listing, needs: Needs)
     )
 
 
+def find_reading(key: str, config: SourceConfig, listing: Listing, streams: Streams) -> Reading:
+    named = {"action": config.action, "state": config.state}
+    joined = {role: parts for role, parts in named.items() if isinstance(parts, list)}
+    if joined and streams.action == streams.state:
+        raise ConfigError(
+            f"{key}: the joined {streams.action} hides the source's column of that name. "
+            f"Write both {key}.action and {key}.state as lists."
+        )
+    offset = listing.action_offset if config.action_offset is None else config.action_offset
+    if offset and streams.action and streams.action == streams.state:
+        raise ConfigError(
+            f"{key}: action_offset={offset} would move the state too, since {streams.state} is "
+            f"both. Write {key}.action=[{streams.action}], which makes a column of its own."
+        )
+    if config.decoder != "av" and not set(streams.all_cameras) & set(listing.video_cameras):
+        raise ConfigError(f"{key}.decoder={config.decoder} acts only on cameras in video files.")
+    return Reading(
+        flip=config.flip or listing.flip,
+        action_offset=offset,
+        shifted=[streams.action] if offset and streams.action else [],
+        row_step=config.row_step,
+        decoder=config.decoder,
+        joined=joined,
+    )
+
+
 def _require_cameras(key: str, names: list[str], listing: Listing) -> None:
     for name in names:
-        if name not in listing.cameras:
-            raise ConfigError(f"{key}: the source has no {name}. {suggest(name, listing.cameras)}")
+        if name not in (known := listing.cameras + listing.depths):
+            raise ConfigError(f"{key}: the source has no {name}. {suggest(name, known)}")
 
 
 def _control_cameras(key: str, named: list[str], listing: Listing, needs: Needs) -> list[str]:
@@ -81,20 +106,20 @@ def _calibrations(key: str, cameras: list[str], listing: Listing) -> list[str]:
     return columns
 
 
-def _column(
-    key: str, listing: Listing, role: str, named: str | None, *, required: bool
-) -> str | None:
+def _column(key: str, listing: Listing, role: str, named: Columns, *, required: bool) -> str | None:
+    """Several columns side by side are named after their role."""
     if named == AUTO:
-        named = next((name for name in USUAL_COLUMNS[role] if name in listing.columns), None)
+        named = listing.usual_column(role)
     if named is None and required:
         raise ConfigError(
             f"The model takes {role}s, but no column is known to hold them. "
             f"Set {key}.{role} to one of: {some(listing.columns, 24)}."
             + (" Where there is none, set model.proprio=false." if role == "state" else "")
         )
-    if named is not None and named not in listing.columns:
-        raise ConfigError(
-            f"{key}.{role}={named}: the source has no such column. "
-            f"{suggest(named, listing.columns)}"
-        )
-    return named
+    for name in [named] if isinstance(named, str) else named or []:
+        if name not in listing.columns:
+            raise ConfigError(
+                f"{key}.{role}={name}: the source has no such column. "
+                f"{suggest(name, listing.columns)}"
+            )
+    return role if isinstance(named, list) else named

@@ -15,6 +15,7 @@ from robomill.artifacts.results import Results
 from robomill.artifacts.retention import kept_candidates
 from robomill.artifacts.run import Run, read_progress
 from robomill.artifacts.spec import digest
+from robomill.artifacts.startup import collect_garbage_rarely
 from robomill.artifacts.trash import discard
 from robomill.cluster.slurm import JOB_VARIABLE
 from robomill.config.base import parse, plain
@@ -180,6 +181,7 @@ def connect(workflow: Any, config: dict[str, Any]) -> Jobs:
             os.environ[JOB_VARIABLE] = os.environ["SLURM_JOB_ID"]
         requests = parse(dict[str, Request], listed["requests"])
         return Jobs(workflow, Results(Path(listed["results"])), listed["specs"], requests)
+    collect_garbage_rarely()
     with exiting_on_errors():
         words = words_from_snakemake(config, workflow.config_settings.config_args or [])
         composed = compose_experiment(words)

@@ -68,9 +68,9 @@ def scene_of(
         if key in batch
     ]
     actions = {
-        maker: batch["actions"][row, :steps].float().cpu().numpy()
+        maker: batch["actions"][row, :steps, : len(stats.mean)].float().cpu().numpy()
         for maker, batch in clips.items()
-        if "actions" in batch
+        if stats and "actions" in batch
     }
     is_given = "actions" in roles and bool(roles["actions"].given)
     constant = tuple(np.flatnonzero(stats.constant).tolist()) if stats else ()

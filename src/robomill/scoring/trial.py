@@ -58,7 +58,7 @@ class Trial:
         scene = scene_of(
             f"{self.name}-episode-{episode}-frame-{start}",
             self.samples.prompt(episode, start),
-            self.generator.blueprint,
+            self.generator.blueprint.of(self.samples.source_of[episode]),
             self.generator.roles,
             clips,
             row,

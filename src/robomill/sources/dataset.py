@@ -1,48 +1,63 @@
 """Opens a dataset in any of the formats."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from robomill.config.data import AUTO
-from robomill.errors import ConfigError, SourceError, some, suggest
-from robomill.sources.annotation_json import AnnotationReader
+from robomill.errors import some
 from robomill.sources.episode import Episode
-from robomill.sources.folders import require_utf8
-from robomill.sources.lerobot.reader import LeRobotReader
-from robomill.sources.reader import Reader
-from robomill.sources.replay_zarr import ReplayZarrReader
-from robomill.sources.unified import UnifiedReader
-from robomill.sources.video_folder import VideoFolderReader
+from robomill.sources.formats import open_reader
+from robomill.sources.reader import Entry, Listing, Reader
+from robomill.sources.remote.dataset import RemoteDataset
+from robomill.sources.remote.downloads import bring
+from robomill.sources.remote.snapshot import is_remote, parse_address, take_snapshot
+from robomill.sources.view import viewed
 
-READERS: dict[str, type[Reader]] = {
-    kind.name: kind
-    # The first to recognise a folder reads it, and any of the others may hold videos too.
-    for kind in (
-        LeRobotReader,
-        ReplayZarrReader,
-        AnnotationReader,
-        UnifiedReader,
-        VideoFolderReader,
-    )
-}
+
+class OpenSource(NamedTuple):
+    listing: Listing
+    reader_of: Callable[[Iterable[Entry]], Reader]
+    """A reader of local files, for these entries. It downloads those that are not yet here."""
+
+
+def open_source(source: str, format_name: str = AUTO) -> OpenSource:
+    """A folder or file, or the present state of `hf://` or `s3://`, outside any results."""
+    if not is_remote(source):
+        local = open_reader(source, format_name)
+        return OpenSource(local.listing(), lambda _: local)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "robomill"
+    snapshot, downloads = take_snapshot(parse_address(source)), cache / "downloads"
+    remote = RemoteDataset(snapshot, format_name, downloads, cache / "listings")
+    folder = cache / "datasets" / remote.identity
+    bring(snapshot.location, remote.metadata, downloads, folder)
+    reader = remote.reader(folder / snapshot.root)
+
+    def reader_of(entries: Iterable[Entry]) -> Reader:
+        bring(snapshot.location, remote.files_of(entries), downloads, folder)
+        return reader
+
+    return OpenSource(remote.listing, reader_of)
 
 
 class Dataset(Mapping[int, Episode]):
     """Episodes by their id. Looking up one whose rows are unreadable raises, with the cause."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
-        listing = reader.listing()
+    def __init__(self, source: OpenSource) -> None:
+        listing, self._reader_of = source
         self._entries = listing.entries
+        self._reading = listing.reading
         self.format = listing.format
         self.fps = listing.fps
         self.cameras = listing.cameras
+        self.depths = listing.depths
         self.attributes = listing.attributes
         self.findings = listing.findings
 
     def __getitem__(self, episode_id: int) -> Episode:
-        return self._reader.episode(self._entries[episode_id])
+        entry = self._entries[episode_id]
+        return viewed(self._reader_of([entry]).episode(entry), self._reading)
 
     def __contains__(self, episode_id: object) -> bool:
         return episode_id in self._entries
@@ -58,27 +73,8 @@ class Dataset(Mapping[int, Episode]):
 
 
 def open_dataset(source: str | os.PathLike[str]) -> Dataset:
-    """The episodes of a dataset in any of the formats, by their id."""
-    return Dataset(open_reader(os.fspath(source)))
+    """The episodes of a dataset in any of the formats, by their id.
 
-
-def open_reader(source: str, format_name: str = AUTO) -> Reader:
-    if "://" in source:
-        raise SourceError(f"{source} is not a local path. Download it, and name its folder.")
-    root = Path(source).expanduser().absolute()
-    require_utf8(str(root))
-    if not source or not root.exists():
-        raise SourceError(f"The dataset {root} does not exist. Check dataset.source={source}.")
-    if format_name != AUTO:
-        if format_name not in READERS:
-            raise ConfigError(f"dataset.format={format_name}. {suggest(format_name, READERS)}")
-        return READERS[format_name](root)
-    for kind in READERS.values():
-        if kind.recognises(root):
-            return kind(root)
-    raise SourceError(
-        f"{root} is no dataset that robomill reads: it has neither meta/info.json (LeRobot), "
-        "meta/episode_ends (Diffusion Policy zarr), annotation/SPLIT/N.json (annotation JSON), "
-        "scenes with metadata.json and rgb/ (unified), nor videos in it or one folder down. "
-        "For videos that lie deeper, set dataset.format=video_folder."
-    )
+    Of `hf://` and `s3://`, an episode's files are downloaded when it is first looked up.
+    """
+    return Dataset(open_source(os.fspath(source)))

@@ -14,6 +14,8 @@ from robomill.sources.annotations import Annotation
 Picture = NDArray[np.uint8]
 """Height x width x 3, RGB."""
 Attribute = bool | int | float | str
+SMALL_SIDE = 48
+NEAREST, FARTHEST = 0.05, 20.0  # metres: the ends of the grey scale of depth
 CALIBRATION_VALUES = 27
 CALIBRATION = "{camera}.calibration"
 """A column: the picture's height and width, the 3 x 3 intrinsics in its pixels, and
@@ -31,14 +33,34 @@ class Finding:
 class Frames(ABC):
     """One camera's pictures in one episode. Frame i belongs to row i."""
 
+    @property
+    def is_video(self) -> bool:
+        """Whether a codec may give one picture differently from frame to frame."""
+        return False
+
     @abstractmethod
     def read(self, indices: Sequence[int]) -> Iterator[Picture]:
         """The frames at `indices`, which rise and lie within the episode."""
 
-    def verify(self, count: int) -> None:
-        """Raise an EpisodeError unless all `count` frames can be read."""
-        for _ in self.read(range(count)):
-            pass
+    def small(self, indices: Sequence[int]) -> Iterator[Picture]:
+        """The same frames at about SMALL_SIDE pixels on the short side, as cheaply as can be."""
+        for picture in self.read(indices):
+            step = max(1, min(picture.shape[:2]) // SMALL_SIDE)
+            yield picture[step // 2 :: step].take(range(step // 2, picture.shape[1], step), axis=1)
+
+
+class DepthFrames(Frames):
+    """As pictures they are grey, on one scale for all datasets: bright is near, black unknown."""
+
+    @abstractmethod
+    def metres(self, indices: Sequence[int]) -> Iterator[NDArray[np.float32]]:
+        """Height x width each, and 0 where nothing was measured."""
+
+    def read(self, indices: Sequence[int]) -> Iterator[Picture]:
+        for depth in self.metres(indices):
+            nearness = np.log(FARTHEST / depth.clip(NEAREST, FARTHEST)) / np.log(FARTHEST / NEAREST)
+            grey = np.where(depth > 0, 1 + np.rint(254 * nearness), 0).astype(np.uint8)
+            yield np.repeat(grey[..., None], 3, axis=-1)
 
 
 class Episode(ABC):
@@ -47,9 +69,11 @@ class Episode(ABC):
     A column or camera that cannot be read right raises when it is asked for.
     """
 
-    def __init__(self, episode_id: int, cameras: Iterable[str]) -> None:
+    def __init__(self, episode_id: int, cameras: Iterable[str], depths: Iterable[str] = ()) -> None:
         self.id = episode_id
         self.cameras = list(cameras)
+        self.depths = list(depths)
+        """Depth streams. They open like cameras, as DepthFrames."""
         self.findings: list[Finding] = []
         self.attributes: dict[str, Attribute] = {}
         """What the source says of the whole episode, such as its `split` or the weather."""
@@ -94,7 +118,7 @@ class Episode(ABC):
         return self._read_column(name)
 
     def camera(self, name: str) -> Frames:
-        if name not in self.cameras:
+        if name not in self.cameras + self.depths:
             raise EpisodeError(
                 "missing_camera",
                 f"Episode {self.id} has no camera {name!r}. It has: {some(self.cameras)}.",
@@ -105,6 +129,21 @@ class Episode(ABC):
 
     def frames(self, camera: str, indices: Iterable[int]) -> NDArray[np.uint8]:
         """Frames by number, in any order: T x H x W x 3."""
+        rising, order = self._sorted(indices)
+        return np.stack(list(self.camera(camera).read(rising)))[order]
+
+    def depth(self, name: str, indices: Iterable[int]) -> NDArray[np.float32]:
+        """A depth stream's frames in metres: T x H x W, and 0 where nothing was measured."""
+        rising, order = self._sorted(indices)
+        if name not in self.depths or not isinstance(frames := self.camera(name), DepthFrames):
+            raise EpisodeError(
+                "missing_camera",
+                f"Episode {self.id} has no depth stream {name!r}. It has: {some(self.depths)}.",
+            )
+        return np.stack(list(frames.metres(rising)))[order]
+
+    def _sorted(self, indices: Iterable[int]) -> tuple[list[int], NDArray[np.intp]]:
+        """The distinct ones, rising, and the place of each index among them."""
         wanted = np.array(list(indices))
         if not wanted.size or wanted.dtype.kind not in "iu":
             raise ValueError(f"Frames are addressed by one or more integers, not by {wanted}.")
@@ -114,7 +153,7 @@ class Episode(ABC):
                 f"Episode {self.id} has frames 0 to {len(self) - 1}, not {some(outside)}."
             )
         rising, order = np.unique(wanted, return_inverse=True)
-        return np.stack(list(self.camera(camera).read(rising.tolist())))[order]
+        return rising.tolist(), order
 
     def warn(self, code: str, message: str) -> None:
         if (finding := Finding(code, "warning", message)) not in self.findings:

@@ -5,10 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
+from unicodedata import normalize
 
-from robomill.errors import SourceError
+from robomill.errors import EpisodeError, SourceError
+from robomill.sources.limits import MOST_FOLDER_DEPTH, require_at_most
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -26,18 +29,23 @@ class Folder(NamedTuple):
     files: list[str]
 
 
+def is_visible(path: str) -> bool:
+    return not any(name.startswith(".") or name == MAC_EXTRAS for name in path.split("/"))
+
+
 def look_in(root: Path, prefix: str) -> Folder:
     """What a folder holds, in no order and without hidden names. A missing one holds nothing."""
     path, found = f"{root}/{prefix}", Folder(prefix, [], [])
     try:
         with os.scandir(path) as items:
             for item in items:
-                if item.name.startswith(".") or item.name == MAC_EXTRAS:
+                if not is_visible(item.name):
                     continue
                 require_utf8(item.path)
-                if not item.is_dir():
+                # A broken link is a missing file. A pipe or a device may never end.
+                if (item.is_symlink() and not Path(item).exists()) or item.is_file():
                     found.files.append(item.name)
-                elif not (item.is_symlink() and _leads_up(Path(item.path))):
+                elif item.is_dir() and not (item.is_symlink() and _leads_up(Path(item.path))):
                     found.folders.append(item.name)
     except (FileNotFoundError, NotADirectoryError):
         pass
@@ -50,6 +58,8 @@ def walk(
     root: Path, prefix: str = "", enter: Callable[[Folder], bool] = lambda _: True
 ) -> Iterator[Folder]:
     """A folder, and what lies below each folder that `enter` accepts."""
+    with refusing_the_source():
+        require_at_most(f"{root}/{prefix}", prefix.count("/"), MOST_FOLDER_DEPTH, "nested folders")
     folder = look_in(root, prefix)
     yield folder
     if enter(folder):
@@ -58,10 +68,19 @@ def walk(
                 yield from walk(root, f"{prefix}{name}/", enter)
 
 
+def files_below(root: Path, prefix: str = "") -> list[str]:
+    return [folder.prefix + name for folder in walk(root, prefix) for name in folder.files]
+
+
 def split_suffix(name: str) -> tuple[str, str]:
     """The suffix comes in lower case."""
     stem, suffix = os.path.splitext(name)  # noqa: PTH122 (faster)
     return stem, suffix.lower()
+
+
+def composed(name: str) -> str:
+    """macOS may store an accent apart from its letter, which a typed name does not."""
+    return normalize("NFC", name)
 
 
 def require_utf8(path: str) -> None:
@@ -75,7 +94,7 @@ def require_utf8(path: str) -> None:
 
 def natural(name: str) -> tuple[list[str | int], str]:
     """A sort key that puts `2` before `10`."""
-    pieces = enumerate(DIGITS.split(name.casefold()))
+    pieces = enumerate(DIGITS.split(composed(name).casefold()))
     return [int(piece) if place % 2 else piece for place, piece in pieces], name
 
 
@@ -85,7 +104,7 @@ def own_numbers(names: Collection[str]) -> dict[int, str] | None:
     for name in names:
         last = name.rpartition("/")[2]
         text = last.rstrip("0123456789")
-        texts.add(text)
+        texts.add(composed(text))
         if text == last or len(texts) > 1 or int(last[len(text) :]) >= BLOCK:
             return None
         numbers[int(last[len(text) :])] = name
@@ -120,6 +139,15 @@ def probes(items: Sequence[T], count: int) -> list[T]:
     return [items[step * (len(items) - 1) // (count - 1)] for step in range(count)]
 
 
+@contextmanager
+def refusing_the_source() -> Iterator[None]:
+    """Around the reading of what all episodes need."""
+    try:
+        yield
+    except EpisodeError as error:
+        raise SourceError(str(error)) from None
+
+
 def in_threads(read: Callable[[T], U], items: Sequence[T]) -> list[U]:
     lots = [items[start::THREADS] for start in range(THREADS)]
     with ThreadPoolExecutor(THREADS) as pool:
@@ -128,4 +156,5 @@ def in_threads(read: Callable[[T], U], items: Sequence[T]) -> list[U]:
 
 
 def _leads_up(link: Path) -> bool:
-    return link.parent.resolve().is_relative_to(link.resolve())
+    target = link.resolve()
+    return any(folder.resolve().is_relative_to(target) for folder in link.parents)

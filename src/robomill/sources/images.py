@@ -2,27 +2,50 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from robomill.errors import EpisodeError
 from robomill.sources.episode import Frames, Picture
+from robomill.sources.limits import MOST_PIXELS, require_sane_picture, require_small_file
 from robomill.sources.reader import require_content
 
 IMAGE_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".webp")
+FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF")
+MOST_IMAGE_BYTES = 8 * MOST_PIXELS
+
+
+@contextmanager
+def opened_image(content: bytes, where: str) -> Iterator[Image.Image]:
+    """Its size is checked before any pixel is decoded. A ValueError within means corrupt."""
+    try:
+        with Image.open(io.BytesIO(content), formats=FORMATS) as image:
+            require_sane_picture(where, image.height, image.width)
+            yield image
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        limit = f"{where} claims more pixels than the limit of {MOST_PIXELS:,}."
+        raise EpisodeError("too_large", limit) from None
+    except UnidentifiedImageError:  # its message holds an address in memory
+        raise EpisodeError("corrupt_image", f"{where} is no {', '.join(FORMATS)} image.") from None
+    except (OSError, ValueError, SyntaxError, TypeError) as error:
+        raise EpisodeError("corrupt_image", f"{where}: {error}.") from None
 
 
 def decode_image(content: bytes, where: str) -> Picture:
-    try:
-        with Image.open(io.BytesIO(content), formats=("PNG", "JPEG", "WEBP", "BMP")) as image:
-            if image.mode not in ("RGB", "RGBA", "L", "P"):
-                raise ValueError(f"its mode is {image.mode}, not 8-bit colour")
-            return np.asarray(image.convert("RGB"))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise EpisodeError("corrupt_image", f"{where}: {error}.") from None
+    with opened_image(content, where) as image:
+        if image.mode not in ("RGB", "RGBA", "L", "P"):
+            raise ValueError(f"its mode is {image.mode}, not 8-bit colour")
+        return np.asarray(image.convert("RGB"))
+
+
+def image_content(path: Path) -> bytes:
+    require_small_file(path, MOST_IMAGE_BYTES)
+    require_content(path)
+    return path.read_bytes()
 
 
 @dataclass(frozen=True)
@@ -31,5 +54,4 @@ class FileFrames(Frames):
 
     def read(self, indices: Sequence[int]) -> Iterator[Picture]:
         for index in indices:
-            require_content(self.paths[index])
-            yield decode_image(self.paths[index].read_bytes(), str(self.paths[index]))
+            yield decode_image(image_content(self.paths[index]), str(self.paths[index]))

@@ -1,5 +1,7 @@
 """Pairs a video's frames with an episode's rows."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +16,23 @@ def own_video(episode: Episode, path: Path, fps: float | None) -> VideoFrames:
     """The frames of a file that holds just this episode."""
     video, seconds = index_video(path)
     steady = fps is not None and keeps_pace(seconds, fps)
-    try:
+    with naming(path):
         doubt = pair(len(seconds), len(episode), may_trim=steady)
-    except EpisodeError as error:
-        raise EpisodeError(error.code, f"{path}: {error}.") from None
     if fps and not steady:
         doubt = f"its clock is not a steady {fps:g} fps; frames were counted"
     if doubt:
         episode.warn("video_pairing", f"{path}: {doubt}.")
     return video.cut(0, len(episode))
+
+
+@contextmanager
+def naming(video: Path) -> Iterator[None]:
+    """Makes a sentence about the video of a cause that `pair`, or its like, raises."""
+    try:
+        yield
+    except EpisodeError as error:
+        cause = error.message.removeprefix(f"{video}: ").rstrip(".")
+        raise EpisodeError(error.code, f"{video}: {cause}.") from None
 
 
 def pair(frames: int, rows: int, *, may_trim: bool) -> str | None:

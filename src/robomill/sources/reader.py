@@ -1,15 +1,18 @@
 """What a dataset format implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from robomill.config.base import section
+from robomill.config.reading import Flip, Reading
 from robomill.errors import EpisodeError
 from robomill.sources.episode import Episode, Finding
+from robomill.sources.progress import progress
 
+USUAL_COLUMNS = {"action": ("action", "actions"), "state": ("observation.state", "state")}
 SHARED = ""
 """The name of the part that all of an episode's streams need."""
 
@@ -59,6 +62,22 @@ class Listing:
     """By episode, where each states its own. If they differ, `fps` is None."""
     annotated: bool = False
     """Whether the metadata declares annotations. An episode may still have none."""
+    depths: list[str] = field(default_factory=list)
+    """Depth streams. They are not among `cameras`, and so never a default view."""
+    flip: Flip = "none"
+    action_offset: int = 0
+    """What the format is known to need of these two. Its reader gives the data as stored."""
+
+    def usual_column(self, role: str) -> str | None:
+        """For the `action` or the `state`."""
+        return next((name for name in USUAL_COLUMNS[role] if name in self.columns), None)
+
+    @property
+    def reading(self) -> Reading:
+        """With no config to say otherwise."""
+        actions = [name for name in self.columns if name.startswith("action")]
+        shifted = actions if self.action_offset else []
+        return Reading(flip=self.flip, action_offset=self.action_offset, shifted=shifted)
 
 
 class Reader(ABC):
@@ -73,6 +92,14 @@ class Reader(ABC):
     @abstractmethod
     def recognises(root: Path) -> bool: ...
 
+    @classmethod
+    def listing_files(cls, names: Sequence[str]) -> list[str]:
+        """Those of a dataset's files whose content `listing` reads.
+
+        Of a remote dataset only these are at hand while planning. The others are there, but empty.
+        """
+        return list(names)
+
     @abstractmethod
     def listing(self) -> Listing:
         """Reads the metadata only. Raises a SourceError if that cannot be done."""
@@ -84,6 +111,7 @@ class Reader(ABC):
 
 def require_content(path: Path) -> None:
     """Name the plain reasons for an unreadable file before a parser trips over them."""
+    progress.reading(path)
     try:
         with path.open("rb") as file:
             head = file.read(64)

@@ -9,6 +9,13 @@ from pydantic_core import from_json
 
 from robomill.errors import EpisodeError
 from robomill.sources.episode import Attribute
+from robomill.sources.limits import (
+    MOST_CAPTION_BYTES,
+    MOST_RECORD_BYTES,
+    MOST_ROWS,
+    require_at_most,
+    require_small_file,
+)
 from robomill.sources.reader import require_content
 from robomill.sources.splits import attribute_name
 
@@ -16,6 +23,7 @@ Record = dict[str, Any]
 
 
 def read_record(path: Path) -> Record:
+    require_small_file(path, MOST_RECORD_BYTES)
     try:
         record = from_json(path.read_bytes().removeprefix(BOM_UTF8))
     except (OSError, ValueError) as error:
@@ -57,6 +65,7 @@ def first_text(path: Path, record: Record, keys: tuple[str, ...]) -> str:
             if not isinstance(text, str | None):
                 raise wrong_metadata(path, f"{key} holds {text!r:.60}, which is not text")
             if text and text.strip():
+                require_at_most(f"{path}: {key}", len(text.encode()), MOST_CAPTION_BYTES, "bytes")
                 return text
     return ""
 
@@ -67,4 +76,5 @@ def frame_count(path: Path, key: str, value: Any) -> int:
         raise wrong_metadata(path, f"{key}={value!r} is not a count of frames")
     if not value:
         raise EpisodeError("no_rows", f"{path}: {key} is 0.")
+    require_at_most(f"{path}: {key}", value, MOST_ROWS, "frames")
     return int(value)

@@ -1,211 +1,220 @@
 """Diffusion Policy's replay buffer: all episodes joined in `data/*`, cut by `meta/episode_ends`."""
 
-import json
+import re
 import zipfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
-from itertools import groupby, pairwise, product
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from robomill.errors import EpisodeError, RobomillError, SourceError
-from robomill.sources.episode import Episode, Finding, Frames, Picture
+from robomill.errors import EpisodeError, SourceError, some
+from robomill.sources.episode import Episode, Finding, Frames
+from robomill.sources.folders import files_below, natural, refusing_the_source
+from robomill.sources.limits import (
+    MOST_ROWS,
+    MOST_SLICES,
+    require_at_most,
+    require_sane_column,
+    require_sane_picture,
+)
 from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
+from robomill.sources.replay_buffer import (
+    DESCRIPTIONS,
+    ENDS,
+    RECORDED,
+    ReplayBuffer,
+    buffer_prefixes,
+    layout,
+)
+from robomill.sources.replay_frames import ArrayFrames, picture_size, recorded_video, steady_rate
 
-if TYPE_CHECKING:
-    import zarr
-
-    Array = zarr.Array[Any]
-
-ROUNDING = 1e-3  # how far, as a share of white, a float pixel may stray outside its range
+TIMES = "timestamp"
+VIDEO = re.compile(r"videos/([0-9]+)/([^/]+)\.(?i:mp4)$")
+FIRST_TIMES = re.compile(f"{RECORDED}data/{TIMES}/(c[./])?0([./]0)?")
 
 
 class ReplayZarrReader(Reader):
     name = "replay_zarr"
-    version = 1
-
-    def __init__(self, root: Path) -> None:
-        super().__init__(root)
-        self._arrays: dict[str, Array] = {}
+    version = 2
 
     @staticmethod
     def recognises(root: Path) -> bool:
-        if root.is_file():
-            return zipfile.is_zipfile(root)
-        return (root / "meta/episode_ends").is_dir()
+        return zipfile.is_zipfile(root) if root.is_file() else bool(buffer_prefixes(root))
+
+    @classmethod
+    def listing_files(cls, names: Sequence[str]) -> list[str]:
+        return [
+            name
+            for name in names
+            if name.endswith(DESCRIPTIONS) or f"{ENDS}/" in name or FIRST_TIMES.fullmatch(name)
+        ]
 
     def listing(self) -> Listing:
-        try:
-            with _reading(f"{self.root}/meta/episode_ends"):
-                ends = np.asarray(self.array("meta/episode_ends")[:]).tolist()
-        except EpisodeError as error:
-            raise SourceError(str(error)) from None
-        spans = list(pairwise([0, *ends]))
-        if not spans or any(not isinstance(stop, int) or stop < start for start, stop in spans):
-            raise SourceError(f"{self.root}/meta/episode_ends is not a list of rising row counts.")
-        arrays, findings = {}, []
-        for name in sorted(
-            path.name for path in self._top.joinpath("data").iterdir() if path.is_dir()
-        ):
-            try:
-                array = self.array(f"data/{name}")
-                if array.shape[0] < ends[-1]:
-                    message = f"{self.root}/data/{name} has {array.shape[0]} of {ends[-1]} rows."
-                    raise EpisodeError("no_rows", message)
-                arrays[name] = array
-            except EpisodeError as error:
-                findings.append(Finding("unread_array", "warning", f"{error} It is left out."))
-        layouts = {name: _layout(array) for name, array in arrays.items()}
-        cameras = [name for name, array in arrays.items() if _is_camera(array)]
+        with refusing_the_source():
+            spans = self._spans()
+            names, findings = self._arrays(spans)
+            videos, notes = self._videos(len(spans))
+            layouts = {name: layout(self._buffer.array(f"data/{name}")) for name in names}
+            is_timed = self._buffer.prefix == RECORDED and TIMES in names
+            fps = self._rate(spans[0]) if is_timed else None
+            entries = {n: self._entry(n, r, layouts, videos[n], fps) for n, r in enumerate(spans)}
+        cameras = [name for name in names if _is_camera(self._buffer, name)]
+        filmed = sorted({name for own in videos.values() for name in own} - {*names}, key=natural)
         return Listing(
             format=self.name,
-            fps=None,
-            cameras=cameras,
-            video_cameras=[],
-            columns=[name for name in arrays if name not in cameras],
-            entries={n: self._entry(n, *span, layouts) for n, span in enumerate(spans)},
-            findings=findings,
+            fps=fps,
+            cameras=cameras + filmed,
+            video_cameras=filmed,
+            columns=[name for name in names if name not in cameras],
+            entries=entries,
+            findings=findings + notes,
         )
 
     def episode(self, entry: Entry) -> Episode:
-        return ReplayEpisode(self, entry)
-
-    def array(self, path: str) -> "Array":
-        import zarr  # here, so that jobs that read no zarr source run without it
-
-        if path not in self._arrays:
-            with _reading(f"{self.root}/{path}"):
-                if isinstance(self._top, zipfile.Path):
-                    store = zarr.storage.ZipStore(self.root, mode="r")
-                    array = zarr.open_array(store, path=self._top.at + path, mode="r")
-                else:
-                    array = zarr.open_array(self.root, path=path, mode="r")
-                if array.dtype.kind not in "biuf" or not array.ndim or "pickle" in _layout(array):
-                    raise ValueError("it is no plain array of numbers")
-            self._arrays[path] = array
-        return self._arrays[path]
+        return ReplayEpisode(self._buffer, entry)
 
     @cached_property
-    def _top(self) -> Path | zipfile.Path:
-        """A zip may hold the replay buffer's folder, or only what is in it."""
-        if not self.root.is_file():
-            return self.root
-        top = zipfile.Path(self.root)
-        folders = [top, *(path for path in top.iterdir() if path.is_dir())]
-        return next((path for path in folders if (path / "meta/episode_ends").exists()), top)
+    def _buffer(self) -> ReplayBuffer:
+        return ReplayBuffer(self.root)
 
-    def _entry(self, number: int, start: int, stop: int, layouts: dict[str, str]) -> Entry:
-        zipped = self.root.is_file()
-        parts = {SHARED: Part(files=["."] if zipped else [], details={"rows": [start, stop]})}
-        for name, layout in layouts.items():
-            files = [] if zipped else _chunk_files(self.array(f"data/{name}"), start, stop)
-            parts[name] = Part(files=files, details={"layout": layout})
-        return Entry(id=number, declared_length=stop - start, parts=parts)
+    def _spans(self) -> list[range]:
+        where, array = self._buffer.where(ENDS), self._buffer.array(ENDS)
+        slices = array.shape[0] * max(len(self._buffer.names()), 1)
+        require_at_most(where, slices, MOST_SLICES, "episodes times arrays")
+        is_list = array.ndim == 1 and array.dtype.kind in "iu"
+        ends = self._buffer.read(ENDS, range(array.shape[0])).tolist() if is_list else []
+        spans = [range(*pair) for pair in pairwise([0, *ends])]
+        if not any(ends) or any(rows.stop < rows.start for rows in spans):
+            raise SourceError(f"{where} is not a list of rising row counts.")
+        require_at_most(where, max(r.stop - r.start for r in spans), MOST_ROWS, "rows an episode")
+        return spans
+
+    def _arrays(self, spans: list[range]) -> tuple[list[str], list[Finding]]:
+        """The names of those that can be read, and what is wrong with the others."""
+        lengths, faults, total, longest = {}, [], spans[-1].stop, max(map(len, spans))
+        for name in self._buffer.names():
+            try:
+                shape = self._buffer.array(f"data/{name}").shape
+            except EpisodeError as error:
+                if error.code == "too_large":
+                    raise
+                faults.append(str(error))
+                continue
+            where, lengths[name] = self._buffer.where(f"data/{name}"), shape[0]
+            require_at_most(where, shape[0], total + MOST_ROWS, "rows")
+            if size := picture_size(shape):
+                require_sane_picture(where, *size)
+            else:
+                require_sane_column(where, (longest, *shape[1:]))
+        # A recorder that is stopped before it notes an episode's end leaves rows in all arrays.
+        # One longer array may have another rate.
+        findings, rows = [], max(total, min(lengths.values(), default=0))
+        if rows > total and len(set(lengths.values())) == 1:
+            message = f"{self._buffer.where(ENDS)} leaves out the last {rows - total} rows."
+            findings.append(Finding("stray_rows", "warning", message))
+        else:
+            rows = total
+        for name, length in lengths.items():
+            if length != rows:
+                where = self._buffer.where(f"data/{name}")
+                faults.append(f"{where} has {length} rows, and the episodes have {total}.")
+        names = [name for name, length in lengths.items() if length == rows]
+        if not names:
+            raise SourceError(
+                f"{self._buffer.where('data')} has no usable array. {some(faults, 1)}"
+            )
+        self._buffer.require_listable([f"data/{name}" for name in names], total, len(spans))
+        findings += (Finding("unread_array", "warning", f"{f} It is left out.") for f in faults)
+        return names, findings
+
+    def _videos(self, episodes: int) -> tuple[dict[int, dict[str, str]], list[Finding]]:
+        """Files by episode and camera."""
+        videos: dict[int, dict[str, str]] = defaultdict(dict)
+        stray, buffer = [], self._buffer
+        if buffer.is_zip and buffer.has(VIDEO):
+            stray.append("those in the zip, which must be unpacked")
+        if f"{self.root.name}/" == RECORDED and (self.root.parent / "videos").is_dir():
+            stray.append("those beside the buffer; for them, name the folder above it")
+        for file in sorted(files_below(self.root, "videos/")) if buffer.prefix else []:
+            if (match := VIDEO.fullmatch(file)) and int(match[1]) < episodes:
+                camera = f"camera_{match[2]}" if match[2].isdigit() else match[2]
+                videos[int(match[1])][camera] = file
+            else:
+                stray.append(file)
+        message = f"Some videos are not read: {some(stray)}."
+        return videos, [Finding("stray_files", "warning", message)] if stray else []
+
+    def _rate(self, rows: range) -> float | None:
+        with suppress(EpisodeError):
+            first = rows[: self._buffer.array(f"data/{TIMES}").chunks[0]]
+            rate = steady_rate(self._buffer.read(f"data/{TIMES}", first))
+            return rate and round(rate, 2)
+        return None
+
+    def _entry(
+        self,
+        number: int,
+        rows: range,
+        layouts: dict[str, str],
+        videos: dict[str, str],
+        fps: float | None,
+    ) -> Entry:
+        zipped = self._buffer.is_zip
+        details = {"rows": [rows.start, rows.stop], "fps": fps}
+        parts = {SHARED: Part(files=["."] if zipped else [], details=details)}
+        for name, own in layouts.items():
+            files = [] if zipped else self._buffer.chunk_files(f"data/{name}", rows)
+            parts[name] = Part(files=files, details={"layout": own})
+        clock = parts.get(TIMES, Part())
+        for camera, file in videos.items():
+            timed = {"times": clock.details.get("layout")}
+            parts.setdefault(camera, Part(files=[file, *clock.files], details=timed))
+        return Entry(id=number, declared_length=len(rows), parts=parts)
 
 
 class ReplayEpisode(Episode):
-    def __init__(self, reader: ReplayZarrReader, entry: Entry) -> None:
-        self._arrays = {n: reader.array(f"data/{n}") for n in entry.parts if n != SHARED}
-        super().__init__(entry.id, (n for n, array in self._arrays.items() if _is_camera(array)))
-        self._root = reader.root
-        self._parts = entry.parts
-        self._start, self._stop = entry.parts[SHARED].details["rows"]
-        if not len(self):
-            raise EpisodeError("no_rows", f"{reader.root}: episode {entry.id} has no rows.")
+    def __init__(self, buffer: ReplayBuffer, entry: Entry) -> None:
+        self._buffer = buffer
+        self._parts = {name: part for name, part in entry.parts.items() if name != SHARED}
+        self._videos = [name for name, part in self._parts.items() if "times" in part.details]
+        cameras = (name for name in self._parts if name in self._videos or _is_camera(buffer, name))
+        super().__init__(entry.id, cameras)
+        self._rows = range(*entry.parts[SHARED].details["rows"])
+        self._fps: float | None = entry.parts[SHARED].details["fps"]
+        if not self._rows:
+            raise EpisodeError("no_rows", f"{buffer.root}: episode {entry.id} has no rows.")
 
     def __len__(self) -> int:
-        return self._stop - self._start
+        return len(self._rows)
 
     @property
     def columns(self) -> list[str]:
-        return [name for name in self._arrays if name not in self.cameras]
+        return [name for name in self._parts if name not in self.cameras]
 
     @property
     def row_tasks(self) -> list[str]:
         return [""] * len(self)
 
     def _read_column(self, name: str) -> NDArray[Any]:
-        self._require_chunks(name)
-        with _reading(f"{self._root}/data/{name}"):
-            return np.asarray(self._arrays[name][self._start : self._stop])
+        return self._buffer.read(f"data/{name}", self._rows)
 
     def _open_camera(self, name: str) -> Frames:
-        self._require_chunks(name)
-        rows = range(self._start, self._stop)
-        return ArrayFrames(self._arrays[name], rows, f"{self._root}/data/{name}")
-
-    def _require_chunks(self, name: str) -> None:
-        for file in self._parts[name].files:
-            if not (self._root / file).exists():
-                raise EpisodeError(
-                    "missing_file",
-                    f"{self._root / file} is missing, and zarr would read it as zeros. If they "
-                    "are zeros, write the array with write_empty_chunks=True.",
-                )
+        if name not in self._videos:
+            return ArrayFrames(self._buffer, f"data/{name}", self._rows)
+        part = self._parts[name]
+        times = self._read_column(TIMES) if part.details["times"] else None
+        rate = None if times is None else steady_rate(times)
+        if rate and self._fps and not np.isclose(rate, self._fps, rtol=0.01):
+            where = self._buffer.where(f"data/{TIMES}")
+            self.warn("timestamps", f"{where} runs at {rate:.4g} fps here, not {self._fps:g}.")
+        return recorded_video(self, self._buffer.root / part.files[0], times)
 
 
-@dataclass(frozen=True)
-class ArrayFrames(Frames):
-    array: "Array"
-    rows: range
-    where: str
-
-    def read(self, indices: Sequence[int]) -> Iterator[Picture]:
-        # A call costs milliseconds, so read a chunk, or 32 small ones, at a time.
-        block = max(self.array.chunks[0], 32)
-        for _, group in groupby((self.rows[i] for i in indices), key=lambda row: row // block):
-            rows = list(group)
-            with _reading(self.where):
-                pictures = np.asarray(self.array[rows[0] : rows[-1] + 1])
-            for row in rows:
-                yield self._as_bytes(pictures[row - rows[0]])
-
-    @cached_property
-    def _white(self) -> int:
-        """Floats run to 1 or to 255. The episode's first picture that is not black tells which."""
-        with _reading(self.where):
-            peaks = (float(np.asarray(self.array[row]).max()) for row in self.rows)
-            peak = next((peak for peak in peaks if peak > 0), 0.0)
-        return 1 if self.array.dtype.kind == "f" and peak <= 1 + ROUNDING else 255
-
-    def _as_bytes(self, picture: NDArray[Any]) -> Picture:
-        if picture.dtype == np.uint8:
-            return picture
-        low, high, white = picture.min(), picture.max(), self._white
-        if not (low >= -ROUNDING * white and high <= (1 + ROUNDING) * white):
-            raise EpisodeError(
-                "pixel_range", f"{self.where} has pixels of {low} to {high}, not of 0 to {white}."
-            )
-        return np.rint(picture if white == 255 else picture * 255).astype(np.uint8)
-
-
-def _is_camera(array: "Array") -> bool:
-    return array.ndim == 4 and array.shape[-1] == 3
-
-
-def _layout(array: "Array") -> str:
-    """How the chunks are coded: the array's metadata without its length, which appending moves."""
-    layout = {**array.metadata.to_dict(), "shape": array.shape[1:], "attributes": None}
-    return json.dumps(layout, sort_keys=True, default=str)
-
-
-def _chunk_files(array: "Array", start: int, stop: int) -> list[str]:
-    rows, *others = array.shards or array.chunks
-    grid = [range(-(-size // chunk)) for size, chunk in zip(array.shape[1:], others, strict=True)]
-    cells = product(range(start // rows, -(-stop // rows)), *grid)
-    return [f"{array.path}/{array.metadata.encode_chunk_key(cell)}" for cell in cells]
-
-
-@contextmanager
-def _reading(where: str) -> Iterator[None]:
-    try:
-        yield
-    except (RobomillError, MemoryError):
-        raise
-    except Exception as error:  # each compressor fails in its own way
-        raise EpisodeError("corrupt_array", f"{where} cannot be read: {error}.") from None
+def _is_camera(buffer: ReplayBuffer, name: str) -> bool:
+    return picture_size(buffer.array(f"data/{name}").shape) is not None

@@ -1,24 +1,27 @@
 """Frames of a video file, addressed by their exact presentation stamps and never by seconds."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
+from robomill.config.reading import Decoder
 from robomill.errors import EpisodeError
-from robomill.sources.episode import Frames, Picture
-from robomill.sources.reader import require_content
+from robomill.sources import limits
+from robomill.sources.containers import decode_from, opened
+from robomill.sources.decord_frames import REMEDY, decode_with_decord
+from robomill.sources.episode import SMALL_SIDE, Frames, Picture
+from robomill.sources.probing import guarded
+from robomill.sources.progress import progress
 
 if TYPE_CHECKING:
-    from av import VideoFrame, VideoStream
-    from av.container import InputContainer
+    from av import VideoFrame
 
-INTRA_CODED = 1  # FFmpeg's AV_PICTURE_TYPE_I
+TWO_WAY_CODED = 3  # FFmpeg's AV_PICTURE_TYPE_B
+DECODER_TOLERANCE = 3.0  # mean levels of 255: FFmpeg's versions round colours differently
 
 
 @dataclass(frozen=True)
@@ -28,69 +31,124 @@ class VideoFrames(Frames):
     """Each frame's presentation stamp, rising."""
     keyframes: NDArray[np.int64]
     """For each frame, the stamp from which decoding has to start."""
+    decoder: Decoder = "av"
+
+    @property
+    def is_video(self) -> bool:
+        return True
 
     def cut(self, first: int, count: int) -> "VideoFrames":
-        span = slice(first, first + count)
-        return VideoFrames(self.path, self.stamps[span], self.keyframes[span])
+        return self.pick(range(first, first + count))
+
+    def pick(self, rows: range) -> "VideoFrames":
+        span = slice(rows.start, rows.stop, rows.step)
+        return replace(self, stamps=self.stamps[span], keyframes=self.keyframes[span])
 
     def read(self, indices: Sequence[int]) -> Iterator[Picture]:
-        for frame in self._decode(indices):
-            picture = cast(Picture, frame.to_ndarray(format="rgb24"))
-            turns = round(frame.rotation / 90)  # phones store upright video on its side
-            yield np.ascontiguousarray(np.rot90(picture, turns)) if turns else picture
+        if self.decoder == "av":
+            yield from map(np.ascontiguousarray, self._pictures(indices))
+            return
+        for run in self._runs(indices):
+            keyframe, stamps = int(self.keyframes[run[0]]), self.stamps[run].tolist()
+            yield from decode_with_decord(self.path, keyframe, stamps)
 
-    def verify(self, count: int) -> None:
-        for _ in self._decode(range(count)):
-            pass
+    def small(self, indices: Sequence[int]) -> Iterator[Picture]:
+        """The audit looks at these. decord hides damage, so its frames are held against av's."""
+        if self.decoder == "av":
+            yield from self._pictures(indices, SMALL_SIDE)
+            return
+        usual = replace(self, decoder="av").read(indices)
+        both = zip(usual, self.read(indices), self._pictures(indices, SMALL_SIDE), strict=True)
+        for index, (expected, found, small) in zip(indices, both, strict=True):
+            if found.shape != expected.shape or _distance(found, expected) > DECODER_TOLERANCE:
+                raise EpisodeError(
+                    "decoder", f"{self.path}: decord gives a wrong frame {index}. {REMEDY}"
+                )
+            yield small
+
+    def _pictures(self, indices: Sequence[int], side: int | None = None) -> Iterator[Picture]:
+        """Upright, and at most `side` pixels on the short side."""
+        from av.video.reformatter import VideoReformatter
+
+        convert = VideoReformatter().reformat  # one for all frames: its set-up is the cost
+        for frame in self._decode(indices):
+            step = max(1, min(frame.width, frame.height) / side) if side else 1
+            width, height = round(frame.width / step), round(frame.height / step)
+            method = "AREA" if side else None
+            picture = convert(frame, width, height, "rgb24", interpolation=method, threads=1)
+            turns = round(frame.rotation / 90)  # phones store upright video on its side
+            pixels = cast(Picture, picture.to_ndarray())
+            yield np.rot90(pixels, turns) if turns else pixels
+
+    def _runs(self, indices: Sequence[int]) -> Iterator[list[int]]:
+        """Those that are decoded in one go. A seek lies between two runs."""
+        run: list[int] = []
+        for index in indices:
+            if run and index != run[-1] + 1 and self.keyframes[index] > self.stamps[run[-1]]:
+                yield run
+                run = []
+            run.append(index)
+        if run:
+            yield run
 
     def _decode(self, indices: Sequence[int]) -> Iterator["VideoFrame"]:
-        with _opened(self.path) as (container, stream):
-            decoded: Iterator[VideoFrame] = iter(())
-            position = None
-            for index in indices:
-                stamp, keyframe = int(self.stamps[index]), int(self.keyframes[index])
-                follows = index > 0 and position == self.stamps[index - 1]
-                if position is None or (keyframe > position and not follows):
-                    decoded = _decode_from(container, stream, keyframe, stamp)
-                frame = next((f for f in decoded if f.pts is not None and f.pts >= stamp), None)
-                if frame is None or frame.pts != stamp or frame.is_corrupt:
-                    raise EpisodeError(
-                        "corrupt_video",
-                        f"{self.path}: frame {index} of the episode does not decode.",
-                    )
-                position = stamp
-                yield frame
+        """Always with av. A frame counts as damaged if one that it may be predicted from is."""
+        with opened(self.path) as (container, stream):
+            size = None
+            for run in self._runs(indices):
+                keyframe, stamp = int(self.keyframes[run[0]]), int(self.stamps[run[0]])
+                _, decoded = decode_from(container, stream, keyframe, stamp)
+                for index in run:
+                    frame = self._frame(decoded, index)
+                    size = size or self._checked_size(frame)
+                    if size != (frame.width, frame.height):
+                        raise EpisodeError(
+                            "picture_size",
+                            f"{self.path} changes from {size[0]} x {size[1]} to {frame.width} x "
+                            f"{frame.height} at frame {index} of the episode.",
+                        )
+                    yield frame
+                while frame.pict_type == TWO_WAY_CODED and (later := next(decoded, None)):
+                    if (frame := later).is_corrupt:
+                        raise self._damaged(run[-1])
+
+    def _frame(self, decoded: Iterator["VideoFrame"], index: int) -> "VideoFrame":
+        stamp, keyframe = int(self.stamps[index]), int(self.keyframes[index])
+        for frame in decoded:
+            if frame.pts is None or frame.pts < keyframe:
+                continue
+            if frame.is_corrupt or frame.pts > stamp:
+                break
+            if frame.pts == stamp:
+                return frame
+        raise self._damaged(index)
+
+    def _checked_size(self, frame: "VideoFrame") -> tuple[int, int]:
+        limits.require_sane_picture(self.path, frame.height, frame.width)
+        return frame.width, frame.height
+
+    def _damaged(self, index: int) -> EpisodeError:
+        message = f"{self.path}: frame {index} of the episode does not decode."
+        return EpisodeError("corrupt_video", message)
 
 
-def _decode_from(
-    container: "InputContainer", stream: "VideoStream", keyframe: int, stamp: int
-) -> Iterator["VideoFrame"]:
-    """Frames from `stamp` or earlier. A seek can land late, and some keyframes only begin a
-    gradual refresh, so it backs off until the first frame is early enough and stands alone."""
-    second = round(1 / (stream.time_base or 1))
-    beginning = min(keyframe, 0)
-    for start in (keyframe, keyframe - second, keyframe - 10 * second, beginning):
-        container.seek(max(start, beginning), stream=stream)
-        frames = container.decode(stream)
-        first = next(frames, None)
-        if first is None or first.pts is None or first.pts > stamp:
-            continue
-        if first.pict_type == INTRA_CODED or start <= beginning:
-            return chain([first], frames)
-    return iter(())
+def _distance(one: Picture, other: Picture) -> float:
+    return float((np.maximum(one, other) - np.minimum(one, other)).mean())
 
 
 def index_video(path: Path) -> tuple[VideoFrames, NDArray[np.float64]]:
     """All frames of a file, and their times in seconds. Nothing is decoded."""
-    with _opened(path) as (container, stream):
-        packets = [
-            (packet.pts, packet.is_keyframe, packet.is_discard)
-            for packet in container.demux(stream)
-            if packet.pts is not None
-        ]
+    shown, key_stamps = [], []
+    with opened(path) as (container, stream):
+        for count, packet in enumerate(container.demux(stream)):
+            progress.advance()
+            limits.require_at_most(path, count, limits.MOST_ROWS, "frames or more")
+            if packet.pts is not None and not packet.is_discard:
+                shown.append(packet.pts)
+            if packet.pts is not None and packet.is_keyframe:
+                key_stamps.append(packet.pts)
         tick = float(stream.time_base or 0)
-    stamps = np.sort(np.array([pts for pts, _, hidden in packets if not hidden], dtype=np.int64))
-    keys = np.sort(np.array([pts for pts, key, _ in packets if key], dtype=np.int64))
+    stamps, keys = (np.sort(np.array(own, dtype=np.int64)) for own in (shown, key_stamps))
     if not (stamps.size and keys.size and keys[0] <= stamps[0] and np.diff(stamps).all()):
         raise EpisodeError(
             "corrupt_video", f"{path} has no frames, no first keyframe, or two frames at one time."
@@ -100,27 +158,13 @@ def index_video(path: Path) -> tuple[VideoFrames, NDArray[np.float64]]:
 
 
 def stated_rate(path: Path) -> float | None:
-    """The frames a second that the file's header gives."""
-    with _opened(path) as (_, stream):
+    """The frames a second that the file's header gives. Planning asks, so it is guarded here."""
+    (rate,) = guarded(_stated_rate, [path], "av")
+    if isinstance(rate, EpisodeError):
+        raise rate
+    return rate
+
+
+def _stated_rate(path: Path) -> float | None:
+    with opened(path) as (_, stream):
         return float(stream.average_rate) if stream.average_rate else None
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
-    """Open for one read only: a decoder that outlives a fork hangs, and kept ones leak memory."""
-    import av  # here, so that training from stored frames runs without it
-
-    require_content(path)
-    try:
-        with av.open(str(path.absolute()), metadata_errors="ignore") as container:
-            stream = next(iter(container.streams.video), None)
-            if stream is None or stream.codec_context is None:
-                raise EpisodeError("corrupt_video", f"{path} holds no video in a known codec.")
-            if container.format.name == "avi" and stream.codec_context.has_b_frames:
-                raise EpisodeError(
-                    "video_clock", f"{path} is AVI, which keeps no times for B-frames. Use MP4."
-                )
-            stream.codec_context.thread_count = 1
-            yield container, stream
-    except av.FFmpegError as error:
-        raise EpisodeError("corrupt_video", f"{path} does not decode: {error.strerror}.") from None

@@ -1,73 +1,69 @@
-"""Videos, each an episode, with captions in text files or in `metadata.csv`, or with none."""
+"""Videos, each an episode, with captions in text files or in a table, or with none."""
 
-import posixpath
-from collections import defaultdict
-from collections.abc import Collection
-from functools import cached_property, partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 
 from numpy.typing import NDArray
 
 from robomill.errors import EpisodeError, SourceError, some
-from robomill.sources.caption_table import Row, read_table
+from robomill.sources.caption_table import Row
 from robomill.sources.episode import Episode, Finding, Frames
 from robomill.sources.fingerprint import VIDEO_SUFFIXES
-from robomill.sources.folders import numbered, split_suffix, walk
-from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader, require_content
+from robomill.sources.folders import (
+    composed,
+    files_below,
+    numbered,
+    refusing_the_source,
+    split_suffix,
+    walk,
+)
+from robomill.sources.limits import MOST_CAPTION_BYTES
+from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
 from robomill.sources.splits import folder_split
+from robomill.sources.text_files import read_text, tidy
 from robomill.sources.video import index_video
+from robomill.sources.video_captions import Captions, is_table
 
 CAMERA = "video"
-TABLE = "metadata.csv"
 
 
 class VideoFolderReader(Reader):
     name = "video_folder"
-    version = 1
+    version = 2
 
     @staticmethod
     def recognises(root: Path) -> bool:
         """Deeper videos with no captions more likely belong to a broken dataset, or to several."""
         near = walk(root, enter=lambda folder: not folder.prefix)
         return (root / "metas").is_dir() or any(
-            name.lower().endswith(VIDEO_SUFFIXES) or (name.lower() == TABLE and not folder.prefix)
+            name.lower().endswith(VIDEO_SUFFIXES) or (is_table(name) and not folder.prefix)
             for folder in near
             for name in folder.files
         )
 
+    @classmethod
+    def listing_files(cls, names: Sequence[str]) -> list[str]:
+        return list(filter(is_table, names))
+
     def listing(self) -> Listing:
-        files = [folder.prefix + name for folder in walk(self.root) for name in folder.files]
+        files = files_below(self.root)
         videos, findings = self._videos(files)
-        texts, unused_texts = _text_files(files, videos)
-        rows, unused_rows, doubts = self._table_rows(files, videos)
-        findings += doubts
-        captioned = bool(texts) or any(row.caption for own in rows.values() for row in own)
+        with refusing_the_source():
+            captions = Captions(self.root, files, videos)
+        findings += captions.findings
         entries, attributes = {}, {"path": None}
         for number, stem in numbered(videos).items():
-            video, own = videos[stem], rows.get(stem, [])
-            details: dict[str, Any] = {"attributes": {"path": video} | folder_split(video)}
-            for row in own:
-                details["attributes"] |= row.attributes
+            video, text = videos[stem], captions.texts.get(stem)
+            details = _details(video, captions.rows.get(stem, []))
+            if text:
+                del details["caption"]
             attributes |= dict.fromkeys(details["attributes"])
-            if any(
-                (row.caption, row.attributes) != (own[0].caption, own[0].attributes) for row in own
-            ):
-                details["conflict"] = True
-            if stem not in texts and captioned:
-                details["caption"] = own[0].caption if own else ""
             # The video gives the length, so every stream needs it.
-            shared = Part(files=[video, texts[stem]] if stem in texts else [video], details=details)
+            shared = Part(files=[video, text] if text else [video], details=details)
             entries[number] = Entry(
                 id=number, declared_length=None, parts={SHARED: shared, CAMERA: Part()}
             )
-        if unused := sorted([*unused_texts, *unused_rows]):
-            message = f"{len(unused)} caption(s) name no video, or more than one: {some(unused)}."
-            findings.append(Finding("stray_captions", "warning", message))
-        if twice := texts.keys() & rows.keys():
-            message = f"{len(twice)} video(s) are in {TABLE} and have a text file, which is used."
-            findings.append(Finding("two_captions", "warning", message))
         return Listing(
             format=self.name,
             fps=None,
@@ -93,7 +89,7 @@ class VideoFolderReader(Reader):
             found = [name for name in found if name.startswith("videos/")]
         videos: dict[str, str] = {}
         for name in found:
-            if (other := videos.setdefault(split_suffix(name)[0], name)) != name:
+            if (other := videos.setdefault(composed(split_suffix(name)[0]), name)) != name:
                 raise SourceError(
                     f"{self.root} has both {other} and {name}, which would be one episode. "
                     "Remove or rename one."
@@ -101,58 +97,6 @@ class VideoFolderReader(Reader):
         if not videos:
             raise SourceError(f"{self.root} holds no videos ({some(VIDEO_SUFFIXES)}).")
         return videos, findings
-
-    def _table_rows(
-        self, files: list[str], videos: Collection[str]
-    ) -> tuple[dict[str, list[Row]], list[str], list[Finding]]:
-        """Rows by their video's stem, those that name none, and what is unsure of the tables."""
-        rows, unused, findings = defaultdict(list), [], []
-        names = VideoNames(videos)
-        for table in sorted(name for name in files if f"/{name}".lower().endswith(f"/{TABLE}")):
-            find = partial(names.find, table[: -len(TABLE)])
-            own, doubts = read_table(self.root / table, find)
-            findings += doubts
-            for row in own:
-                if (stem := find(row.file)) is None:
-                    unused.append(f"{row.file!r} in {table}")
-                else:
-                    rows[stem].append(row)
-        return rows, unused, findings
-
-
-class VideoNames:
-    """Finds the video that a table names, also after the videos were moved to another folder."""
-
-    def __init__(self, stems: Collection[str]) -> None:
-        self._stems = stems
-
-    def find(self, prefix: str, name: str) -> str | None:
-        """`prefix` is the table's folder."""
-        path = _composed(posixpath.normpath(posixpath.join(prefix, name.replace("\\", "/"))))
-        stem, suffix = split_suffix(path)
-        stem = stem if suffix in VIDEO_SUFFIXES else path
-        if stem in self._by_path:
-            return self._by_path[stem]
-        folder, _, last = stem.rpartition("/")
-        if folder in self._folders and folder != prefix.rstrip("/"):
-            return None  # its folder is there, so a namesake elsewhere is another video
-        found = [stem for stem in self._by_last.get(last, []) if stem.startswith(prefix)]
-        return found[0] if len(found) == 1 else None
-
-    @cached_property
-    def _by_path(self) -> dict[str, str]:
-        return {_composed(stem): stem for stem in self._stems}
-
-    @cached_property
-    def _folders(self) -> set[str]:
-        return {path.rpartition("/")[0] for path in self._by_path}
-
-    @cached_property
-    def _by_last(self) -> dict[str, list[str]]:
-        stems = defaultdict(list)
-        for path, stem in self._by_path.items():
-            stems[path.rpartition("/")[2]].append(stem)
-        return stems
 
 
 class VideoEpisode(Episode):
@@ -162,15 +106,14 @@ class VideoEpisode(Episode):
         video, *text_file = (root / name for name in shared.files)
         if "conflict" in shared.details:
             raise EpisodeError(
-                "task_mismatch", f"{TABLE} has different rows for {video}. Keep only one."
+                "task_mismatch",
+                f"The metadata table has different rows for {video}. Keep only one.",
             )
         self.attributes = dict(shared.details["attributes"])
         self._video, _ = index_video(video)
-        # None where no video of the dataset has a caption.
-        caption = _read_caption(*text_file) if text_file else shared.details.get("caption")
-        if caption == "":
-            self.warn("no_caption", f"{video} has no caption, so its text is empty.")
-        self._task: str = caption or ""
+        self._task: str = shared.details.get("caption", "")
+        if text_file:
+            self._task = tidy(read_text(text_file[0], MOST_CAPTION_BYTES))
 
     def __len__(self) -> int:
         return len(self._video.stamps)
@@ -190,28 +133,14 @@ class VideoEpisode(Episode):
         return self._video
 
 
-def _text_files(files: list[str], videos: Collection[str]) -> tuple[dict[str, str], list[str]]:
-    """Text files by their video's stem, in `metas/` or beside it, and the others in `metas/`."""
-    named = {_composed(name[:-4]): name for name in sorted(files) if name.lower().endswith(".txt")}
-    texts = {}
-    for stem in videos:
-        path = _composed(stem)
-        if name := named.get(f"/{path}".replace("/videos/", "/metas/", 1)[1:]) or named.get(path):
-            texts[stem] = name
-    unused = set(named.values()) - set(texts.values())
-    return texts, [name for name in unused if "/metas/" in f"/{name}"]
-
-
-def _read_caption(path: Path) -> str:
-    if path.is_file() and not path.stat().st_size:
-        return ""
-    require_content(path)
-    try:
-        return path.read_text(encoding="utf-8-sig").strip()
-    except UnicodeDecodeError:
-        raise EpisodeError("corrupt_metadata", f"{path} is not UTF-8. Save it as UTF-8.") from None
-
-
-def _composed(name: str) -> str:
-    """macOS may store an accent apart from its letter, which a typed name does not."""
-    return normalize("NFC", name)
+def _details(video: str, rows: list[Row]) -> dict[str, Any]:
+    """Several rows may add to each other."""
+    stated = {name: value for row in rows for name, value in row.attributes.items()}
+    captions = sorted({row.caption for row in rows} - {""})
+    details: dict[str, Any] = {
+        "attributes": {"path": composed(video)} | folder_split(video) | stated,
+        "caption": captions[0] if captions else "",
+    }
+    if len(captions) > 1 or any(not row.attributes.items() <= stated.items() for row in rows):
+        details["conflict"] = True
+    return details

@@ -11,11 +11,13 @@ from robomill.config.samples import ActionInput
 from robomill.curate.fast_limits import require_suitable
 from robomill.errors import RobomillError
 from robomill.files import write_json
+from robomill.loading.columns import read_actions
 from robomill.loading.motion import chunks_at, first_rows
 from robomill.loading.windows import Windows
 from robomill.store.action_codes import read_published_codes, write_action_codes
-from robomill.store.selection import Split, episodes_of, read_stats
+from robomill.store.selection import Split, episodes_of
 from robomill.store.staged import Staged
+from robomill.store.stats import column_stats
 from robomill.transforms.actions import ActionTransform
 from robomill.transforms.fast import Chunks, Fast, fit_codes
 
@@ -45,14 +47,21 @@ def run(job: Job) -> None:
 
 def _chunks(job: Job, staged: Staged, split: Split, count: int) -> Chunks:
     """Up to `count`, evenly over the split's windows, as training sees them."""
-    window, actions = job.config("window", WindowConfig), job.config("actions", ActionInput)
+    window, inputs = (
+        job.config("window", WindowConfig),
+        job.config("actions", dict[str, ActionInput]),
+    )
     windows = Windows(staged, episodes_of(job.input("filter"), split), window)
     chosen = [windows[number] for number in windows.spread(count)]
-    episodes = dict.fromkeys(episode for episode, _ in chosen)
-    chunks = chunks_at(staged.column(actions.column, episodes), chosen, window.action_steps)
-    states = first_rows(staged.column(actions.state, episodes), chosen) if actions.state else None
-    stats = read_stats(job.input("normalizer"))[actions.column]
-    return ActionTransform(actions, stats)(chunks, states)
+    stats = {s: column_stats(job.input("normalizer"), s, own.column) for s, own in inputs.items()}
+    width, parts = max(len(own.mean) for own in stats.values()), []
+    for source, episodes in staged.by_source(dict.fromkeys(e for e, _ in chosen)).items():
+        actions, own = inputs[source], [w for w in chosen if staged.datasets[w[0]] == source]
+        column = read_actions(staged, actions.column, episodes, actions.layout)
+        chunks = chunks_at(column, own, window.action_steps)
+        states = first_rows(staged.column(actions.state, episodes), own) if actions.state else None
+        parts.append(ActionTransform(actions, stats[source], width)(chunks, states))
+    return np.concatenate(parts)
 
 
 def _measure(fast: Fast, fitted: Chunks, measured: Chunks) -> dict[str, Any]:

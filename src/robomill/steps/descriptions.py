@@ -9,6 +9,7 @@ from robomill.artifacts.job import Job
 from robomill.errors import EpisodeError, SourceError
 from robomill.sources.episode import Episode
 from robomill.sources.shard import Shard
+from robomill.sources.view import viewed
 from robomill.store.prompts import write_descriptions
 from robomill.store.staged import Record, read_records
 from robomill.transforms.prompts import has_words
@@ -37,7 +38,7 @@ def _describe(job: Job, wanted: set[int]) -> Iterator[Record]:
         for entry in entries:
             if (number := shard.first_id + entry.id) not in wanted:
                 continue
-            episode = reader.episode(entry)
+            episode = viewed(reader.episode(entry), shard.reading)
             text, cut = captioner.describe(_spread_frames(episode, number, camera, count))
             print(f"Episode {number}: {text}", flush=True)
             yield {"episode": number, "text": text, "cut": cut}

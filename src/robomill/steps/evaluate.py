@@ -1,5 +1,6 @@
 """Scores the trained model on each validation set, and films some of its samples."""
 
+from collections.abc import Iterator
 from functools import cache, partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import pyarrow.parquet as pq
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT
+from robomill.config.model import Blueprint
 from robomill.config.sampling import SamplingConfig
 from robomill.config.training import EvaluateConfig
 from robomill.config.validation import MetricsConfig, ValidationSet
@@ -23,6 +25,7 @@ from robomill.scoring.grids import write_grid
 from robomill.scoring.scenes import Scene
 from robomill.scoring.subtasks import some_subtasks, subtask_figures
 from robomill.scoring.trial import Trial, open_lpips, scored_split
+from robomill.store.selection import Split
 from robomill.training.checkpoint import best_weights, codec_folder, read_blueprint, read_config
 
 
@@ -52,8 +55,7 @@ def run(job: Job) -> None:
         facts |= scene.words or {}
         videos.append({"file": f"videos/{path.name}", "shows": "clip"} | facts)
 
-    for name, chosen in job.config("sets", list[tuple[str, ValidationSet]]):
-        samples = Samples(job, blueprint, split, chosen, pixels=True)
+    for name, chosen, samples in _sets(job, blueprint, split):
         asked = generator(chosen.sampling(job.config("sampling", SamplingConfig)))
         trial = Trial(name, samples, asked, clips=config.clips, videos=config.videos)
         figures, errors, namings = score(
@@ -73,6 +75,17 @@ def run(job: Job) -> None:
     first = {key: value for key, value in next(iter(sets.values())).items() if key != "actions"}
     write_json(job.out / "metrics.json", first | {"sets": sets})
     write_json(job.out / "videos.json", videos)
+
+
+def _sets(
+    job: Job, blueprint: Blueprint, split: Split
+) -> Iterator[tuple[str, ValidationSet, Samples]]:
+    """A set that spans several sources is followed by its part in each."""
+    for name, chosen in job.config("sets", list[tuple[str, ValidationSet]]):
+        whole = Samples(job, blueprint, split, chosen, pixels=True)
+        yield name, chosen, whole
+        for source in whole.sources if len(whole.sources) > 1 else []:
+            yield f"{name}.{source}", chosen, whole.only(source)
 
 
 def _summary(name: str, figures: dict[str, Any]) -> str:

@@ -6,11 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from robomill.artifacts.job import Job
-from robomill.artifacts.remotes import asking_hub, asking_s3, describe_object
-from robomill.config.fetch import DemoRecording, Fetched, HubFiles, LocalFiles, S3Files
-from robomill.errors import RobomillError, SourceError
+from robomill.artifacts.remotes import (
+    ChangedError,
+    asking_hub,
+    asking_s3,
+    describe_object,
+    naming_pin,
+    s3_client,
+)
+from robomill.config.fetch import (
+    DemoRecording,
+    Fetched,
+    HubFiles,
+    LocalFiles,
+    Location,
+    RemoteFile,
+    S3Files,
+    ShardFiles,
+)
+from robomill.errors import RobomillError
 from robomill.files import share
 from robomill.sources.fingerprint import require_unchanged
+from robomill.sources.remote.downloads import FOLDER, bring
 
 
 def run(job: Job) -> None:
@@ -24,6 +41,15 @@ def run(job: Job) -> None:
             for name in fingerprints:  # copied, since their owner may write to them again
                 shutil.copyfile(Path(root, name), job.out / Path(name).name)
             require_unchanged(job.results, Path(root), fingerprints)
+        case ShardFiles(files=own):
+            wanted = job.config("metadata", dict[str, RemoteFile]) | own
+            with naming_pin(job.config("pin", str)):
+                bring(
+                    job.config("location", Location),
+                    wanted,
+                    job.results.downloads,
+                    job.out / FOLDER,
+                )
         case DemoRecording() as recording:
             _record(recording, job.out, job.threads)
     _check(job.spec.config.get("key"), job.out)
@@ -60,14 +86,12 @@ def _from_hub(files: HubFiles, job: Job) -> None:
 
 def _from_s3(files: S3Files, job: Job) -> None:
     key, url = job.config("key", str), f"s3://{files.bucket}/{files.prefix}"
-    with asking_s3(key, url) as client:
+    with naming_pin(job.config("pin", str)), asking_s3(key, url):
+        client = s3_client()
 
         def require_as_pinned(name: str) -> None:
             if describe_object(client, files.bucket, files.prefix + name) != files.objects[name]:
-                raise SourceError(
-                    f"{key}.source: {url}{name} has changed or gone since it was first planned. "
-                    f"To take what is there now, delete {job.config('pin', str)} and run again."
-                )
+                raise ChangedError(url + name)
 
         for name in files.objects:
             require_as_pinned(name)

@@ -6,6 +6,7 @@ from robomill.artifacts.job import Job
 from robomill.config.base import Place
 from robomill.config.data import CannyConfig, FrameSize
 from robomill.loading.inputs import staged_shard
+from robomill.sources.view import viewed
 from robomill.store.frames import camera_array
 from robomill.store.packed import write_packed
 from robomill.store.staged import Staged
@@ -22,7 +23,9 @@ def run(job: Job) -> None:
     with shard.opened(job) as (reader, entries):
         for view, (camera, quality) in enumerate(zip(cameras, qualities, strict=True)):
             episodes = (
-                reader.episode(entry) for entry in entries if shard.first_id + entry.id in usable
+                viewed(reader.episode(entry), shard.reading)
+                for entry in entries
+                if shard.first_id + entry.id in usable
             )
             pictures = (
                 resize(picture, size)

@@ -20,7 +20,8 @@ from robomill.store.staged import Staged
 
 def run(job: Job) -> None:
     clip, staged = job.config("clip", ClipConfig), Staged(job.inputs("stage"))
-    windows = list(Windows(staged, staged.places, clip.window))
+    whole = {episode: range(place.frames) for episode, place in staged.places.items()}
+    windows = list(Windows(staged, whole, clip.window))
     shape = (clip.latent_views, *clip.latent_shape)
     need = len(windows) * math.prod(shape) * np.dtype(DTYPE).itemsize
     free = shutil.disk_usage(job.out).free

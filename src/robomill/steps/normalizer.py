@@ -1,47 +1,122 @@
-"""Computes the statistics of the kept training episodes."""
+"""Computes the statistics of the kept training episodes, for each source."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from robomill.artifacts.job import Job
 from robomill.config.augment import Affine
-from robomill.config.data import WindowConfig
+from robomill.config.data import Anchors, WindowConfig
+from robomill.config.layout import ActionLayout
 from robomill.config.samples import Streams
 from robomill.curate.statistics import describe
-from robomill.store.selection import ABSOLUTE, episodes_of, write_stats
+from robomill.errors import ConfigError
+from robomill.loading.columns import read_actions
+from robomill.store.selection import Verdict, read_verdicts
 from robomill.store.staged import Staged
+from robomill.store.stats import ABSOLUTE, write_stats
 from robomill.transforms.actions import Values, origins
 from robomill.transforms.mirror import reflect
 
 
+class Recording(NamedTuple):
+    verdict: Verdict
+    columns: dict[str, Values]
+    """By role, with all of the episode's rows."""
+
+
 def run(job: Job) -> None:
-    streams, tolerance = job.config("streams", Streams), job.config("tolerance", float)
-    window = job.optional("relative_window", WindowConfig)
-    staged, episodes = Staged(job.inputs("stage")), episodes_of(job.input("filter"), "train")
-    columns = {name: list(staged.column(name, episodes).values()) for name in streams.columns}
-    reflections = job.config("reflections", dict[str, Affine | None])
-    for name, role in {streams.state: "state", streams.action: "action"}.items():
-        if name and (rows := reflections.get(role)):  # training sees both sides
-            columns[name] += [reflect(values, rows, role) for values in columns[name]]
-    channels = {name: iter(np.concatenate(values).T) for name, values in columns.items()}
-    if window and streams.action and streams.state:
-        actions, states = columns[streams.action], columns[streams.state]
-        anchors = job.spec.config["anchors"]
-        bases = [origins(state, actions[0].shape[1], anchors) for state in states]
-        if streams.state == streams.action:
-            channels[streams.state + ABSOLUTE] = channels[streams.state]
-        channels[streams.action] = _relative_channels(actions, bases, window)
-    write_stats(job.out, {name: describe(values, tolerance) for name, values in channels.items()})
+    staged, streams = Staged(job.inputs("stage")), job.config("streams", Streams)
+    owners, tolerance = job.config("normalizers", dict[str, str]), job.config("tolerance", float)
+    verdicts = [verdict for verdict in read_verdicts(job.input("filter")) if verdict.kept]
+    for owner in dict.fromkeys(owners.values()):
+        members = [source for source in owners if owners[source] == owner]
+        recordings = [
+            recording
+            for source in members
+            for recording in _read(
+                job, staged, source, [v for v in verdicts if v.dataset == source]
+            )
+        ]
+        _require_one_width(recordings)
+        training = [own for own in recordings if own.verdict.split == "train"]
+        if not training:
+            raise ConfigError(
+                f"The source {owner} has no episode to train on, and so no statistics. Take it "
+                "out, or share the same robot's, as with dataset.others.NAME.normalizer=main."
+            )
+        channels = _channels(job, streams, training + _mirrored(job, training), owner)
+        stats = {name: describe(values, tolerance) for name, values in channels.items()}
+        for source in members:
+            write_stats(job.out, source, stats)
 
 
-def _relative_channels(
-    actions: list[Values], bases: list[Values], window: WindowConfig
+def _read(job: Job, staged: Staged, source: str, verdicts: list[Verdict]) -> Iterator[Recording]:
+    streams, episodes = job.config("streams", Streams), [verdict.episode for verdict in verdicts]
+    layout = job.config("layouts", dict[str, ActionLayout | None])[source]
+    assert streams.action
+    columns = {"action": read_actions(staged, streams.action, episodes, layout)}
+    if streams.state:
+        columns["state"] = staged.column(streams.state, episodes)
+    for verdict in verdicts:
+        yield Recording(verdict, {role: own[verdict.episode] for role, own in columns.items()})
+
+
+def _require_one_width(recordings: list[Recording]) -> None:
+    for role in recordings[0].columns if recordings else []:
+        widths = {own.verdict.dataset: own.columns[role].shape[1] for own in recordings}
+        if len(set(widths.values())) > 1:
+            found = ", ".join(f"{width} channels in {source}" for source, width in widths.items())
+            raise ConfigError(
+                f"The {role} has {found}, and these share a normalizer. Name columns of one width, "
+                "or unset their `normalizer`."
+            )
+
+
+def _mirrored(job: Job, recordings: list[Recording]) -> list[Recording]:
+    """Training sees both sides."""
+    mirror = job.config("reflections", dict[str, Affine | None])
+
+    def reflected(role: str, values: Values) -> Values:
+        return reflect(values, rows, role) if (rows := mirror[role]) else values
+
+    return [
+        Recording(verdict, {role: reflected(role, values) for role, values in columns.items()})
+        for verdict, columns in (recordings if mirror else [])
+    ]
+
+
+def _channels(
+    job: Job, streams: Streams, recordings: list[Recording], owner: str
+) -> dict[str, Iterator[Values]]:
+    """By the name that their statistics get."""
+
+    def absolute(role: str) -> Iterator[Values]:
+        kept = [columns[role][verdict.start : verdict.stop] for verdict, columns in recordings]
+        return iter(np.concatenate(kept).T)
+
+    assert streams.action
+    window, anchors = job.optional("relative_window", WindowConfig), job.spec.config["anchors"]
+    actions = _relative(recordings, window, anchors[owner]) if window else absolute("action")
+    if not streams.state:
+        return {streams.action: actions}
+    is_changed = window or any(job.spec.config["layouts"].values())
+    apart = ABSOLUTE if is_changed and streams.state == streams.action else ""
+    return {streams.state + apart: absolute("state")} | {streams.action: actions}
+
+
+def _relative(
+    recordings: list[Recording], window: WindowConfig, anchors: Anchors | None
 ) -> Iterator[Values]:
     """A relative action depends on its window's start, so each counts once for each window."""
-    starts = [np.array(window.starts(len(episode)))[:, None] for episode in actions]
+    actions = [own.columns["action"] for own in recordings]
+    width = actions[0].shape[1]
+    bases = [origins(own.columns["state"], width, anchors) for own in recordings]
+    kept = (range(own.verdict.start, own.verdict.stop) for own in recordings)
+    starts = [np.array(window.starts_within(own))[:, None] for own in kept]
     rows = [start + np.arange(window.action_steps) for start in starts]
-    for channel in range(actions[0].shape[1]):
+    for channel in range(width):
         yield np.concatenate(
             [
                 (action[:, channel].take(own, mode="clip") - base[start, channel])[

@@ -1,31 +1,27 @@
 """Checks all that can be known before a GPU is requested."""
 
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
-
-import numpy as np
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.mirror import Mirror
 from robomill.config.augment import MirrorConfig
 from robomill.config.captions import PromptConfig
-from robomill.config.data import ExpectConfig, NormalizerConfig
 from robomill.config.language import FastFit
 from robomill.config.model import Blueprint
 from robomill.config.rollouts import RolloutsConfig
-from robomill.config.samples import Streams
 from robomill.config.sampling import SamplingConfig
 from robomill.config.training import TrainLength
 from robomill.config.validation import MetricsConfig, ValidationSet
-from robomill.curate.expectations import Check, check_expectations
 from robomill.curate.fast_limits import require_suitable
 from robomill.errors import RobomillError, some
 from robomill.evaluation.rehearsal import rehearse
 from robomill.features.codecs import load_codec
 from robomill.files import read_json, write_json, write_text
 from robomill.inference.prompts import open_prompts
+from robomill.loading.checks import check_data
 from robomill.loading.inputs import draw_blueprint
+from robomill.loading.mixture import shares_of
 from robomill.loading.order import Order, fixed_draws
 from robomill.loading.samples import Samples
 from robomill.loading.survey import survey
@@ -34,20 +30,17 @@ from robomill.models.origins import origin_table
 from robomill.scoring.board import Board
 from robomill.scoring.generator import in_raw_frames
 from robomill.scoring.trial import open_lpips, scored_split
-from robomill.store.prompts import Captions, Embeddings
-from robomill.store.selection import read_stats
-from robomill.store.staged import Staged
+from robomill.store.prompts import Captions
 from robomill.training.first_weights import hollow_model
 from robomill.training.tracker import import_wandb
 from robomill.transforms.dialogue import Vocabulary
 from robomill.transforms.mirror import require_covered
-from robomill.transforms.normalizer import Normalizer
 from robomill.transforms.prompts import prompt_for
 
 
 def run(job: Job) -> None:
     blueprint, length = draw_blueprint(job), job.config("length", TrainLength)
-    checks = list(_check_data(job, blueprint))
+    checks = list(check_data(job, blueprint))
     if failed := [check.message for check in checks if not check.passed]:
         raise RobomillError("\n  ".join(["Preflight failed:", *failed]))
 
@@ -77,7 +70,9 @@ def run(job: Job) -> None:
     if "rollouts" in job.spec.config:
         _check_rollouts(job, model)
 
-    steps_per_epoch = Order(samples.windows.counts, length, seed=0, text_dropout=0).steps_per_epoch
+    shares = shares_of(job.config("source_weights", dict[str, float]), samples.sources)
+    order = Order(samples.windows.counts, length, seed=0, text_dropout=0, shares=shares)
+    steps_per_epoch = order.steps_per_epoch
     steps = length.last_step(steps_per_epoch)
     counts = {
         "parameters": sum(weight.numel() for weight in model.parameters()),
@@ -86,10 +81,27 @@ def run(job: Job) -> None:
         "steps": steps,
         "checkpoints": -(-steps // length.checkpoint_interval(steps_per_epoch)),
     }
+    sources = _source_shares(samples, order, length, steps) if blueprint.samples.others else {}
     shapes = {key: list(values.shape) for key, values in batch.items()}
     findings = {"batch": shapes, "checks": [asdict(check) for check in checks]}
-    write_json(job.out / "preflight.json", counts | texts | findings)
+    write_json(job.out / "preflight.json", counts | texts | sources | findings)
     print(f"{len(checks)} checks passed;", ", ".join(f"{k} {v:,}" for k, v in counts.items()))
+
+
+def _source_shares(
+    samples: Samples, order: Order, length: TrainLength, steps: int
+) -> dict[str, Any]:
+    """Each one's share of the samples, and how often the run shows each of its windows."""
+    windows = {source: len(samples.only(source).windows) for source in samples.sources}
+    episodes = {source: len(own) for source, own in samples.sources.items()}
+    total, items = steps * length.batch_size, episodes if length.unit == "episodes" else windows
+    drawn, sources = order.mixture.counts(total) if order.mixture else items, {}
+    for source, count in windows.items():
+        share = drawn[source] / sum(drawn.values())
+        passes = share * total / count
+        sources[source] = {"windows": count, "share": share, "passes": passes}
+        print(f"{source}: {share:.1%} of the samples, {passes:.3g} passes over {count:,} windows")
+    return {"sources": sources}
 
 
 def _survey_texts(job: Job, blueprint: Blueprint, training: Samples) -> dict[str, Any]:
@@ -139,38 +151,3 @@ def _check_rollouts(job: Job, model: Model) -> None:
         job.config("sampling", SamplingConfig),
     )
     rehearse(config, model, sampling, open_prompts(job), job.optional("fps", float))
-
-
-def _check_data(job: Job, blueprint: Blueprint) -> Iterator[Check]:
-    config = job.config("normalizer", NormalizerConfig)
-    yield from check_expectations(
-        job.config("expect", ExpectConfig),
-        Staged(job.inputs("stage")),
-        job.config("streams", Streams),
-        job.optional("fps", float),
-        config.tolerance,
-    )
-    if job.has("text_embeddings"):
-        prompts = Captions(job.inputs("captions")).prompts
-        missing = sorted(prompts - set(Embeddings(job.input("text_embeddings")).tokens))
-        yield Check(not missing, f"prompts with no embedding: {some(map(repr, missing))}")
-    if not blueprint.samples.actions:
-        return
-    for column, stats in read_stats(job.input("normalizer")).items():
-        normalizer, constant = Normalizer(stats, config.mode), np.array(stats.constant)
-        extremes = normalizer.normalise(np.array([stats.min, stats.max]))
-        # Whatever a model puts out in a constant channel, the robot must get the constant.
-        returned = normalizer.restore(extremes + 1)
-        is_safe = (extremes == 0) & (returned >= stats.min) & (returned <= stats.max)
-        yield Check(
-            bool(is_safe[:, constant].all()),
-            f"{column}: the constant channels ({some(np.flatnonzero(constant), 64)}) must "
-            "normalise to 0, and come back as their constant",
-        )
-        if column == blueprint.samples.actions.column:
-            peaks = np.abs(extremes).max(axis=0)
-            yield Check(
-                bool(peaks.max() <= config.limit),
-                f"normalizer.limit={config.limit:g}: with normalizer.mode={config.mode}, channel "
-                f"{peaks.argmax()} of {column} reaches {peaks.max():.3g}; min_max stays within 1",
-            )

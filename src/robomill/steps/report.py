@@ -8,11 +8,9 @@ from typing import Any
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT, METRICS, read_progress
-from robomill.config.base import Place
-from robomill.evaluation.report import file_url, plot_curves, render_report
+from robomill.evaluation.dataset import dataset_facts
+from robomill.evaluation.report import file_url, plot_curves, render
 from robomill.files import read_json
-from robomill.store.selection import read_verdicts
-from robomill.store.staged import Staged
 
 MOST_STEPS = 6  # whose predictions the page holds
 
@@ -21,12 +19,9 @@ def run(job: Job) -> None:
     train, evaluate = job.input("train"), job.input("evaluate")
     records = [json.loads(line) for line in (train / METRICS).read_text().splitlines()]
     progress = read_progress(train / CHECKPOINT)
-    verdicts = read_verdicts(job.input("filter"))
-    findings = Staged(job.inputs("stage")).findings()
-    render_report(
-        job.out / "index.html",
+    page = render(
+        "report.html",
         experiment=job.config("experiment", str),
-        source=job.config("source", Place).path,
         run=job.spec.inputs["train"][0],
         progress=progress,
         step_seconds=statistics.median(record["step_seconds"] for record in records),
@@ -38,10 +33,9 @@ def run(job: Job) -> None:
         ],
         **watched(train / "videos", progress.step),
         rollouts=rollout_facts(job.input("rollouts")) if job.has("rollouts") else None,
-        verdicts=verdicts,
-        dropped=[(verdict.episode, verdict.reason) for verdict in verdicts if not verdict.kept],
-        warnings=[(e, found.message) for e, found in findings if found.severity == "warning"],
+        **dataset_facts(job),
     )
+    (job.out / "index.html").write_text(page, encoding="utf-8")
 
 
 def watched(videos: Path, last_step: int) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from robomill.artifacts.job import Job
-from robomill.curate.audit import audit
+from robomill.curate.guard import audit_all
 from robomill.sources.shard import Shard
 from robomill.store.staged import AuditedEpisode, write_staged
 
@@ -11,7 +11,8 @@ from robomill.store.staged import AuditedEpisode, write_staged
 def run(job: Job) -> None:
     shard = job.config("shard", Shard)
     with shard.opened(job) as (reader, entries):
-        episodes = [_as_staged(audit(reader, entry, shard.streams), shard) for entry in entries]
+        audited = audit_all(reader, entries, shard.streams, shard.reading, job.threads)
+        episodes = [_as_staged(episode, shard) for episode in audited]
     write_staged(job.out, episodes, shard.staged_as, reader.root, shard.dataset)
     for episode in episodes:
         for finding in episode.findings:

@@ -1,6 +1,8 @@
 """The annotations of all staged episodes."""
 
 from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.compute as pc
@@ -13,7 +15,12 @@ from robomill.store.staged import Staged
 class Annotations:
     """They stay in Arrow: a forked worker would copy each page of Python objects that it reads."""
 
-    def __init__(self, staged: Staged) -> None:
+    def __init__(
+        self, staged: Staged, views: Mapping[str, Mapping[str, str]] | None = None
+    ) -> None:
+        """`views` renames the cameras of some sources, and hides entries on their other ones."""
+        self._views = views or {}
+        self._datasets = staged.datasets
         self._places = staged.places
         self._tables = []
         for folder in staged.shards:
@@ -26,12 +33,16 @@ class Annotations:
         shard = self._places[episode].shard
         first, stop = np.searchsorted(self._owners[shard], [episode, episode + 1]).tolist()
         _, *columns = self._tables[shard].slice(first, stop - first).to_pydict().values()
-        return [
+        found = [
             Annotation(start, lasts, (low, high), role, content, style, camera, tuple(calls))
             for start, lasts, low, high, role, content, style, camera, calls in zip(
                 *columns, strict=True
             )
         ]
+        if (names := self._views.get(self._datasets[episode])) is None:
+            return found
+        seen = (own for own in found if own.camera is None or own.camera in names)
+        return [replace(own, camera=own.camera and names[own.camera]) for own in seen]
 
     def episodes_by_style(self) -> dict[str, set[int]]:
         """Those with an entry that says something, and starts before the episode ends."""

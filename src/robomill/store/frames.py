@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from robomill.errors import ConfigError, some
 from robomill.sources.episode import Picture
 from robomill.store.packed import PackedArray
 from robomill.store.staged import Staged
@@ -39,10 +40,22 @@ class StoredFrames:
 
 class SourceFrames:
     def __init__(
-        self, staged: Staged, root: Path, cameras: list[str], resize: Callable[[Picture], Picture]
+        self,
+        staged: Staged,
+        roots: Sequence[Path],
+        cameras: list[str],
+        resize: Callable[[Picture], Picture],
     ) -> None:
-        shards = (staged.videos(shard, root) for shard in range(len(staged.shards)))
+        """`roots` has the folder of each shard's videos."""
+        shards = (staged.videos(shard, root) for shard, root in enumerate(roots))
         self._videos = {key: video for videos in shards for key, video in videos.items()}
+        if lacking := [
+            c for c in cameras if any((e, c) not in self._videos for e in staged.places)
+        ]:
+            raise ConfigError(
+                f"frames.store=source needs plain video files, and {some(lacking)} has others, "
+                "such as stereo ones. Use frames.store=auto."
+            )
         self._cameras = cameras
         self._resize = resize
 

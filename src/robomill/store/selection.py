@@ -1,4 +1,4 @@
-"""The filter's verdict on each episode, and the statistics of those kept for training."""
+"""The filter's verdict on each episode, and the findings that it went by."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -8,14 +8,10 @@ from typing import Literal
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from robomill.config.base import parse, plain
-from robomill.config.model import ChannelStats
-from robomill.files import read_json, write_json
-from robomill.store.staged import read_records
+from robomill.sources.episode import Finding
+from robomill.store.staged import FINDINGS, read_records
 
 Split = Literal["train", "val"]
-ABSOLUTE = ".absolute"
-"""Ends the name of a state's statistics, where its own holds those of relative actions."""
 VERDICTS = pa.schema(
     [
         ("episode", pa.int64()),
@@ -24,6 +20,9 @@ VERDICTS = pa.schema(
         ("split", pa.string()),
         ("reason", pa.string()),
         ("dataset", pa.string()),
+        ("start", pa.int64()),
+        ("stop", pa.int64()),
+        ("cause", pa.string()),
     ]
 )
 
@@ -37,6 +36,11 @@ class Verdict:
     reason: str | None
     """Why it was dropped."""
     dataset: str
+    start: int
+    stop: int
+    """The half-open range of rows that trimming leaves."""
+    cause: str | None = None
+    """The kind of `reason`: a finding's code, a key, `too_short` or `unusual_width`."""
 
 
 def write_verdicts(folder: Path, verdicts: Sequence[Verdict]) -> None:
@@ -48,14 +52,16 @@ def read_verdicts(folder: Path) -> list[Verdict]:
     return [Verdict(**record) for record in read_records(folder / "episodes.parquet")]
 
 
-def episodes_of(folder: Path, split: Split) -> list[int]:
-    return [verdict.episode for verdict in read_verdicts(folder) if verdict.split == split]
+def episodes_of(folder: Path, split: Split) -> dict[int, range]:
+    """Each with the rows that trimming leaves."""
+    return {v.episode: range(v.start, v.stop) for v in read_verdicts(folder) if v.split == split}
 
 
-def write_stats(folder: Path, stats: dict[str, ChannelStats]) -> None:
-    write_json(folder / "stats.json", plain(stats))
+def write_findings(folder: Path, findings: Sequence[tuple[int, Finding]]) -> None:
+    records = [{"episode": episode, **asdict(finding)} for episode, finding in findings]
+    pq.write_table(pa.Table.from_pylist(records, FINDINGS), folder / "findings.parquet")
 
 
-def read_stats(folder: Path) -> dict[str, ChannelStats]:
-    """By column."""
-    return parse(dict[str, ChannelStats], read_json(folder / "stats.json"))
+def read_findings(folder: Path) -> list[tuple[int, Finding]]:
+    records = read_records(folder / "findings.parquet")
+    return [(record.pop("episode"), Finding(**record)) for record in records]

@@ -1,6 +1,7 @@
 """The tables that staging writes for a shard, and a view over all shards."""
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from pathlib import Path
@@ -43,7 +44,12 @@ VIDEOS = pa.schema(
         ("file", pa.string()),
         ("stamps", STAMPS),
         ("keyframes", STAMPS),
+        ("decoder", pa.string()),
     ]
+)
+THUMBNAILS = pa.schema([EPISODE, ("jpeg", pa.binary())])
+STREAMS = pa.schema(
+    [EPISODE, ("stream", pa.string()), ("file", pa.string()), ("signature", pa.binary())]
 )
 
 
@@ -58,6 +64,12 @@ class AuditedEpisode:
     row_tasks: list[str] = field(default_factory=list)
     annotations: list[Annotation] = field(default_factory=list)
     videos: dict[str, VideoFrames] = field(default_factory=dict)
+    thumbnail: bytes | None = None
+    """A JPEG of a few small frames side by side, if any could be read."""
+    files: dict[str, str] = field(default_factory=dict)
+    """The file or folder to name for each camera, and under SHARED that for the rows."""
+    signatures: dict[str, bytes] = field(default_factory=dict)
+    """By which copies of those are known. What does not move has none."""
 
     @property
     def usable(self) -> bool:
@@ -71,7 +83,7 @@ def write_staged(
     root: Path,
     dataset: str,
 ) -> None:
-    """Only usable episodes get attributes, rows, tasks, annotations and videos."""
+    """Only usable episodes get rows, tasks, annotations and videos."""
     usable = [episode for episode in episodes if episode.usable]
     listed = [
         {"episode": e.id, "frames": e.frames, "usable": e.usable, "dataset": dataset}
@@ -79,7 +91,9 @@ def write_staged(
     ]
     tables = {
         "episodes": pa.Table.from_pylist(listed, EPISODES),
-        "attributes": pa.Table.from_pylist([a for e in usable for a in _attributes(e)], ATTRIBUTES),
+        "attributes": pa.Table.from_pylist(
+            [a for e in episodes for a in _attributes(e)], ATTRIBUTES
+        ),
         "findings": pa.Table.from_pylist(
             [{"episode": e.id, **asdict(found)} for e in episodes for found in e.findings], FINDINGS
         ),
@@ -87,6 +101,10 @@ def write_staged(
         "annotations": _annotations(usable),
         "videos": pa.Table.from_pylist([v for e in usable for v in _videos(e, root)], VIDEOS),
         "rows": _rows(usable, columns),
+        "streams": pa.Table.from_pylist([s for e in episodes for s in _streams(e)], STREAMS),
+        "thumbnails": pa.Table.from_pylist(
+            [{"episode": e.id, "jpeg": e.thumbnail} for e in episodes if e.thumbnail], THUMBNAILS
+        ),
     }
     for name, table in tables.items():
         pq.write_table(table, folder / f"{name}.parquet", compression="zstd")
@@ -120,20 +138,18 @@ class Staged:
                     row += episode["frames"]
             self.shard_rows.append(row)
 
+    def by_source(self, episodes: Iterable[int]) -> dict[str, list[int]]:
+        sources = defaultdict(list)
+        for episode in episodes:
+            sources[self.datasets[episode]].append(episode)
+        return dict(sources)
+
     def findings(self) -> list[tuple[int, Finding]]:
-        return [
-            (found.pop("episode"), Finding(**found))
-            for folder in self.shards
-            for found in read_records(folder / "findings.parquet")
-        ]
+        return [(found.pop("episode"), Finding(**found)) for found in self._records("findings")]
 
     def attributes(self, episodes: Iterable[int]) -> dict[int, dict[str, str]]:
         """Each episode's, by name."""
-        found: dict[int, dict[str, str]] = {episode: {} for episode in episodes}
-        for folder in self.shards:
-            for record in read_records(folder / "attributes.parquet"):
-                if record["episode"] in found:
-                    found[record["episode"]][record["name"]] = record["value"]
+        found = self._pairs("attributes", episodes, "name", "value")
         if len(set(self.datasets.values())) > 1:
             for episode, own in found.items():
                 own[DATASET] = self.datasets[episode]
@@ -151,14 +167,48 @@ class Staged:
                 values[episode] = flat.reshape(place.frames, -1)
         return values
 
+    def thumbnails(self, episodes: Collection[int]) -> dict[int, bytes]:
+        """JPEG files, of those that have one."""
+        records = self._records("thumbnails")
+        return {own["episode"]: own["jpeg"] for own in records if own["episode"] in episodes}
+
+    def files(self, episodes: Iterable[int]) -> dict[int, dict[str, str]]:
+        """Each episode's, by stream."""
+        return self._pairs("streams", episodes, "stream", "file")
+
+    def signatures(self) -> list[tuple[int, str, bytes]]:
+        """Each with its episode and stream."""
+        signed = (own for own in self._records("streams") if own["signature"])
+        return [(own["episode"], own["stream"], own["signature"]) for own in signed]
+
+    def with_text(self) -> set[int]:
+        """The usable episodes with a letter or digit in any of their texts."""
+        texts = self._records("tasks")
+        return {run["episode"] for run in texts if any(map(str.isalnum, run["text"]))}
+
     def videos(self, shard: int, root: Path) -> dict[tuple[int, str], VideoFrames]:
         """The video index of a shard, by episode and camera."""
         return {
             (video["episode"], video["camera"]): VideoFrames(
-                root / video["file"], np.array(video["stamps"]), np.array(video["keyframes"])
+                root / video["file"],
+                np.array(video["stamps"]),
+                np.array(video["keyframes"]),
+                video["decoder"],
             )
             for video in read_records(self.shards[shard] / "videos.parquet")
         }
+
+    def _records(self, table: str) -> Iterator[Record]:
+        return (own for folder in self.shards for own in read_records(folder / f"{table}.parquet"))
+
+    def _pairs(
+        self, table: str, episodes: Iterable[int], key: str, value: str
+    ) -> dict[int, dict[str, str]]:
+        found: dict[int, dict[str, str]] = {episode: {} for episode in episodes}
+        for record in self._records(table):
+            if record["episode"] in found:
+                found[record["episode"]][record[key]] = record[value]
+        return found
 
 
 def read_records(path: Path) -> list[Record]:
@@ -170,6 +220,14 @@ def _attributes(episode: AuditedEpisode) -> list[Record]:
     return [
         {"episode": episode.id, "name": name, "value": str(value)}
         for name, value in episode.attributes.items()
+    ]
+
+
+def _streams(episode: AuditedEpisode) -> list[Record]:
+    signatures = episode.signatures if episode.usable else {}
+    return [
+        {"episode": episode.id, "stream": name, "file": file, "signature": signatures.get(name)}
+        for name, file in episode.files.items()
     ]
 
 
@@ -198,6 +256,7 @@ def _videos(episode: AuditedEpisode, root: Path) -> list[Record]:
             "file": video.path.relative_to(root).as_posix(),
             "stamps": video.stamps,
             "keyframes": video.keyframes,
+            "decoder": video.decoder,
         }
         for camera, video in episode.videos.items()
     ]

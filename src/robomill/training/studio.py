@@ -101,7 +101,7 @@ class Studio:
         scene = scene_of(
             f"training-{number}-episode-{episode}-frame-{start}",
             "" if draw.drops_text else self._training.prompt(episode, start),
-            self._model.blueprint,
+            self._model.blueprint.of(self._training.source_of[episode]),
             in_raw_frames(roles, self._clip.codec.time_stride),
             {"truth": augment(batch, self._augment) if self._augment else batch},
             row=0,

@@ -13,6 +13,7 @@ from robomill.config.watching import CheckpointsConfig, MonitorConfig
 from robomill.launch.pulse import Pulse
 from robomill.launch.signals import CAUSES
 from robomill.loading.batches import training_batches
+from robomill.loading.mixture import shares_of
 from robomill.loading.order import Order
 from robomill.loading.samples import Samples
 from robomill.models.model import Batch
@@ -56,7 +57,8 @@ class Trainer:
             self.learner.frames = self.samples.move_frames(world.device)
         self.validator = Validator(job, self.learner, world, pulse)
         seed = job.config("seed", int)
-        self.order = Order(self.samples.windows.counts, config, seed, config.text_dropout)
+        shares = shares_of(job.config("source_weights", dict[str, float]), self.samples.sources)
+        self.order = Order(self.samples.windows.counts, config, seed, config.text_dropout, shares)
         self.last_step = config.last_step(self.order.steps_per_epoch)
         self.pass_size = self._pass_size()
         if config.compile:
@@ -122,6 +124,9 @@ class Trainer:
 
     def _figures(self, step: int, validates: bool) -> dict[str, float]:
         figures = {"lr": self.learner.rate(step), "epoch": step / self.order.steps_per_epoch}
+        if mixture := self.order.mixture:
+            counts = mixture.counts(step * self.config.batch_size)
+            figures |= {f"samples/{source}": count for source, count in counts.items()}
         if validates:
             scores, scenes = self.validator.run(self.pass_size)
             figures |= scores

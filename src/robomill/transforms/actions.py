@@ -12,21 +12,32 @@ Values = NDArray[np.float64]
 
 
 class ActionTransform:
-    def __init__(self, config: ActionInput, stats: ChannelStats) -> None:
+    def __init__(
+        self, config: ActionInput, stats: ChannelStats, channels: int | None = None
+    ) -> None:
+        """`channels` are the model's. Those beyond the source's own are 0, like constant ones."""
         self.config = config
+        self.stats = stats
+        self._channels = channels
         self.normalizer = Normalizer(stats, config.normalizer)
 
     def __call__(self, actions: Values, state: Values | None) -> NDArray[np.float32]:
         """`actions` are steps x channels. `state`, for relative ones, is the first row's."""
         if state is not None:
             actions = actions - origins(state, actions.shape[-1], self.config.anchors)
-        return self.normalizer.normalise(actions).astype(np.float32)
+        return widened(self.normalizer.normalise(actions), self._channels)
 
     def restore(self, values: NDArray[np.float32], state: Values | None) -> Values:
-        actions = self.normalizer.restore(values.astype(np.float64))
+        actions = self.normalizer.restore(values[..., : len(self.stats.mean)].astype(np.float64))
         if state is None:
             return actions
         return actions + origins(state, actions.shape[-1], self.config.anchors)
+
+
+def widened(values: Values, channels: int | None) -> NDArray[np.float32]:
+    wide = np.zeros((*values.shape[:-1], channels or values.shape[-1]), np.float32)
+    wide[..., : values.shape[-1]] = values
+    return wide
 
 
 def origins(states: Values, action_channels: int, anchors: list[int | None] | None) -> Values:

@@ -5,16 +5,17 @@ from numpy.typing import NDArray
 
 from robomill.config.model import ChannelStats
 from robomill.config.samples import StateInput
-from robomill.transforms.actions import Values
+from robomill.transforms.actions import Values, widened
 from robomill.transforms.normalizer import Normalizer
 
 
 class StateTransform:
-    def __init__(self, config: StateInput, stats: ChannelStats) -> None:
-        """`stats` are of the whole column."""
+    def __init__(self, config: StateInput, stats: ChannelStats, width: int | None = None) -> None:
+        """`stats` are of the whole column, and `width` is the model's."""
+        self._width = width
         self.config = config
         self._normalizer = Normalizer(stats, config.normalizer)
         self._channels = config.channels or slice(None)
 
     def __call__(self, state: Values) -> NDArray[np.float32]:
-        return self._normalizer.normalise(state)[..., self._channels].astype(np.float32)
+        return widened(self._normalizer.normalise(state)[..., self._channels], self._width)

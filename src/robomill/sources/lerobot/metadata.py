@@ -1,180 +1,141 @@
-"""The `meta/` folder of a LeRobot dataset, in one form for all versions."""
+"""The tables in `meta/`, as far as they can be read."""
 
 import json
 import math
 import re
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from robomill.errors import EpisodeError, SourceError
+from robomill.errors import EpisodeError
+from robomill.sources.lerobot.tables import MOST_FILE_BYTES, unreadable_table
+from robomill.sources.limits import (
+    MOST_EPISODES,
+    MOST_METADATA_BYTES,
+    require_at_most,
+    require_small_file,
+)
 from robomill.sources.reader import require_content
 
-VERSIONS = ("v2.0", "v2.1", "v3.0")
-NOT_NUMBERS = ("video", "image", "string", "language")
 Record = dict[str, Any]
+NOT_UNICODE = re.compile("[\ud800-\udfff]")
+"""Bytes that were not UTF-8, or half of an emoji, which JSON can hold but no later file could."""
 
 
-@dataclass(frozen=True)
-class Info:
-    """`meta/info.json`."""
-
-    version: str
-    fps: float
-    features: dict[str, Record]
-    data_path: str
-    video_path: str
-    chunks_size: int
-    total_episodes: int | None
-
-    @property
-    def shares_files(self) -> bool:
-        return self.version == "v3.0"
-
-    def named(self, *dtypes: str) -> list[str]:
-        return [name for name, feature in self.features.items() if feature["dtype"] in dtypes]
-
-    @property
-    def columns(self) -> list[str]:
-        others = self.named(*NOT_NUMBERS)
-        return [name for name in self.features if name not in others]
-
-    def is_depth(self, camera: str) -> bool:
-        feature = self.features[camera]
-        details = feature.get("info") or feature.get("video_info") or {}
-        return bool(details.get("is_depth_map") or details.get("video.is_depth_map"))
-
-    def file_of(self, episode: Record, camera: str | None = None) -> str | None:
-        """The episode's data file, or the video file of one of its cameras, if it has one."""
-        number = whole(episode["episode_index"])
-        chunk: int | None = number // self.chunks_size
-        file: int | None = 0
-        if self.shares_files:
-            prefixes = (f"videos/{camera}/",) if camera else ("data/", "data_")
-            chunk, file = (_pointer(episode, prefixes, key) for key in ("chunk", "file"))
-        if chunk is None or file is None:
-            return None
-        template = self.video_path if camera else self.data_path
-        name = template.format(
-            episode_index=number,
-            video_key=camera,
-            **dict.fromkeys(("episode_chunk", "chunk_index"), chunk),
-            **dict.fromkeys(("episode_file", "file_index"), file),
-        )
-        if name.startswith("/") or ".." in name.split("/"):
-            raise SourceError(f"meta/info.json names {name!r}, which is outside the dataset.")
-        return name
+@dataclass
+class Table:
+    records: list[Record] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    """A sentence for each line or file that gave no record. None names the dataset's place."""
+    is_cut: bool = False
+    """Whether just the last line is at fault."""
 
 
-def read_info(root: Path) -> Info:
-    path = root / "meta/info.json"
-    (info,) = _records(path)
-    if info.get("codebase_version") not in VERSIONS:
-        raise SourceError(
-            f"{path} has codebase_version {info.get('codebase_version')!r}. "
-            f"robomill reads {', '.join(VERSIONS)}."
-        )
-    if info.get("storage_format") == "lance":
-        raise SourceError(f"{root} is stored as Lance tables. robomill reads parquet and video.")
-    fps = float(info["fps"])
-    if not 0 < fps < math.inf:
-        raise SourceError(f"{path} has fps {info['fps']!r}, which is no frame rate.")
-    return Info(
-        version=info["codebase_version"],
-        fps=fps,
-        features=info["features"],
-        data_path=info["data_path"],
-        video_path=info.get("video_path") or "",
-        chunks_size=whole(info.get("chunks_size") or 1000),
-        total_episodes=info.get("total_episodes"),
-    )
+def read_json(path: Path) -> Record:
+    try:
+        record = json.loads(_text(path))
+    except (ValueError, RecursionError) as error:
+        raise EpisodeError("corrupt_metadata", f"{path} cannot be read: {error}.") from None
+    if not isinstance(record, dict):
+        raise EpisodeError("corrupt_metadata", f"{path} holds no JSON object.")
+    return record
 
 
-def read_episodes(root: Path, info: Info) -> dict[int, Record]:
-    """The episodes' records, by id."""
-    if info.shares_files:
-        paths = sorted(root.glob("meta/episodes/*/[!.]*.parquet"))
-    else:
-        paths = [root / "meta/episodes.jsonl"]
-    episodes: dict[int, Record] = {}
-    for path in paths:
-        for record in _records(path):
-            number = whole(record["episode_index"])
-            if episodes.setdefault(number, record) != record:
-                raise SourceError(f"{path} describes episode {number} twice, and differently.")
-    if not episodes:
-        raise SourceError(f"{root / 'meta'} lists no episodes.")
-    return dict(sorted(episodes.items()))
+def read_table(root: Path, name: str) -> Table:
+    """Parquet or JSON lines. Raises only if the file is past a limit."""
+    path = root / name
+    try:
+        if path.suffix == ".parquet":
+            return Table(_parquet_records(path))
+        text = _text(path).rstrip()
+    except EpisodeError as error:
+        if error.code == "too_large":
+            raise
+        return Table(faults=[error.message.replace(f"{root}/", "")])
+    is_array = text.startswith("[")  # one JSON value, which may take many lines
+    table, lines = Table(), [text] if is_array else re.split("\r\n?|\n", text)
+    for number, line in enumerate(lines, start=1):
+        try:
+            found = json.loads(line) if line.strip() and not line.startswith(("#", "//")) else []
+            for record in found if isinstance(found, list) else [found]:
+                if not isinstance(record, dict):
+                    raise ValueError("it is another kind of value")
+                table.records.append(record)
+        except (ValueError, RecursionError) as error:
+            cause = error.msg if isinstance(error, json.JSONDecodeError) else error
+            table.faults.append(f"{name}, line {number}, is not a JSON object: {cause}.")
+            table.is_cut = (len(table.faults), number) == (1, len(lines))
+    return table
 
 
-def task_file(info: Info) -> str:
-    return "meta/tasks.parquet" if info.shares_files else "meta/tasks.jsonl"
-
-
-def read_tasks(path: Path) -> dict[int, str]:
-    return read_texts(path, "task") if path.exists() else {}
-
-
-def read_texts(path: Path, noun: str) -> dict[int, str]:
-    """Tasks or subtasks by their index, whatever the order of the rows."""
+def read_texts(root: Path, name: str, noun: str) -> tuple[dict[int, str], list[str]]:
+    """Tasks or subtasks by their index, whatever the order of the rows; and the faults."""
+    table = read_table(root, name)
     texts: dict[int, str] = {}
-    for record in _records(path):
-        # pandas writes an unnamed index under the second name.
-        text = text_of(record[noun] if noun in record else record["__index_level_0__"])
-        index = whole(record[f"{noun}_index"])
-        if texts.setdefault(index, text) != text:
-            raise SourceError(f"{path} has two texts for {noun}_index {index}.")
-    return texts
+    disputed = set()
+    for record in table.records:
+        try:
+            # pandas writes an unnamed index under the second name.
+            text = text_of(record[noun] if noun in record else record["__index_level_0__"])
+            index = whole(record[f"{noun}_index"])
+        except KeyError:
+            table.faults.append(f"{name} needs the columns {noun} and {noun}_index.")
+        except ValueError as error:
+            table.faults.append(f"{name} is wrong: {error}.")
+        else:
+            if texts.setdefault(index, text) != text:
+                disputed.add(index)
+                table.faults.append(f"{name} has two texts for {noun}_index {index}.")
+    return {index: text for index, text in texts.items() if index not in disputed}, table.faults
+
+
+def summary(faults: list[str]) -> str:
+    return faults[0] + (f" {len(faults) - 1} more faults follow." if faults[1:] else "")
 
 
 def text_of(task: Any) -> str:
-    # JSON can hold half of an emoji, which no later file could.
-    if not isinstance(task, str | None) or re.search("[\ud800-\udfff]", task or ""):
-        raise ValueError(f"the task {task!a} is not text")
+    if not isinstance(task, str | None) or NOT_UNICODE.search(task or ""):
+        raise ValueError(f"{task!a:.80} is not text in UTF-8")
     return task or ""
 
 
 def whole(value: Any) -> int:
-    """An index or count. Some writers store them as floats."""
-    if int(value) != value or value < 0:
-        raise ValueError(f"{value!r} is not a whole number")
+    """An index or count. Some writers store them as floats, or in quotes."""
+    if isinstance(value, str) and value.isdecimal():
+        value = int(value)
+    if not isinstance(value, int | float) or not 0 <= value < 2**63 or value % 1:
+        raise ValueError(f"{value!r:.40} is not a whole number")
     return int(value)
 
 
-def file_pattern(template: str) -> str:
-    """A glob for the files that a path template can name."""
-    path = PurePosixPath(template)
-    return "/".join(["*"] * (len(path.parts) - 1) + [f"[!.]*{path.suffix}"])
+def is_null(value: Any) -> bool:
+    """pandas fills the gaps of a column with NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _pointer(episode: Record, prefixes: tuple[str, ...], key: str) -> int | None:
-    """A chunk or file number. A dataset that is one file may leave these columns out."""
-    names = (f"{prefix}{key}_index" for prefix in prefixes)
-    value = next((episode[name] for name in names if name in episode), 0)
-    return None if value is None else whole(value)
-
-
-def _records(path: Path) -> list[Record]:
+def _text(path: Path) -> str:
+    require_small_file(path, MOST_METADATA_BYTES)
+    require_content(path)
+    content = path.read_bytes()
     try:
-        require_content(path)
-        if path.suffix == ".parquet":
-            file = pq.ParquetFile(path)
+        # A line that was cut within a letter must not cost the others.
+        return content.decode(json.detect_encoding(content), "surrogateescape")
+    except UnicodeDecodeError:
+        raise EpisodeError("corrupt_metadata", f"{path} is not text. Save it as UTF-8.") from None
+
+
+def _parquet_records(path: Path) -> list[Record]:
+    require_small_file(path, MOST_FILE_BYTES)
+    require_content(path)
+    try:
+        with pq.ParquetFile(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            rows = max(file.metadata.num_rows, sum(group.num_rows for group in groups))
+            require_at_most(path, rows, MOST_EPISODES, "rows")
             names = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
             return file.read(names).to_pylist()
-        content = path.read_bytes()
-        if path.suffix == ".json":
-            return [json.loads(content)]
-    except EpisodeError as error:
-        raise SourceError(str(error)) from None
-    except (ValueError, OSError, pa.ArrowException) as error:
-        raise SourceError(f"{path} cannot be read: {error}") from None
-    records = []
-    for number, line in enumerate(content.splitlines(), start=1):
-        try:
-            records += [json.loads(line)] if line.strip() else []
-        except ValueError as error:
-            raise SourceError(f"{path}, line {number}, is not JSON: {error}") from None
-    return records
+    except (ValueError, OverflowError, OSError, pa.ArrowException) as error:
+        raise unreadable_table(path, error) from None

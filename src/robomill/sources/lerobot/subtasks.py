@@ -5,7 +5,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from robomill.artifacts.spec import digest
-from robomill.errors import EpisodeError, SourceError
+from robomill.errors import EpisodeError
 from robomill.sources.annotations import UNREAD_ANNOTATIONS
 from robomill.sources.lerobot.metadata import read_texts
 
@@ -17,17 +17,8 @@ class SubtaskTable:
     """One that cannot be read raises only when it is asked for a text."""
 
     def __init__(self, root: Path) -> None:
-        self._texts: dict[int, str] = {}
-        fault = ""
-        try:
-            self._texts = read_texts(root / SUBTASK_FILE, "subtask")
-        except SourceError as error:
-            fault = str(error)
-        except KeyError:
-            fault = f"{SUBTASK_FILE} needs the columns subtask and {SUBTASK_INDEX}."
-        except (OverflowError, TypeError, ValueError) as error:
-            fault = f"{SUBTASK_FILE} is wrong: {error}."
-        self._fault = fault.replace(f"{root}/", "")
+        texts, faults = read_texts(root, SUBTASK_FILE, "subtask")
+        self._texts, self._fault = ({}, faults[0]) if faults else (texts, "")
         entries = sorted(self._texts.items())
         self._indices = [index for index, _ in entries]
         self._digests = list(accumulate(entries, _chained, initial=digest(self._fault)))

@@ -1,9 +1,9 @@
 """A LeRobot data file."""
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,54 +14,92 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from robomill.errors import EpisodeError, some
-from robomill.sources.episode import Frames, Picture
-from robomill.sources.images import decode_image
+from robomill.sources.limits import MOST_ROWS, MOST_VALUES, require_at_most, require_small_file
 from robomill.sources.reader import require_content
 
 BATCH_ROWS = 4096
+MOST_FILE_ROWS = 10 * MOST_ROWS
+MOST_FILE_BYTES = 2**40
+OWNER = "episode_index"
+MAGIC = b"PAR1"
+TEXTS = (pa.string(), pa.large_string())
 
 
 class DataFile:
     """Reads a column when first asked for it; pictures and annotations by the row group."""
 
     def __init__(self, path: Path) -> None:
+        require_small_file(path, MOST_FILE_BYTES)
         require_content(path)
         self.path = path
+        self._footer: pq.FileMetaData | None = None
         with self._opened() as file:
-            self.names: list[str] = file.schema_arrow.names
-            self.numeric = [field.name for field in file.schema_arrow if _holds_numbers(field.type)]
-            sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
+            self._footer = footer = file.metadata
+            self._types = {field.name: field.type for field in file.schema_arrow}
+            sizes = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
+            self._leaves = [footer.schema.column(i).path for i in range(footer.num_columns)]
+        self.rows: int = sum(sizes)
+        require_at_most(path, max(sum(map(abs, sizes)), footer.num_rows), MOST_FILE_ROWS, "rows")
+        self.names: list[str] = list(self._types)
+        self.numeric = [name for name, kind in self._types.items() if _holds_numbers(kind)]
+        self.images = [name for name, kind in self._types.items() if _may_hold_images(kind)]
         self._group_starts = np.cumsum([0, *sizes])
         self._columns: dict[str, pa.ChunkedArray] = {}
         self._groups: dict[str, tuple[range, pa.ChunkedArray]] = {}
 
-    def rows_of(self, episode: int) -> NDArray[np.intp]:
-        """The episode's row numbers in this file, in the order of its frames."""
-        owners = self.numbers("episode_index").reshape(-1)
-        rows = np.flatnonzero(owners == episode)
+    def is_text(self, name: str) -> bool:
+        kind = self._types.get(name, pa.null())
+        return (kind.value_type if pa.types.is_dictionary(kind) else kind) in TEXTS
+
+    def episodes(self) -> dict[int, int]:
+        """How many rows each has."""
+        owners, counts = (
+            own.tolist() for own in np.unique(self.scalars(OWNER), return_counts=True)
+        )
+        pairs = zip(owners, counts, strict=True)
+        return {int(owner): count for owner, count in pairs if owner >= 0 and owner % 1 == 0}
+
+    def rows_of(self, episode: int | None) -> NDArray[np.intp]:
+        """The episode's row numbers in this file, in the order of its frames. With None, all."""
+        if episode is None:
+            rows = np.arange(self.rows)
+        else:
+            rows = np.flatnonzero(self.scalars(OWNER) == episode)
         if not rows.size:
+            others = some(self.episodes() if self.rows else [])
             raise EpisodeError(
                 "no_rows",
-                f"{self.path} has no rows of episode {episode}, "
-                f"only of: {some(f'{owner:g}' for owner in np.unique(owners))}.",
+                f"{self.path} has no rows of this episode, only of: {others}. Mend the episode "
+                "table or restore the file. Other shared files are searched only in a local copy.",
             )
-        if "frame_index" not in self.numeric:
+        require_at_most(self.path, len(rows), MOST_ROWS, "rows of one episode")
+        counter = next((name for name in ("frame_index", "index") if name in self.numeric), None)
+        if counter is None:
             return rows
-        frames = self.numbers("frame_index", rows).reshape(-1)
-        if not np.array_equal(np.sort(frames), np.arange(len(rows))):
+        frames = self.scalars(counter, rows)
+        if (np.diff(np.sort(frames)) != 1).any():
             raise EpisodeError(
                 "frame_index",
-                f"{self.path}: the {len(rows)} rows of episode {episode} are not frames 0 to "
-                f"{len(rows) - 1}, so rows were lost or repeated.",
+                f"{self.path}: the {counter} of the episode's {len(rows)} rows does not rise by "
+                "ones, so rows were lost or repeated. Record or convert the episode again.",
             )
         return rows[np.argsort(frames)]
+
+    def scalars(self, name: str, rows: NDArray[np.intp] | None = None) -> NDArray[Any]:
+        """A column of one number a row, which some writers put in a list."""
+        values = self.numbers(name, rows)
+        if values.size != len(values):
+            raise EpisodeError("ragged_column", f"{self.path}: {name} is not one number a row.")
+        return values.reshape(-1)
 
     def numbers(self, name: str, rows: NDArray[np.intp] | None = None) -> NDArray[Any]:
         if name not in self.numeric:
             raise EpisodeError("missing_column", f"{self.path} has no numbers named {name!r}.")
         if name not in self._columns:
             with self._opened() as file:
-                self._columns[name] = _whole(file.read([name])[name], self._group_starts[-1])
+                count = sum(chunk.num_values for chunk in self._chunks(name))
+                require_at_most(f"{self.path}: {name}", count, MOST_VALUES, "values")
+                self._columns[name] = _whole(file.read([name])[name], self.rows)
         column = self._columns[name]
         values = (column if rows is None else column.take(rows)).combine_chunks()
         shape = [len(values)]
@@ -84,26 +122,35 @@ class DataFile:
             cells.validate(full=True)  # parquet does not check that text is UTF-8
         return cells
 
-    def highest(self, name: str) -> float | None:
-        """The column's largest number, if the file's footer states it."""
-        with self._opened() as file:
-            footer = file.metadata
-            groups = map(footer.row_group, range(footer.num_row_groups))
-            paths = [footer.schema.column(i).path for i in range(footer.num_columns)]
-            places = [i for i, path in enumerate(paths) if path.partition(".")[0] == name]
-            stated = [group.column(place).statistics for group in groups for place in places]
+    def bounds(self, name: str) -> tuple[float, float] | None:
+        """The column's lowest and highest number, if the file's footer states them."""
+        with self._reading():
+            stated = [chunk.statistics for chunk in self._chunks(name)]
             stated = [own for own in stated if own is None or own.num_values]
             if name in self.numeric and all(own and own.has_min_max for own in stated):
-                top = float(max((own.max for own in stated), default=-1))
-                return top if math.isfinite(top) else None
+                low = float(min((own.min for own in stated), default=-1))
+                high = float(max((own.max for own in stated), default=-1))
+                return (low, high) if math.isfinite(high) else None
         return None
 
-    def image_bytes(self, name: str, row: int) -> bytes:
-        cell = self._stretch(name, row, row)[0].as_py()
-        content = cell.get("bytes") if isinstance(cell, dict) else cell
-        if not isinstance(content, bytes):
-            raise EpisodeError("missing_image", f"{self.path}: row {row} of {name} has no image.")
-        return content
+    def image(self, name: str, row: int) -> bytes | str | None:
+        """An image file's content, or else its path."""
+        stretch = self._stretch(name, row, row)
+        with self._reading():
+            cell = stretch[0].as_py()
+        image = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
+        return image if isinstance(image, bytes | str) else None
+
+    def _chunks(self, name: str) -> Iterator[pq.ColumnChunkMetaData]:
+        """What the footer says of the column in each row group."""
+        assert self._footer is not None
+        # A list's leaf is named like NAME.list.element, but other names may begin with NAME too.
+        own = f"{name}."
+        longer = tuple(f"{other}." for other in self.names if other.startswith(own))
+        leaves = enumerate(f"{leaf}." for leaf in self._leaves)
+        places = [i for i, leaf in leaves if leaf.startswith(own) and not leaf.startswith(longer)]
+        groups = map(self._footer.row_group, range(self._footer.num_row_groups))
+        return (group.column(place) for group in groups for place in places)
 
     def _stretch(self, name: str, first: int, last: int) -> pa.ChunkedArray:
         """The cells from one row to another. The row groups that hold them are kept."""
@@ -120,7 +167,7 @@ class DataFile:
 
     @contextmanager
     def _opened(self) -> Iterator[pq.ParquetFile]:
-        with self._reading(), pq.ParquetFile(self.path) as file:
+        with self._reading(), pq.ParquetFile(self.path, metadata=self._footer) as file:
             yield file
 
     @contextmanager
@@ -128,21 +175,17 @@ class DataFile:
         try:
             yield
         except (pa.ArrowException, OSError, KeyError, ValueError) as error:
-            raise EpisodeError("corrupt_table", f"{self.path} cannot be read: {error}") from None
+            raise unreadable_table(self.path, error) from None
 
 
-@dataclass(frozen=True)
-class ImageFrames(Frames):
-    """Pictures that are whole image files in a column."""
-
-    file: DataFile
-    name: str
-    rows: NDArray[np.intp]
-
-    def read(self, indices: Sequence[int]) -> Iterator[Picture]:
-        for row in self.rows[list(indices)].tolist():
-            content = self.file.image_bytes(self.name, row)
-            yield decode_image(content, f"{self.file.path}: row {row} of {self.name}")
+def unreadable_table(path: Path, error: Exception) -> EpisodeError:
+    with path.open("rb") as file:
+        head = file.read(len(MAGIC))
+        file.seek(-len(head), os.SEEK_END)
+        is_cut = head == MAGIC != file.read()
+    cause = "it has no footer, so its writer or its download was stopped" if is_cut else error
+    message = f"{path} cannot be read: {str(cause).strip().rstrip('.')}."
+    return EpisodeError("corrupt_table", f"{message} Copy or record it again.")
 
 
 def _whole(column: pa.ChunkedArray, rows: int) -> pa.ChunkedArray:
@@ -159,3 +202,9 @@ def _holds_numbers(kind: pa.DataType) -> bool:
     while is_list(kind):
         kind = kind.value_type
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
+
+
+def _may_hold_images(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return any(field.name == "bytes" for field in kind) or kind.names == ["path"]
+    return kind in (*TEXTS, pa.binary(), pa.large_binary())

@@ -1,0 +1,177 @@
+"""`robomill check`: the audit of staging, on any dataset and with no config."""
+
+import json
+import re
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, redirect_stdout
+from dataclasses import asdict, dataclass, replace
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+from robomill.cli.verdict import CheckedEpisode, Verdict, as_text, print_verdict
+from robomill.config.data import MAIN
+from robomill.config.samples import Streams
+from robomill.curate.comparison import all_findings
+from robomill.curate.guard import audit_all, usable_cores
+from robomill.errors import ConfigError, RobomillError, suggest
+from robomill.sources.dataset import open_source
+from robomill.sources.episode import Finding
+from robomill.sources.reader import Listing
+from robomill.sources.remedies import advised
+from robomill.store.staged import AuditedEpisode, Staged, write_staged
+
+SHARD_SIZE = 64
+CLEAN, HAS_ERRORS, NOT_CHECKED = 0, 1, 2
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The command's options. What is left out is found from the source."""
+
+    format: str
+    episodes: str | None
+    cameras: str | None
+    action: str | None
+    state: str | None
+
+
+def check_source(source: str, choice: Choice, *, as_json: bool) -> int:
+    """Prints the verdict, and gives the exit code."""
+    try:
+        with redirect_stdout(sys.stderr):
+            verdict = _check(source, choice)
+    except (RobomillError, OSError) as error:
+        print(f"Error: {as_text(str(error))}", file=sys.stderr)
+        if as_json:
+            print(_json(Verdict(findings=[Finding("cannot_open", "error", str(error))])))
+        return NOT_CHECKED
+    except Exception:  # Python's own exit code would blame the data
+        traceback.print_exc()
+        return NOT_CHECKED
+    if as_json:
+        print(_json(verdict))
+    else:
+        print_verdict(source, verdict)
+    return HAS_ERRORS if verdict.has_errors else CLEAN
+
+
+def _check(source: str, choice: Choice) -> Verdict:
+    listing, reader_of = open_source(source, choice.format)
+    streams = _streams(listing, choice)
+    entries = [listing.entries[episode] for episode in _episodes(listing, choice.episodes)]
+    reader = reader_of(entry.limited_to([*streams.cameras, *listing.columns]) for entry in entries)
+    audits = audit_all(reader, entries, streams, listing.reading, usable_cores())
+    with TemporaryDirectory(prefix="robomill-check-") as folder, closing(audits):
+        audited = _with_progress(audits, len(entries))
+        if choice.cameras is None:
+            audited = (_with_own_cameras(episode, len(streams.cameras)) for episode in audited)
+        shards: list[Path] = []
+        while episodes := list(islice(audited, SHARD_SIZE)):
+            shards.append(Path(folder, str(len(shards))))
+            shards[-1].mkdir()
+            write_staged(shards[-1], episodes, streams.staged_columns, reader.root, MAIN)
+        staged = Staged(shards)
+        checked = {
+            episode: CheckedEpisode(episode, rows) for episode, rows in staged.frames.items()
+        }
+        for episode, finding in all_findings(staged, streams.action, streams.state):
+            checked[episode].findings.append(finding)
+    return Verdict(
+        format=listing.format,
+        fps=listing.fps,
+        cameras=listing.cameras,
+        streams=streams,
+        findings=[
+            advised(replace(finding, message=finding.message.replace(f"{reader.root}/", "")))
+            for finding in listing.findings
+        ],
+        episodes=list(checked.values()),
+    )
+
+
+def _streams(listing: Listing, choice: Choice) -> Streams:
+    known = listing.cameras + listing.depths
+    cameras = known if choice.cameras is None else list(filter(None, choice.cameras.split(",")))
+    named = [("--cameras", name, known) for name in cameras]
+    named += [("--action", choice.action or "", listing.columns)]
+    named += [("--state", choice.state or "", listing.columns)]
+    for option, name, choices in named:
+        if name and name not in choices:
+            raise ConfigError(f"{option}: the source has no {name}. {suggest(name, choices)}")
+    return Streams(
+        cameras=cameras,
+        action=choice.action or listing.usual_column("action"),
+        state=choice.state or listing.usual_column("state"),
+    )
+
+
+def _episodes(listing: Listing, words: str | None) -> list[int]:
+    known = sorted(listing.entries)
+    if words is None:
+        return known
+    chosen: set[int] = set()
+    for word in words.split(","):
+        if not (match := re.fullmatch(r"(\d{1,18})(?::(\d{1,18}))?", word.strip())):
+            raise ConfigError(
+                f"--episodes {words}: give ids and half-open ranges, as in 0,3,10:20."
+            )
+        span = range(int(match[1]), int(match[2] or int(match[1]) + 1))
+        if not (found := [episode for episode in known if episode in span]):
+            raise ConfigError(
+                f"--episodes: the source has no episode {word}. "
+                f"Its {len(known)} ids run from {known[0]} to {known[-1]}."
+            )
+        chosen.update(found)
+    return sorted(chosen)
+
+
+def _with_progress(audits: Iterator[AuditedEpisode], total: int) -> Iterator[AuditedEpisode]:
+    # It is drawn from this thread, since the guard forks.
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True),
+        disable=not sys.stderr.isatty(),
+        transient=True,
+        auto_refresh=False,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ) as progress:
+        task = progress.add_task("Auditing episodes", total=total)
+        for episode in audits:
+            progress.update(task, advance=1, refresh=True)
+            yield episode
+
+
+def _with_own_cameras(episode: AuditedEpisode, cameras: int) -> AuditedEpisode:
+    """An episode that was recorded with fewer cameras than others is usable with those it has."""
+    lacking = [finding for finding in episode.findings if finding.code == "missing_camera"]
+    if len(lacking) == cameras:
+        return episode
+    remedy = "An experiment that uses this camera drops the episode; dataset.cameras picks others."
+    findings = [
+        Finding(own.code, "warning", f"{own.message} {remedy}") if own in lacking else own
+        for own in episode.findings
+    ]
+    return replace(episode, findings=findings)
+
+
+def _json(verdict: Verdict) -> str:
+    episodes = [
+        {
+            "id": episode.id,
+            "frames": episode.frames,
+            "usable": episode.usable,
+            "findings": [asdict(finding) for finding in episode.findings],
+        }
+        for episode in verdict.episodes
+    ]
+    facts = {"format": verdict.format, "fps": verdict.fps, "cameras": verdict.cameras}
+    findings = [asdict(finding) for finding in verdict.findings]
+    return json.dumps(facts | {"findings": findings, "episodes": episodes}, indent=1)

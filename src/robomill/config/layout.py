@@ -1,0 +1,35 @@
+"""What a robot's action channels mean, so that different robots can share one form."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from robomill.config.base import section
+
+Rotation = Literal[
+    "euler_xyz",
+    "euler_zyx",
+    "euler_XYZ",
+    "euler_ZYX",
+    "axis_angle",
+    "quaternion_xyzw",
+    "quaternion_wxyz",
+]
+
+
+@section
+class ActionLayout:
+    """For each arm in turn: x, y, z, a rotation in radians, and the gripper."""
+
+    rotation: Rotation
+    """Euler angles are about the fixed axes in lower case, and about the moving ones in upper."""
+    arms: Annotated[tuple[Literal["left", "right"], ...], Field(min_length=1)] = ("left",)
+
+    def __post_init__(self) -> None:
+        if len(set(self.arms)) < len(self.arms):
+            raise ValueError(f"layout.arms=[{','.join(self.arms)}] names an arm twice.")
+
+    @property
+    def channels(self) -> int:
+        """Of the robot's own actions."""
+        return len(self.arms) * (8 if self.rotation.startswith("quaternion") else 7)

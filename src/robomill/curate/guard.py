@@ -1,0 +1,60 @@
+"""Audits episodes where a decoder that hangs or crashes costs only its own episode."""
+
+import os
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from robomill.config.reading import Reading
+from robomill.config.samples import Streams
+from robomill.curate.audit import audit
+from robomill.errors import RobomillError, some
+from robomill.sources.episode import Finding
+from robomill.sources.isolation import KILLED, Failure, isolated
+from robomill.sources.reader import Entry, Reader
+from robomill.store.staged import AuditedEpisode
+
+
+def audit_all(
+    reader: Reader, entries: Sequence[Entry], streams: Streams, reading: Reading, workers: int
+) -> Generator[AuditedEpisode]:
+    """In the order of `entries`."""
+    auditor = _Auditor(type(reader), reader.root, streams, reading)
+    with closing(isolated(auditor, entries, workers)) as outcomes:
+        for entry, outcome in zip(entries, outcomes, strict=True):
+            yield _lost(reader.root, entry, outcome) if isinstance(outcome, Failure) else outcome
+
+
+def usable_cores() -> int:
+    """Those that Slurm or a container leaves to this process. macOS cannot tell."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass
+class _Auditor:
+    kind: type[Reader]
+    root: Path
+    streams: Streams
+    reading: Reading
+
+    @cached_property
+    def _reader(self) -> Reader:
+        """Each process has its own, so that none shares an open file."""
+        return self.kind(self.root)
+
+    def __call__(self, entry: Entry) -> AuditedEpisode:
+        return audit(self._reader, entry, self.streams, self.reading)
+
+
+def _lost(root: Path, entry: Entry, failure: Failure) -> AuditedEpisode:
+    files = [os.path.relpath(failure.file, root)] if failure.file else dict.fromkeys(entry.files)
+    where = some(files) if files else f"Episode {entry.id}"
+    if failure.code == KILLED:  # not a fault of the data, so it must not go on record as one
+        raise RobomillError(
+            f"While it read episode {entry.id} of {root} ({where}), the reader {failure.what}. "
+            "That is often for lack of memory: give the job more, or leave the episode out."
+        )
+    message = f"{where}: the reader {failure.what}, in two tries. Copy or encode the file again."
+    return AuditedEpisode(entry.id, findings=[Finding(failure.code, "error", message)])

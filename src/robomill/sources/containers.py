@@ -1,0 +1,88 @@
+"""Opens video files with FFmpeg, and finds the place from which to decode."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from robomill.errors import EpisodeError
+from robomill.sources import limits
+from robomill.sources.progress import progress
+from robomill.sources.reader import require_content
+
+if TYPE_CHECKING:
+    from av import VideoFrame, VideoStream
+    from av.container import InputContainer
+
+INTRA_CODED = 1  # FFmpeg's AV_PICTURE_TYPE_I
+# FFmpeg goes by a file's content and not its name, and a playlist or script makes it open others.
+ONE_FILE_ONLY = {
+    "format_whitelist": "mov,matroska,avi,mpegts,flv,ivf,nut",
+    "protocol_whitelist": "file",
+}
+# By decoder, what makes it report damage that it would hide. H.264's marks its frames unasked.
+STRICTNESS = {"libdav1d": {"strict": "strict"}, "mpeg4": {"err_detect": "bitstream+buffer"}}
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
+    """Open for one read only: a decoder that outlives a fork hangs, and kept ones leak memory."""
+    import av  # here, so that training from stored frames runs without it
+
+    require_content(path)
+    bounds = {"max_pixels": str(2 * limits.MOST_PIXELS)}  # it counts the padding of rows too
+    fault = "is cut short, damaged, or no MP4, MOV, MKV, WebM or AVI file"
+    try:
+        with av.open(
+            str(path.absolute()),
+            options=bounds,
+            container_options=ONE_FILE_ONLY,
+            metadata_errors="ignore",
+        ) as container:
+            fault = "does not decode"
+            stream = next(iter(container.streams.video), None)
+            if stream is None or (decoder := stream.codec_context) is None:
+                raise EpisodeError("corrupt_video", f"{path} holds no video in a known codec.")
+            if container.format.name == "avi" and decoder.has_b_frames:
+                raise EpisodeError(
+                    "video_clock", f"{path} is AVI, which keeps no times for B-frames. Use MP4."
+                )
+            limits.require_sane_picture(path, decoder.height, decoder.width)
+            limits.require_at_most(path, stream.frames, limits.MOST_ROWS, "frames")
+            decoder.thread_count = 1
+            decoder.options = bounds | STRICTNESS.get(decoder.name, {})
+            yield container, stream
+    except av.FFmpegError as error:
+        raise EpisodeError("corrupt_video", f"{path} {fault}: {error.strerror}.") from None
+
+
+def decode_from(
+    container: "InputContainer", stream: "VideoStream", keyframe: int, stamp: int
+) -> tuple[int, Iterator["VideoFrame"]]:
+    """The stamp that was sought, and the frames from `stamp` or earlier.
+
+    A seek can land late, and some keyframes only begin a gradual refresh, so it backs off until
+    the first frame is early enough and stands alone.
+    """
+    second = round(1 / (stream.time_base or 1))
+    beginning = min(keyframe, 0)
+    for start in (keyframe, keyframe - second, keyframe - 10 * second, beginning):
+        start = max(start, beginning)
+        container.seek(start, stream=stream)
+        frames = _decoded(container, stream)
+        first = next(frames, None)
+        if first is None or first.pts is None or first.pts > stamp:
+            continue
+        if first.pict_type == INTRA_CODED or start == beginning:
+            return start, chain([first], frames)
+    return beginning, iter(())
+
+
+def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["VideoFrame"]:
+    for packet in container.demux(stream):
+        progress.advance()
+        if packet.is_corrupt:  # such as cut short, which not every decoder notices
+            yield from stream.decode(None)
+            return
+        yield from stream.decode(packet)

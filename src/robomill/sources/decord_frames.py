@@ -1,0 +1,122 @@
+"""Frames decoded by decord.
+
+Its own seeking gives wrong frames after an edit list or in an open GOP, and it indexes a whole file
+on opening. So it gets a clip of just the packets that are needed, and reads that from the start.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from fractions import Fraction
+from itertools import dropwhile
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from robomill.errors import ConfigError, EpisodeError
+from robomill.sources.containers import decode_from, opened
+from robomill.sources.episode import Picture
+from robomill.sources.progress import progress
+
+if TYPE_CHECKING:
+    from av import Packet, VideoStream
+
+Packets = Iterator["Packet[VideoStream]"]
+REMEDY = "Use dataset.decoder=av."
+CODECS = ("h264", "hevc", "mpeg4", "vp9")
+MOST_REORDERED = 16  # frames that may be stored before an earlier one, in H.264 and HEVC
+NO_STAND_INS = "0.000000001"  # the share of frames that it may replace by others; 0 means any
+
+
+class _Clip(NamedTuple):
+    stamps: list[int]
+    """Of its packets, as they are stored."""
+    first_shown: int
+    turns: int
+
+
+def decode_with_decord(path: Path, keyframe: int, stamps: Sequence[int]) -> Iterator[Picture]:
+    """The upright frames at `stamps`, which rise. `keyframe` is that of the first."""
+    with TemporaryFile() as file:
+        clip, wanted = _cut(path, file, keyframe, stamps[0], stamps[-1]), set(stamps)
+        if clip and len(clip.stamps) <= MOST_REORDERED:
+            # Its FFmpeg loses the frames of an open GOP that ends soon after it begins.
+            before = min(clip.stamps) - 1
+            clip = _cut(path, file, before, before, stamps[-1]) or clip
+        if not (clip and wanted.issubset(clip.stamps)):
+            raise EpisodeError("corrupt_video", f"{path} lacks frames that its index lists.")
+        # In an open GOP, a decoder leaves out the frames that are shown before the keyframe.
+        expected = sorted(stamp for stamp in clip.stamps if stamp >= clip.stamps[0])
+        # Where an edit list hides the keyframe, only the count proves that the frames are these.
+        counts = clip.first_shown != expected[0]
+        pictures = _pictures(file)
+        for stamp in expected if counts else expected[: expected.index(stamps[-1]) + 1]:
+            if (picture := next(pictures, None)) is None:
+                raise EpisodeError("decoder", f"{path}: decord loses frames. {REMEDY}")
+            if stamp in wanted:
+                yield np.ascontiguousarray(np.rot90(picture, clip.turns))
+        if counts and next(pictures, None) is not None:
+            raise EpisodeError("decoder", f"{path}: decord finds too many frames. {REMEDY}")
+
+
+def _pictures(file: IO[bytes]) -> Iterator[Picture]:
+    """Until the clip's end, or decord's first failure."""
+    try:
+        import decord
+    except (ImportError, OSError, RuntimeError) as error:  # the last two: its library is not there
+        raise ConfigError(
+            f"decord cannot be imported ({error}). {REMEDY} Or install robomill[decord]."
+        ) from None
+
+    file.seek(0)
+    with suppress(decord.DECORDError, decord.DECORDLimitReachedError, RuntimeError, StopIteration):
+        name = f"/dev/fd/{file.fileno()}"
+        reader = decord.VideoReader(name, num_threads=1, fault_tol=NO_STAND_INS)
+        while True:
+            progress.advance()
+            yield reader.next().asnumpy()
+
+
+def _cut(path: Path, file: IO[bytes], keyframe: int, first: int, last: int) -> _Clip | None:
+    """Writes what the stamps from `first` to `last` need, unless nothing is shown that early."""
+    with opened(path) as (container, stream):
+        if (codec := stream.codec_context.codec.canonical_name) not in CODECS:
+            raise ConfigError(f"decord cannot read {path}, which is {codec}. {REMEDY}")
+        start, frames = decode_from(container, stream, keyframe, first)
+        if (frame := next(frames, None)) is None:
+            return None
+        container.seek(start, stream=stream)
+        stamps = _write(file, stream, _needed(container.demux(stream), last))
+        return _Clip(stamps, frame.pts or 0, round(frame.rotation / 90)) if stamps else None
+
+
+def _needed(packets: Packets, last: int) -> Packets:
+    """From the first keyframe until all that is shown up to the stamp `last` must be there."""
+    later = 0
+    for packet in dropwhile(lambda packet: not packet.is_keyframe, packets):
+        if packet.pts is not None:
+            later += packet.pts > last
+            if later > MOST_REORDERED:
+                return
+            yield packet
+
+
+def _write(file: IO[bytes], stream: "VideoStream", packets: Packets) -> list[int]:
+    """Gives the packets' stamps. In the clip they are simply numbered: a decoder puts frames in
+    order by itself."""
+    import av
+
+    stamps: list[int] = []
+    file.seek(0)
+    file.truncate()
+    with av.open(file, "w", format="mp4") as clip:
+        copy = clip.add_stream_from_template(stream, opaque=True)
+        copy.set_display_rotation(0)
+        for number, packet in enumerate(packets):
+            progress.advance()
+            stamps.append(packet.pts or 0)
+            packet.stream, packet.time_base = copy, Fraction(1, 25)
+            packet.pts, packet.dts, packet.duration = number, number, 1
+            clip.mux(packet)
+    return stamps

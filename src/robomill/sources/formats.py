@@ -1,0 +1,58 @@
+"""Finds the reader for a dataset's format."""
+
+from pathlib import Path
+
+from robomill.config.data import AUTO
+from robomill.errors import ConfigError, SourceError, suggest
+from robomill.sources.annotation_json import AnnotationReader
+from robomill.sources.folders import require_utf8
+from robomill.sources.hdf5.aloha import AlohaReader, PlainAlohaReader
+from robomill.sources.hdf5.droid import DroidReader
+from robomill.sources.hdf5.robomimic import RobomimicReader
+from robomill.sources.lerobot.reader import LeRobotReader
+from robomill.sources.reader import Reader
+from robomill.sources.replay_zarr import ReplayZarrReader
+from robomill.sources.unified import UnifiedReader
+from robomill.sources.video_folder import VideoFolderReader
+
+READERS: dict[str, type[Reader]] = {
+    kind.name: kind
+    # The first to recognise a folder reads it, and any of the others may hold videos too.
+    for kind in (
+        LeRobotReader,
+        ReplayZarrReader,
+        AnnotationReader,
+        UnifiedReader,
+        DroidReader,
+        AlohaReader,
+        PlainAlohaReader,
+        RobomimicReader,
+        VideoFolderReader,
+    )
+}
+
+
+def open_reader(source: str, format_name: str = AUTO) -> Reader:
+    if "://" in source:
+        raise SourceError(
+            f"{source} is neither a local path, hf://OWNER/NAME nor s3://BUCKET/PREFIX."
+        )
+    root = Path(source).expanduser().absolute()
+    require_utf8(str(root))
+    if not source or not root.exists():
+        raise SourceError(f"The dataset {root} does not exist. Check dataset.source={source}.")
+    if format_name != AUTO:
+        if format_name not in READERS:
+            raise ConfigError(f"dataset.format={format_name}. {suggest(format_name, READERS)}")
+        return READERS[format_name](root)
+    for kind in READERS.values():
+        if kind.recognises(root):
+            return kind(root)
+    raise SourceError(
+        f"{root} is no dataset that robomill reads: it has neither meta/info.json (LeRobot), "
+        "meta/episode_ends (Diffusion Policy zarr), annotation/SPLIT/N.json (annotation JSON), "
+        "scenes with metadata.json and rgb/ (unified), folders with trajectory.h5 (raw DROID), "
+        "HDF5 files with data/demo_N (robomimic, LIBERO) or observations (ALOHA), "
+        "nor videos in it or one folder down. "
+        "For videos that lie deeper, set dataset.format=video_folder."
+    )

@@ -1,0 +1,1 @@
+"""Recordings in HDF5 files: robomimic, LIBERO, ALOHA and raw DROID."""

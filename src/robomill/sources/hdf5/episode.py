@@ -1,0 +1,164 @@
+"""An episode whose rows are the arrays below one HDF5 group."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robomill.errors import EpisodeError
+from robomill.sources.episode import Attribute, Episode, Frames
+from robomill.sources.hdf5.file import Array, as_text
+from robomill.sources.hdf5.pictures import ArrayDepth, EncodedFrames, PixelFrames, kind_of
+from robomill.sources.limits import MOST_ROWS, require_at_most
+from robomill.sources.records import Record, scalars
+
+TEXT_KEYS = (
+    "language_instruction",
+    "language_raw",
+    "instruction",
+    "instructions",
+    "lang",
+    "language",
+    "task_description",
+    "prompt",
+    "task",
+)
+PICTURE_GROUPS = re.compile(r"^(obs|observations)/((images|images_depth|depth_images|depth)/)?")
+LONGEST_ATTRIBUTE = 200  # longer texts are whole documents, such as a simulator's model
+NO_ATTRIBUTES = ("user", "num_samples", "compress", "model_file", "ep_meta", *TEXT_KEYS)
+
+
+class ArrayEpisode(Episode):
+    joins: ClassVar[Mapping[str, Sequence[tuple[str, ...]]]] = {}
+    """For a column that the format lacks, lists of arrays. The first whole list makes it."""
+    swapped = False
+
+    def __init__(
+        self, episode_id: int, where: str, arrays: Mapping[str, Array], text: str = ""
+    ) -> None:
+        """`text` goes before any that is stored as an array."""
+        super().__init__(episode_id, ())
+        self.arrays = arrays
+        self.unread: list[str] = []
+        """Arrays of pictures that are not offered."""
+        self._text = text
+        self._columns: dict[str, tuple[str, ...]] = {}
+        self._streams: dict[str, Frames] = {}
+        self._stored_as: dict[str, str] = {}
+        for name, array in arrays.items():
+            self._offer(name, array)
+        for name, choices in self.joins.items():
+            for parts in choices:
+                if all(part in self._columns for part in parts):
+                    self._columns.setdefault(name, parts)
+        self._leader = self._find_leader(where)
+        self._length = self._leader.shape[0]
+        require_at_most(self._leader, self._length, MOST_ROWS, "rows")
+        if not self._length:
+            raise EpisodeError("no_rows", f"{self._leader} has no rows.")
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self._columns)
+
+    @property
+    def encoded(self) -> list[str]:
+        """The cameras whose rows are image files."""
+        return [name for name, own in self._streams.items() if isinstance(own, EncodedFrames)]
+
+    @property
+    def row_tasks(self) -> list[str]:
+        stored = (self._stored_texts(key) for key in TEXT_KEYS)
+        texts = [self._text] if self._text else next(filter(any, stored), [""])
+        return texts * len(self) if len(texts) == 1 else texts[: len(self)]
+
+    def _depth_unit(self, name: str, array: Array) -> float | None:
+        """In metres, where the format fixes it."""
+        return None
+
+    def _offer(self, name: str, array: Array) -> None:
+        kind, stream = kind_of(name, array), PICTURE_GROUPS.sub("", name)
+        if kind == "column":
+            self._columns[name] = (name,)
+        elif kind == "other" or name.startswith("next_obs/"):
+            return
+        elif kind in ("pixels", "encoded"):
+            frames = PixelFrames(array) if kind == "pixels" else EncodedFrames(array, self.swapped)
+            self._add_stream(self.cameras, stream, name, frames)
+        elif kind == "depth" and (unit := self._depth_unit(name, array)):
+            stream = stream if "depth" in stream.lower() else f"{stream}_depth"
+            self._add_stream(self.depths, stream, name, ArrayDepth(array, unit))
+        else:
+            self.unread.append(name)
+
+    def _add_stream(self, names: list[str], stream: str, stored_as: str, frames: Frames) -> None:
+        stream = stored_as if stream in self._streams else stream
+        names.append(stream)
+        self._streams[stream], self._stored_as[stream] = frames, stored_as
+
+    def _find_leader(self, where: str) -> Array:
+        """The array that gives the length: the action, or else one of the commonest length."""
+        for name in ("action", "actions"):
+            if name in self._columns:
+                return self.arrays[self._columns[name][0]]
+        names = [*self._stored_as.values(), *(parts[0] for parts in self._columns.values())]
+        if not names:
+            raise EpisodeError("no_rows", f"{where} holds no array of numbers or pictures.")
+        counts = Counter(self.arrays[name].shape[0] for name in names)
+        return max((self.arrays[name] for name in names), key=lambda a: counts[a.shape[0]])
+
+    def _read_column(self, name: str) -> NDArray[Any]:
+        parts = [self._in_step(part, "row_count").whole() for part in self._columns[name]]
+        values = parts[0] if len(parts) == 1 else np.hstack([p.reshape(len(p), -1) for p in parts])
+        return values[: len(self)]
+
+    def _open_camera(self, name: str) -> Frames:
+        self._in_step(self._stored_as[name], "frame_count")
+        return self._streams[name]
+
+    def _in_step(self, name: str, code: str) -> Array:
+        array, rows = self.arrays[name], self._leader.shape[0]
+        require_at_most(array, array.shape[0], MOST_ROWS, "rows")
+        if array.shape[0] != rows:
+            raise EpisodeError(
+                code,
+                f"{array} has {array.shape[0]} rows, but {self._leader.name} has {rows}. "
+                "Cut them to the rows that belong together.",
+            )
+        return array
+
+    def _stored_texts(self, key: str) -> list[str]:
+        """One for each row, or else the first of some wordings."""
+        array = self.arrays.get(key)
+        if array is None or array.dtype.kind not in "SO":
+            return []
+        try:
+            texts = [as_text(value) for value in array.whole().ravel()]
+        except UnicodeError:
+            raise EpisodeError("corrupt_metadata", f"{array} is not text in UTF-8.") from None
+        if len(texts) == self._leader.shape[0] and not key.endswith("s"):
+            return texts
+        return [text for text in texts if text.strip()][:1]
+
+
+def stated_text(*records: Record) -> str:
+    values = (record.get(key) for record in records for key in TEXT_KEYS)
+    return next((value for value in values if isinstance(value, str) and value.strip()), "")
+
+
+def stated_attributes(record: Record) -> dict[str, Attribute]:
+    return {
+        name: value
+        for name, value in scalars(record).items()
+        if name not in NO_ATTRIBUTES and len(str(value)) <= LONGEST_ATTRIBUTE
+    }
+
+
+def stated_rate(value: object) -> float | None:
+    return float(value) if isinstance(value, int | float) and 0 < value < np.inf else None

@@ -1,0 +1,108 @@
+"""Downloads each file once, into a store from which hard links give it its names."""
+
+import fcntl
+import hashlib
+import os
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from threading import Event
+from typing import BinaryIO
+
+from robomill.artifacts.locks import lock
+from robomill.config.fetch import Location, RemoteFile
+from robomill.errors import SourceError
+from robomill.files import share
+from robomill.sources.remote.hosts import DroppedError, Host, open_host
+
+FOLDER = "files"
+"""Of a fetch artifact. A dataset may have a manifest.json of its own."""
+CONNECTIONS = 8
+PAUSES = (0.5, 2.0, 8.0)  # seconds, after each attempt in a row that brought nothing
+
+
+def bring(location: Location, files: Mapping[str, RemoteFile], store: Path, folder: Path) -> None:
+    """Put the files into `folder` under their names. The host is asked only for what is lacking."""
+    folder.mkdir(parents=True, exist_ok=True)
+    absent = {name: file for name, file in files.items() if not _is_whole(folder / name, file)}
+    if lacking := undownloaded(location, absent, store):
+        host, stop = open_host(location), Event()
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            try:
+                list(pool.map(lambda n: _download(host, n, lacking[n], store, stop), lacking))
+            finally:
+                stop.set()
+    with lock(store, holder=None):  # several processes may fill one folder
+        for name, file in absent.items():
+            if not _is_whole(folder / name, file):
+                (folder / name).unlink(missing_ok=True)
+                share(_stored(store, location, name, file), folder / name)
+
+
+def undownloaded(
+    location: Location, files: Mapping[str, RemoteFile], store: Path
+) -> dict[str, RemoteFile]:
+    return {n: f for n, f in files.items() if not _is_whole(_stored(store, location, n, f), f)}
+
+
+def _stored(store: Path, location: Location, name: str, file: RemoteFile) -> Path:
+    """The same in all revisions. It goes by the path too, since an ETag need not be unique."""
+    identity = (location.scheme, location.home, location.prefix + name, *file)
+    key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    return store / key[:2] / key
+
+
+def _is_whole(path: Path, file: RemoteFile) -> bool:
+    try:
+        return path.stat().st_size == file.size
+    except FileNotFoundError:
+        return False
+
+
+def _download(host: Host, name: str, file: RemoteFile, store: Path, stop: Event) -> None:
+    path = _stored(store, host.location, name, file)
+    part = path.with_suffix(".part")
+    part.parent.mkdir(parents=True, exist_ok=True)
+    with part.open("ab") as out:
+        fcntl.flock(out, fcntl.LOCK_EX)
+        if _is_whole(path, file):  # another job was at it
+            part.unlink(missing_ok=True)
+            return
+        # What an earlier run left may be damaged, so a mismatch gets one more try, from nothing.
+        for _ in range(2):
+            _complete(host, name, file, out, stop)
+            if stop.is_set():
+                return
+            if out.tell() == file.size and host.is_intact(name, file, part):
+                os.fsync(out.fileno())
+                part.replace(path)
+                return
+            out.truncate(0)
+    raise SourceError(
+        f"{host.location.url(name)} arrived twice with another size or checksum than is listed "
+        f"({file.size:,} bytes, {file.checksum}). Check any proxy or mirror, and run again."
+    )
+
+
+def _complete(host: Host, name: str, file: RemoteFile, out: BinaryIO, stop: Event) -> None:
+    pauses = list(PAUSES)
+    while (start := out.seek(0, os.SEEK_END)) < file.size:
+        cause = "the answer was empty"
+        try:
+            for chunk in host.read(name, file, start):
+                out.write(chunk)
+                out.flush()
+                if stop.is_set() or out.tell() > file.size:
+                    return
+        except DroppedError as error:
+            cause = str(error)
+        if out.tell() > start:
+            pauses = list(PAUSES)
+        elif pauses:
+            time.sleep(pauses.pop(0))
+        else:
+            raise SourceError(
+                f"{host.location.url(name)} keeps breaking off at byte {start:,} of "
+                f"{file.size:,}. Run the same command again to go on from there. ({cause})"
+            )
