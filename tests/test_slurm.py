@@ -201,9 +201,9 @@ def test_a_queued_job_outlives_its_terminal_and_an_edit_and_trains_once(original
     blocker = cluster.submit("sleep 1000", "--nodelist=n2", "--exclusive")
 
     terminal, line = pty.openpty()
-    with running(
-        site, ["bash", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(line), *command]
-    ) as first:
+    on_terminal = ["bash", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(line)]
+    # Where the tests run under nohup, their children ignore a hang-up too.
+    with running(site, ["env", "--default-signal=HUP", *on_terminal, *command]) as first:
         job = wait_for(first, lambda: cluster.training("pending"), pause=0.2)
         os.close(terminal)
         os.close(line)
