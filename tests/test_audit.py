@@ -260,12 +260,16 @@ def codes_in(tree):
     for node in ast.walk(tree):
         match node:
             case ast.Call(func=callee, args=[first, *_]) if re.search(
-                r"\b(EpisodeError|Finding|Failure|warn|notes\.append)$", ast.unparse(callee)
+                r"\b(EpisodeError|Finding|Failure|_?warn|(notes|warnings)\.append)$",
+                ast.unparse(callee),
             ):
                 pass
             case ast.Assign(targets=[ast.Subscript(value=ast.Name("notes"), slice=first)]):
                 pass
-            case ast.Assign(targets=[ast.Attribute(attr="fault")], value=first):
+            case ast.Assign(
+                targets=[ast.Attribute(attr="fault") | ast.Name("warning" | "messages")],
+                value=first,
+            ):
                 pass
             case _:
                 continue

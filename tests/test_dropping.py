@@ -39,6 +39,12 @@ def test_a_warning_drops_its_episode_only_if_listed(project):
     assert reason.count("filter.drop") == 1
 
 
+def test_a_warning_from_the_listing_can_drop_its_episode(project):
+    video = datasets.video_file(project.data, 1)
+    video.rename(video.with_suffix(".MP4"))
+    assert dropped(project, "filter.drop=[relocated]") == {1: "relocated"}
+
+
 @pytest.mark.parametrize(
     ("code", "message"), [("jumps", "Did you mean jump?"), ("total", "is found of a source")]
 )

@@ -33,6 +33,9 @@ OF_EPISODES = {
     "reader_stall": AGAIN,
     "reader_crash": AGAIN,
     "reader_memory": AGAIN,
+    "relocated": "Correct the metadata or the file's place. If it is another's file, " + DROP,
+    "renumbered": "Correct episode_index in the rows. If they are another's, " + DROP,
+    "unlisted": "Restore the episode table. If the episode is unfinished, " + DROP,
     # Rows
     "no_rows": "Restore the episode's rows, or take it out of the metadata.",
     "frame_index": EXPORT,
@@ -102,6 +105,8 @@ OF_SOURCES = {
     "stray_files": "Add their episodes to the metadata, or move them out of the dataset.",
     "stray_rows": "Add their episode's end if they are wanted.",
     "absent_camera": "Download its files if it is wanted.",
+    "absent_column": "Take it out of meta/info.json, or restore it in the data.",
+    "undeclared_column": "Add it to the features in meta/info.json.",
     "depth": "Correct its entry in meta/info.json.",
     "unread_array": "Write it anew if it is wanted.",
     "mixed_rates": "Choose episodes of one rate with dataset.episodes.",
@@ -109,6 +114,7 @@ OF_SOURCES = {
     "caption_column": "Title the column of captions `caption`.",
     "text_attribute": "Rename the column if it holds the captions.",
     "stray_captions": "Name each like its video.",
+    "moved_videos": "Correct the paths in the table if these are other videos.",
     "two_captions": "Keep each video's caption in one place.",
 }
 # A message that knows better than its code has a sentence of advice of its own.
