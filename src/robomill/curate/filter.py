@@ -61,7 +61,8 @@ def judge(
     for name in columns:
         lose(_odd_widths_by_source(staged, name, left()))
     lose(_copies(comparison, rules, left()))
-    sides = _sides(staged, left(), drops, comparison, split)
+    readable = {episode: attributes[episode] for episode in staged.places}
+    sides = _sides(staged, readable, drops, comparison, split)
     for episode in left().keys() - sides:
         label = attributes[episode].get(SPLIT, "not given")
         reason = f"the source's split is {label}, and split.val_fraction is not set"
@@ -95,11 +96,12 @@ def _verdict(staged: Staged, episode: int, rows: range, fate: Drop | Split) -> V
 
 def _sides(
     staged: Staged,
-    left: Attributes,
+    readable: Attributes,
     drops: Mapping[int, Drop],
     comparison: Comparison,
     split: SplitConfig,
 ) -> dict[int, Split]:
+    left = {episode: own for episode, own in readable.items() if episode not in drops}
     sources, sides = staged.by_source(left), dict[int, Split]()
     originals = ties(comparison.duplicates, sources)
     is_alone, copies = len(sources) == 1, first_of_kind(left, originals)
@@ -107,7 +109,7 @@ def _sides(
         own = {episode: left[episode] for episode in episodes}
         if is_alone and split.val_fraction is None:
             dropped = [episode for episode in drops if staged.datasets.get(episode) == source]
-            if lost := lost_training(own, dropped, staged.attributes(staged.places)):
+            if lost := lost_training(own, dropped, readable):
                 raise _dropped(
                     "Only episodes that the source holds out are left. Mend the cause, or set "
                     "split.val_fraction to train on them.",

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from robomill.sources.episode import has_words
 from robomill.store.selection import Split, Verdict
 from robomill.store.staged import Record, Staged, read_records
-from robomill.transforms.prompts import has_words
 
 MOST_TEXTS = 20
 

@@ -30,6 +30,16 @@ class Finding:
     message: str
 
 
+def has_words(text: str) -> bool:
+    """Converters leave such things as " |  | " where there was no text."""
+    return any(character.isalnum() for character in text)
+
+
+def measured(metres: NDArray[np.float32]) -> NDArray[np.float32]:
+    """With 0 for whatever a sensor or renderer gives in place of a distance."""
+    return np.where(np.isfinite(metres) & (metres > 0), metres, np.float32(0))
+
+
 class Frames(ABC):
     """One camera's pictures in one episode. Frame i belongs to row i."""
 

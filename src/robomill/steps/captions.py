@@ -3,9 +3,10 @@
 from robomill.artifacts.job import Job
 from robomill.config.captions import PromptConfig
 from robomill.errors import some
+from robomill.sources.episode import has_words
 from robomill.store.prompts import read_descriptions, write_captions
 from robomill.store.staged import read_records
-from robomill.transforms.prompts import has_words, prompt_for
+from robomill.transforms.prompts import prompt_for
 
 
 def run(job: Job) -> None:

@@ -7,12 +7,11 @@ from numpy.typing import NDArray
 
 from robomill.artifacts.job import Job
 from robomill.errors import EpisodeError, SourceError
-from robomill.sources.episode import Episode
+from robomill.sources.episode import Episode, has_words
 from robomill.sources.shard import Shard
 from robomill.sources.view import viewed
 from robomill.store.prompts import write_descriptions
 from robomill.store.staged import Record, read_records
-from robomill.transforms.prompts import has_words
 
 
 def run(job: Job) -> None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from robomill.config.attributes import DATASET
 from robomill.sources.annotations import Annotation
-from robomill.sources.episode import Attribute, Finding
+from robomill.sources.episode import Attribute, Finding, has_words
 from robomill.sources.video import VideoFrames
 
 Record = dict[str, Any]
@@ -182,9 +182,8 @@ class Staged:
         return [(own["episode"], own["stream"], own["signature"]) for own in signed]
 
     def with_text(self) -> set[int]:
-        """The usable episodes with a letter or digit in any of their texts."""
-        texts = self._records("tasks")
-        return {run["episode"] for run in texts if any(map(str.isalnum, run["text"]))}
+        """The usable episodes with words in any of their texts."""
+        return {run["episode"] for run in self._records("tasks") if has_words(run["text"])}
 
     def videos(self, shard: int, root: Path) -> dict[tuple[int, str], VideoFrames]:
         """The video index of a shard, by episode and camera."""

@@ -25,6 +25,8 @@ MOST_ITEMS = 10_000
 MOST_HOPS = 8
 """Soft links on the way to one item."""
 BLOCK_BYTES = 2**28
+DAMAGE = (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError)
+"""What h5py raises on a damaged file."""
 
 
 @contextmanager
@@ -36,7 +38,7 @@ def opened(path: Path) -> Iterator["h5py.File"]:
     try:
         with h5py.File(path, "r", locking=False) as file:
             yield file
-    except (OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError) as error:
+    except DAMAGE as error:
         raise EpisodeError(
             "corrupt_hdf5", f"{path} cannot be read as HDF5: {error}. Copy or download it again."
         ) from None

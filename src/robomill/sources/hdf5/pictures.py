@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robomill.errors import EpisodeError
-from robomill.sources.episode import DepthFrames, Frames, Picture
+from robomill.sources.episode import DepthFrames, Frames, Picture, measured
 from robomill.sources.hdf5.file import Array
 from robomill.sources.images import decode_image
 from robomill.sources.limits import require_sane_picture
@@ -83,8 +83,7 @@ class ArrayDepth(DepthFrames):
         height, width = self.array.shape[1:3]
         require_sane_picture(self.array, height, width)
         for row in self.array.rows(indices):
-            depth = row.reshape(height, width).astype(np.float32) * np.float32(self.unit)
-            yield np.where(np.isfinite(depth) & (depth > 0), depth, np.float32(0))
+            yield measured(row.reshape(height, width).astype(np.float32) * np.float32(self.unit))
 
     def require_distances(self) -> None:
         """A renderer's depth buffer runs to 1, and nearly all of a scene lies close to that."""

@@ -14,7 +14,7 @@ from robomill.errors import EpisodeError, SourceError, some
 from robomill.sources.episode import Attribute, Episode, Finding
 from robomill.sources.folders import natural, numbered, own_numbers, probes, split_suffix
 from robomill.sources.hdf5.demo import Demo, libero_title
-from robomill.sources.hdf5.file import arrays_in, as_text, find, members, opened
+from robomill.sources.hdf5.file import DAMAGE, arrays_in, as_text, find, members, opened
 from robomill.sources.hdf5.survey import (
     ITSELF,
     hdf5_among,
@@ -174,7 +174,7 @@ def _entry(number: int, file: str, length: int | None, details: dict[str, Any]) 
 def _length(data: Any, group: str) -> int | None:
     try:
         rows = len(find(data, f"{group}/actions"))
-    except (EpisodeError, OSError, KeyError, RuntimeError, TypeError, ValueError, OverflowError):
+    except (EpisodeError, *DAMAGE):
         return None  # a fault in one demo is raised when that is read
     return rows if rows <= MOST_ROWS else None
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from robomill.config.base import parse, plain, section
 from robomill.errors import EpisodeError
-from robomill.sources.episode import DepthFrames
+from robomill.sources.episode import DepthFrames, measured
 from robomill.sources.images import opened_image
 from robomill.sources.lerobot.info import Feature
 from robomill.sources.lerobot.metadata import Record
@@ -80,7 +80,7 @@ class DepthImages(DepthFrames):
                     raise ValueError(f"its mode is {image.mode}, not 16-bit or float depth")
                 unit = self.unit or ("m" if image.mode == "F" else "mm")
                 metres = np.asarray(image).astype(np.float32) * np.float32(METRES_PER_UNIT[unit])
-            yield np.where(np.isfinite(metres) & (metres > 0), metres, np.float32(0))
+            yield measured(metres)
 
 
 class DepthVideo(DepthFrames):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from robomill.errors import EpisodeError, SourceError
 from robomill.sources.episode import Episode
+from robomill.sources.folders import refusing_the_source
 from robomill.sources.lerobot.attributes import SUCCESS, SUCCESS_COLUMNS, listed_attributes
 from robomill.sources.lerobot.cameras import Cameras
 from robomill.sources.lerobot.catalogue import EPISODE_FOLDER, EPISODE_LINES, Catalogue, Listed
@@ -47,9 +48,8 @@ class LeRobotReader(Reader):
 
     def listing(self) -> Listing:
         try:
-            return self._list()
-        except EpisodeError as error:
-            raise SourceError(error.message) from None
+            with refusing_the_source():
+                return self._list()
         except KeyError as error:
             raise SourceError(f"The metadata in {self.root / 'meta'} lacks {error}.") from None
         except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
