@@ -11,12 +11,11 @@ from support.hdf5 import (
     create,
     droid_pictures,
     droid_video,
-    hollow_copy,
     replace_array,
     write_droid,
     write_mp4,
 )
-from support.reading import codes, drawn, errors_of, tasks
+from support.reading import codes, drawn, errors_of, hollow_copy, tasks
 from support.scenes import SceneProject
 
 import robomill

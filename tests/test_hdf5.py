@@ -9,7 +9,6 @@ from support.datasets import SIDE, actions, picture, states
 from support.hdf5 import (
     create,
     film,
-    hollow_copy,
     jpeg,
     padded,
     replace_array,
@@ -18,7 +17,7 @@ from support.hdf5 import (
     write_mp4,
     write_robomimic,
 )
-from support.reading import codes, drawn, errors_of, tasks
+from support.reading import codes, drawn, errors_of, hollow_copy, tasks
 
 import robomill
 from robomill.errors import EpisodeError, SourceError

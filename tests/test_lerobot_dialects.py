@@ -19,7 +19,7 @@ from support.lerobot import (
     own_video,
 )
 from support.project import Project
-from support.reading import codes, drawn, errors_of, tasks
+from support.reading import codes, drawn, errors_of, hollow_copy, tasks
 
 import robomill
 from robomill.sources.formats import open_reader
@@ -37,10 +37,7 @@ def rename(root, old, new):
 
 def hollowed(root):
     """As a remote dataset is while it is planned."""
-    hollow = shutil.copytree(root, root.with_name("hollow"))
-    names = [str(path.relative_to(hollow)) for path in hollow.rglob("*") if path.is_file()]
-    for name in set(names) - set(open_reader(str(root)).listing_files(names)):
-        (hollow / name).write_bytes(b"")
+    hollow_copy(root, hollow := root.with_name("hollow"), open_reader(str(root)))
     return open_reader(str(hollow)).listing()
 
 

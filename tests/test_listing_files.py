@@ -1,12 +1,12 @@
 """Planning a remote dataset has only the content of the files that its reader names."""
 
 import json
-import shutil
 from functools import partial
 
 import numpy as np
 import pytest
 from support import datasets, layouts
+from support.reading import hollow_copy
 
 from robomill.sources.formats import open_reader
 
@@ -44,12 +44,11 @@ def write_loose_annotations(folder):
 def test_a_listing_needs_only_the_files_that_are_named(tmp_path, write, kind, count):
     write(tmp_path / "whole")
     reader = open_reader(str(tmp_path / "whole"))
-    hollow = shutil.copytree(reader.root, tmp_path / "hollow")
-    names = [str(path.relative_to(hollow)) for path in hollow.rglob("*") if path.is_file()]
-    for name in set(names) - set(reader.listing_files(names)):
-        (hollow / name).write_bytes(b"")
+    hollow_copy(reader.root, hollow := tmp_path / "hollow", reader)
     listing = reader.listing()
     assert open_reader(str(hollow)).listing() == listing
     assert listing.fps == (10 if count else None)
-    sizes = [(hollow / name).stat().st_size for name in names if (hollow / name).match(kind)]
+    sizes = [
+        path.stat().st_size for path in hollow.rglob("*") if path.is_file() and path.match(kind)
+    ]
     assert np.count_nonzero(sizes) == count < len(sizes)

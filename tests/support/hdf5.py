@@ -3,15 +3,15 @@
 import io
 import json
 
-import av
 import h5py
 import numpy as np
 from PIL import Image
 
 from support.datasets import SIDE, actions, picture, pictures_of, states
+from support.videos import write_sized
 
 SERIALS = {"ext1": "22008760", "ext2": "24400334", "wrist": "13062452"}
-OPERATOR = "Ada Example"
+OPERATOR = "Name Of Operator"
 
 
 def film(episode, length):
@@ -113,12 +113,7 @@ def write_aloha(path, episode, length=5, *, packing=None):
 def write_mp4(path, pictures):
     """MPEG-4 that claims 60 fps, as DROID's export does."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w") as container:
-        stream = container.add_stream("mpeg4", rate=60)
-        stream.height, stream.width = pictures[0].shape[:2]
-        for pixels in pictures:
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
-        container.mux(stream.encode())
+    write_sized(path, pictures, codec="mpeg4", rate=60)
 
 
 def droid_video(folder, role):
@@ -152,13 +147,3 @@ def write_droid(root, episode, rows=6, *, frames=None, outcome="success", lab="L
     record = stated | serials | {"uuid": uuid, "lab": lab, "trajectory_length": rows}
     (folder / f"metadata_{uuid}.json").write_text(json.dumps(record))
     return folder
-
-
-def hollow_copy(root, copy, reader):
-    """A remote dataset as planning sees it: only the files that the listing needs have content."""
-    names = [str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()]
-    needed = reader.listing_files(names)
-    for name in names:
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        (copy / name).write_bytes((root / name).read_bytes() if name in needed else b"")
-    return needed

@@ -29,3 +29,13 @@ def tasks(root):
 
 def drawn(episode, camera):
     return numbers_in(episode.frames(camera, range(len(episode))))
+
+
+def hollow_copy(root, copy, reader):
+    """A remote dataset as planning sees it: only the files that the listing needs have content."""
+    names = [str(path.relative_to(root)) for path in root.rglob("*") if path.is_file()]
+    needed = reader.listing_files(names)
+    for name in names:
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        (copy / name).write_bytes((root / name).read_bytes() if name in needed else b"")
+    return needed

@@ -38,10 +38,10 @@ def copy_packets(sources, path, *, hidden=0, rotation=0, muxing=None):
                         output.mux(packet)
 
 
-def write_sized(path, pictures, options=None):
-    """H.264 at the pictures' own size."""
+def write_sized(path, pictures, options=None, *, codec="libx264", rate=10):
+    """At the pictures' own size."""
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("libx264", rate=10, options=options or {})
+        stream = container.add_stream(codec, rate=rate, options=options or {})
         stream.height, stream.width = pictures[0].shape[:2]
         for pixels in pictures:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
