@@ -61,8 +61,9 @@ class LinearCodec(Codec):
         save_file(self.state_dict(), folder / WEIGHTS)
 
     def _encode(self, pixels: Tensor) -> Tensor:
-        latents = (_patches(pixels, self.shape) @ self.basis - self.mean @ self.basis) / self.scale
-        return latents.movedim(-1, 1)
+        with torch.autocast(pixels.device.type, enabled=False):
+            latents = _patches(pixels, self.shape) @ self.basis - self.mean @ self.basis
+        return (latents / self.scale).movedim(-1, 1)
 
     def _decode(self, latents: Tensor) -> Tensor:
         steps, side = self.shape.time_stride, self.shape.space_stride

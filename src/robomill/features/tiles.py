@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from robomill.config.samples import ClipConfig
-from robomill.features.codec import Codec
+from robomill.features.codec import Codec, Compiler
 
 
 class TiledCodec(Codec):
@@ -29,6 +29,9 @@ class TiledCodec(Codec):
         row = canvas[..., height:, :, :]
         row = row.repeat_interleave(count - 1, -3).repeat_interleave(count - 1, -2)
         return torch.stack([canvas[..., :height, :, :], *row.chunk(count - 1, dim=-2)], dim=-5)
+
+    def speed_up(self, compiler: Compiler) -> None:
+        self.inner.speed_up(compiler)
 
     def save(self, folder: Path) -> None:
         self.inner.save(folder)

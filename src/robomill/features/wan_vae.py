@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from robomill.config.fetch import MODEL_CONFIG
 from robomill.config.wan22_vae import STEM, wan22_config
 from robomill.errors import RobomillError, some
-from robomill.features.codec import Codec
+from robomill.features.codec import Codec, Compiler
+from robomill.features.wan_encoder import WanEncoder
 from robomill.files import read_json
 from robomill.tensors import read_weights, renamed, require_fit
 
@@ -55,8 +56,12 @@ class WanVae(Codec):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.vae = _load(folder).eval().requires_grad_(False)
+        self._encoder = WanEncoder(self.vae)
         self.mean = nn.Buffer(torch.tensor(self.vae.config.latents_mean).view(-1, 1, 1, 1))
         self.std = nn.Buffer(torch.tensor(self.vae.config.latents_std).view(-1, 1, 1, 1))
+
+    def speed_up(self, compiler: Compiler) -> None:
+        self._encoder.compile(compiler)
 
     def encode(self, video: Tensor) -> Tensor:
         return _clip_by_clip(super().encode, video)
@@ -65,7 +70,7 @@ class WanVae(Codec):
         return _clip_by_clip(super().decode, latents)
 
     def _encode(self, pixels: Tensor) -> Tensor:
-        return (self.vae.encode(pixels.movedim(-1, 1)).latent_dist.mode() - self.mean) / self.std
+        return (self._encoder(pixels[0]).movedim(-1, 0)[None] - self.mean) / self.std
 
     def _decode(self, latents: Tensor) -> Tensor:
         return self.vae.decode(latents * self.std + self.mean).sample.movedim(1, -1)
