@@ -6,8 +6,8 @@ from support.families import FAMILIES
 from support.parity import random_model
 
 from robomill.errors import ConfigError
-from robomill.training.blocks import recompute
 from robomill.training.compiling import compile_block
+from robomill.training.recompute import recompute
 
 
 def gradients(model, batch):

@@ -13,7 +13,7 @@ from support.parity import LAYOUTS, random_model, write
 from torch.utils.flop_counter import FlopCounterMode
 
 from robomill.plan.compose import compose_experiment
-from robomill.training.blocks import recompute
+from robomill.training.recompute import recompute
 
 FP32 = [name for name in LAYOUTS if "bf16" not in name]
 

@@ -25,7 +25,6 @@ train:
   schedule: {kind: lambda_linear, warmup: 500, length: 800000, start: 0.01, peak: 1, floor: 0.05}
   ema: 0.1
   ema_kind: power
-  recompute: selective
   log_every: 10
   workers: 4
   prefetch: 2

@@ -18,7 +18,6 @@ train:
   unit: episodes
   lr: 1e-5
   schedule: {kind: lambda_linear, warmup: 500, length: 60000, start: 0.01, peak: 1, floor: 0.05}
-  recompute: selective
   checkpoint_every: 2000
   log_every: 10
   workers: 2

@@ -17,7 +17,6 @@ train:
   lr: 4.3158372875155485e-5 # 2 ** -14.5
   schedule: {kind: lambda_linear, warmup: 1000, length: 100000, start: 1e-6, peak: 0.2, floor: 0.1}
   text_dropout: 0.2
-  recompute: full
   checkpoint_every: 200
   log_every: 10
   workers: 8

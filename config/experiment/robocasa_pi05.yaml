@@ -28,10 +28,7 @@ train:
   log_every: 100
 validation: {every: 1000, clips: 64, videos: 4}
 parallel: {shard_size: 8}
-resources:
-  gpus: 8
-  time: 48h
-  env: {PYTORCH_CUDA_ALLOC_CONF: "expandable_segments:True"} # a lone 80 GB card has none to waste
+resources: {gpus: 8, time: 48h}
 
 sizes:
   tiny: &trial

@@ -12,6 +12,7 @@ model:
   heads: 16
   ffn_width: 8192
   adaln_rank: 256
+  fp32_stream: false
   rope_scale: [1, 3, 3]
   flow: {levels: log_normal, shift: 1, shift_by_frames: true, loss_scale: 10, given_level: 1e-4}
 text:

@@ -27,7 +27,6 @@ train:
   schedule: {kind: cosine, warmup: 1000, length: 30000, floor: 0.1}
   ema: null
   compile: true
-  recompute: full
 validation: {first_samples: 8}
 resources: {model_memory_gb: 100}
 

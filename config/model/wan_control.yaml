@@ -14,6 +14,7 @@ model:
   layers: 30
   heads: 12
   ffn_width: 8960
+  fp32_stream: false
   control: canny
   flow: {levels: uniform, shift: 5}
 text:

@@ -9,6 +9,7 @@ sizes:
       <<: &scratch
         weights: null
         patch: 1
+        fp32_stream: true
         learned_positions: true
         residual: true
         actions: {span: frame, scale: 1, pad_to: null, octaves: 4}

@@ -88,7 +88,9 @@ class TrainConfig(TrainLength):
     device: Literal["auto", "cpu", "cuda"] = unhashed("auto")
     micro_batch: PositiveInt | Literal["auto"] | None = unhashed(None)
     """Samples in one forward pass: by default a rank's whole share, or the most that fit."""
-    recompute: Literal["none", "selective", "full"] = unhashed("none")
+    recompute: Literal["auto", "none", "selective", "attention", "full"] = unhashed("auto")
+    gpu_memory: Annotated[float, Field(gt=0, le=1)] = unhashed(0.95)
+    """The share of it that `auto` fills, for the two keys above."""
     workers: NonNegativeInt = unhashed(4)
     prefetch: PositiveInt = unhashed(2)
     """Steps that each worker loads ahead."""

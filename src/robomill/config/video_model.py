@@ -67,6 +67,8 @@ class VideoModelConfig(ModelConfig):
     """Stretches the slowest rotation over frames, rows and columns."""
     patch: PositiveInt = 2
     """A token covers patch x patch latents of one frame."""
+    fp32_stream: bool = True
+    """Add up the blocks' outputs in fp32 also at `train.precision=bf16`."""
     surgery: SurgeryConfig = field(default_factory=SurgeryConfig)
 
     views: PositiveInt = 1

@@ -60,6 +60,13 @@ def train_to_target(job: Job, run: Run) -> None:
     raise RobomillError(_explain(ending, run, on_slurm=policy is not None))
 
 
+def environment(resources: ResourcesConfig) -> dict[str, str]:
+    """A step fills the GPU's memory, so none may be lost in gaps between the allocator's blocks."""
+    own = os.environ | resources.env
+    is_chosen = own.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+    return own if is_chosen else own | {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+
+
 def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) -> int:
     resources = job.config("resources", ResourcesConfig)
     command, host = [sys.executable, "-m", "robomill.launch.node"], "127.0.0.1"
@@ -69,9 +76,7 @@ def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) ->
     with reserved_port() as port:
         command += [str(job.spec_file.absolute()), str(attempt.folder.absolute()), host, str(port)]
         # Some variables, such as those of malloc, count only if a process starts with them.
-        process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, env=os.environ | resources.env
-        )
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment(resources))
         passed_on = None
         while True:
             with suppress(subprocess.TimeoutExpired):

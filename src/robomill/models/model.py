@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
@@ -25,6 +25,7 @@ actions        (B, steps, channels), normalised; step i leads from row i to row 
 state          (B, channels), normalised, at the first row
 length         (B,) int64, where windows are padded: the rows that lie within the episode
 text           (B, length, channels)
+text_counts    (B, length), where `text` is trimmed: how many tokens each stands for
 negative_text  like `text`, where sampling is guided
 tokens         (B, L) int64, in place of `text`: the prompt with the state, targets, action codes
 kinds          (B, L) int64: each token's `Kind`
@@ -64,6 +65,9 @@ class Published(NamedTuple):
 
 
 class Model(nn.Module, ABC):
+    can_replay: ClassVar[bool] = False
+    """Whether `predict` moves no value to or from the host, so that a CUDA graph can record it."""
+
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
         self.blueprint = blueprint
@@ -94,6 +98,13 @@ class Model(nn.Module, ABC):
     def rate_scales(self) -> dict[str, float]:
         """By name, for weights that learn at another rate than `train.lr`."""
         return {}
+
+    def with_less_padding(self, batch: Batch, step: int) -> Batch:
+        """A batch with the same `loss`, whose texts are cut to a multiple of `step` tokens.
+
+        It is still on the host, where reading a value does not wait for the GPU.
+        """
+        return batch
 
     def write(self, batch: Batch, end: int, most: int) -> Tensor:
         """The tokens that follow each prompt, up to `end` or the `most`: (B, any)."""

@@ -1,35 +1,17 @@
-"""Recomputes and watches a model's repeated blocks."""
+"""Watches a model's repeated blocks, and makes trial calls of them."""
 
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from robomill.launch.pulse import Pulse
 from robomill.models.model import Model
 
-_aten = torch.ops.aten
-DEAR_OPERATIONS = [
-    _aten.mm.default,
-    _aten.addmm.default,
-    _aten._scaled_dot_product_flash_attention.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default,
-    _aten._scaled_dot_product_efficient_attention.default,
-    _aten._scaled_dot_product_cudnn_attention.default,
-]
-"""Selective recompute keeps what these give, and redoes the cheap operations between them."""
-
-
-def recompute(block: nn.Module, kind: str, *, in_graph: bool = False) -> None:
-    """Replaces `forward` in place: a wrapper would rename the weights, and enclose FSDP's hooks."""
-    # A CUDA graph cannot read a generator's state. It refuses a step that draws from one.
-    again = partial(checkpoint, block.forward, use_reentrant=False, preserve_rng_state=not in_graph)
-    if kind == "full":
-        block.forward = again
-    elif kind == "selective":
-        contexts = partial(create_selective_checkpoint_contexts, DEAR_OPERATIONS)
-        block.forward = partial(again, context_fn=contexts)
+Shapes = tuple[torch.Size, ...]
 
 
 def beat_in_passes(model: Model, pulse: Pulse) -> None:
@@ -38,3 +20,24 @@ def beat_in_passes(model: Model, pulse: Pulse) -> None:
     for module in (model, *model.blocks):
         module.register_forward_pre_hook(lambda *_: pulse.beat("in the forward pass"), prepend=True)
     model.register_forward_hook(lambda *_: pulse.beat("in the backward pass"))
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def shapes_in(tree: Any) -> Shapes:
+    return tuple(tensor.shape for tensor in tensors_in(tree))
+
+
+def cut_off(tree: Any) -> Any:
+    """The same values, from which no gradient flows further back."""
+    return tree_map_only(Tensor, lambda t: t.detach().requires_grad_(t.requires_grad), tree)
+
+
+@contextmanager
+def buffers_restored(module: nn.Module) -> Iterator[None]:
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    yield
+    for buffer, values in buffers:
+        buffer.data.copy_(values)  # unseen by autograd, which may hold it from an earlier call

@@ -8,13 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from robomill.errors import ConfigError, some
+from robomill.training.blocks import Shapes, buffers_restored, cut_off, shapes_in, tensors_in
 
 # From torch 2.10 on, these fused sums can leave the gradient of a modulation unwritten:
 # https://github.com/pytorch/pytorch/issues/193061
 OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
+# A sum over tokens gets several tilings timed, since the first guess can be four times slower.
+TUNED: dict[str, Any] = OPTIONS | {"max_autotune_pointwise": True}
+TUNED_FROM = 2**24  # weights of a block; with fewer, the timing takes longer than it saves
+# All kinds of block, levels of recompute and shapes count together. Past it, none is compiled.
+MOST_VARIANTS = 256
 # Shares of a gradient's own norm, and of the largest one's. Rounding to bf16 gives about 0.01.
 OWN_TOLERANCE, SHARED_TOLERANCE = 0.5, 0.01
 # As small as the gradient of a mean over millions of values. Stray memory that a faulty kernel
@@ -22,42 +27,45 @@ OWN_TOLERANCE, SHARED_TOLERANCE = 0.5, 0.01
 SCALE = 2**-24
 
 
-def compile_block(block: nn.Module) -> None:
-    plain = block.forward
-    compiled = torch.compile(plain, dynamic=False, options=OPTIONS)
+def compiled(function: Callable[..., Any], options: dict[str, Any] = OPTIONS) -> Callable[..., Any]:
+    torch._dynamo.config.recompile_limit = MOST_VARIANTS
+    return torch.compile(function, dynamic=False, options=options)
 
-    def until_checked(*args: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
+
+def compile_block(block: nn.Module) -> None:
+    plain, size = block.forward, sum(weight.numel() for weight in block.parameters())
+    fast = compiled(plain, TUNED if size >= TUNED_FROM else OPTIONS)
+    checked: set[Shapes] = set()
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled() and (shapes := shapes_in((args, kwargs))) not in checked:
             before = _random_state()
             expected = _gradients(block, plain, args, kwargs)
             if _random_state() == before:  # or the compiled block would draw other numbers
-                _require_same(block, expected, _gradients(block, compiled, args, kwargs))
-            block.forward = compiled
-        return compiled(*args, **kwargs)
+                _require_same(block, expected, _gradients(block, fast, args, kwargs))
+            checked.add(shapes)
+        return fast(*args, **kwargs)
 
-    block.forward = until_checked
+    block.forward = forward
 
 
 def _gradients(
     block: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
 ) -> dict[str, Tensor]:
-    """Of a fixed random sum of the outputs. It leaves no trace in the block, or before it."""
-    buffers = [(buffer, buffer.clone()) for buffer in block.buffers()]
-    args, kwargs = tree_map_only(Tensor, _cut_off, (args, kwargs))
+    """Of a fixed random sum of the outputs."""
+    args, kwargs = cut_off((args, kwargs))
     inputs = {f"input {n}": tensor for n, tensor in enumerate(_learning((args, kwargs)))}
     inputs |= {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
-    outputs = _learning(forward(*args, **kwargs))
-    if not outputs:
-        return {}
-    random = torch.Generator(outputs[0].device).manual_seed(0)
-    weights = [torch.empty_like(output).normal_(std=SCALE, generator=random) for output in outputs]
-    with torch.autocast(outputs[0].device.type, enabled=False):
-        gradients = torch.autograd.grad(
-            outputs, [*inputs.values()], weights, materialize_grads=True
-        )
-    torch.clear_autocast_cache()  # or it would hold a copy of every block's weights
-    for buffer, values in buffers:
-        buffer.copy_(values)
+    with buffers_restored(block):
+        outputs = _learning(forward(*args, **kwargs))
+        if not outputs:
+            return {}
+        random = torch.Generator(outputs[0].device).manual_seed(0)
+        weights = [torch.empty_like(out).normal_(std=SCALE, generator=random) for out in outputs]
+        with torch.autocast(outputs[0].device.type, enabled=False):
+            gradients = torch.autograd.grad(
+                outputs, [*inputs.values()], weights, materialize_grads=True
+            )
     return dict(zip(inputs, gradients, strict=True))
 
 
@@ -66,12 +74,8 @@ def _random_state() -> list[int]:
     return torch.get_rng_state().tolist() + on_gpu
 
 
-def _cut_off(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.requires_grad)
-
-
 def _learning(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    return [tensor for tensor in tensors_in(tree) if tensor.requires_grad]
 
 
 def _require_same(block: nn.Module, expected: dict[str, Tensor], found: dict[str, Tensor]) -> None:

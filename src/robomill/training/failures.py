@@ -14,7 +14,10 @@ from robomill.training.diagnostics import write_snapshot
 
 ON_GPU = r"(?i)cuda.*out of memory|_ALLOC_FAILED"  # outside torch's own allocator
 OF_A_PEER = r"gloo/|Gloo connect|NCCL (error|communicator)"
-SAVINGS = "A lower train.micro_batch, train.recompute or a higher parallel.shard_size takes less."
+SAVINGS = (
+    "A lower train.micro_batch or train.gpu_memory, train.recompute=full or a higher "
+    "parallel.shard_size takes less."
+)
 
 
 class NotFiniteError(RobomillError):

@@ -45,7 +45,7 @@ class Journal:
         is_due = time.monotonic() - self._shown_at > SECONDS_BETWEEN_LINES
         if is_due or step == self._last_step:
             self._shown_at = time.monotonic()
-            print(self._progress_line(step, figures["step_seconds"]), flush=True)
+            print(self._progress_line(step, figures), flush=True)
 
     def show(self, films: Iterable[Film]) -> None:
         for film in films:
@@ -58,9 +58,12 @@ class Journal:
         if self._tracker:
             self._tracker.close(failed=failed)
 
-    def _progress_line(self, step: int, seconds: float) -> str:
+    def _progress_line(self, step: int, figures: dict[str, float]) -> str:
+        seconds = figures["step_seconds"]
         losses = [f"{name} {value:.4g}" for name, value in self._losses.items()]
         parts = [f"step {step}/{self._last_step}", *losses, f"{1000 * seconds:.0f} ms/step"]
         if step > 1:  # the first step's time is mostly start-up
+            parts += [f"MFU {figures['mfu']:.0%}"] if "mfu" in figures else []
+            parts.append(f"data wait {figures['data_wait']:.0%}")
             parts.append(f"ETA {timedelta(seconds=round((self._last_step - step) * seconds))}")
         return "  ".join(parts)

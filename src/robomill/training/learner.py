@@ -13,12 +13,12 @@ from robomill.features.codec import Codec
 from robomill.loading.resident import ResidentFrames
 from robomill.models.model import Batch, Model, require_fit
 from robomill.training.augment import augment
-from robomill.training.blocks import recompute
 from robomill.training.checkpoint import EMA, MODEL, OPTIMIZER, read_tensors
 from robomill.training.ema import Ema
 from robomill.training.first_weights import first_weights, hollow_model
 from robomill.training.graph import GraphedStep
 from robomill.training.parallel import Parallel
+from robomill.training.recompute import recompute
 from robomill.training.schedule import rate_factor
 from robomill.training.shards import Pieces, fill, is_sharded, shape_of
 from robomill.training.world import World
@@ -40,7 +40,7 @@ class Learner:
         self.codec = codec
         in_graph = config.cuda_graph and self.device.type == "cuda"
         self.model = hollow_model(blueprint)
-        for block in self.model.blocks:
+        for block in self.model.blocks if config.recompute != "auto" else []:  # which is probed
             recompute(block, config.recompute, in_graph=in_graph)
         self.parallel = Parallel(self.model, world, unsharded, bf16=config.precision == "bf16")
         self.optimizer = _adamw(self.model, config)
@@ -83,10 +83,16 @@ class Learner:
 
     def losses(self, batch: Batch, module: nn.Module | None = None) -> dict[str, Tensor]:
         batch = self._on_device(batch)
-        if self.codec:
-            batch = self.codec.encode_batch(batch)
-        with torch.autocast(self.device.type, torch.bfloat16, self.config.precision == "bf16"):
-            return (module or self.model)(batch)
+        # Its cache would hold a second copy of all weights.
+        in_bf16 = self.config.precision == "bf16"
+        with torch.autocast(self.device.type, torch.bfloat16, in_bf16, cache_enabled=False):
+            return (module or self.model)(self.codec.encode_batch(batch) if self.codec else batch)
+
+    def trimmed(self, batch: Batch) -> Batch:
+        """A graph has one shape, and each further one is compiled anew."""
+        if self._graphed:
+            return batch
+        return self.model.with_less_padding(batch, 64 if self.config.compile else 32)
 
     def accumulate(self, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
         """Add the gradient of the mean loss over all ranks. Gives this rank's mean losses."""
@@ -103,7 +109,7 @@ class Learner:
         for group in self.optimizer.param_groups:
             rate = self.rate(step) * group["rate_scale"]
             group["lr"] = group["lr"].fill_(rate) if self._graphed else rate
-        figures = (self._graphed or self._descend)(micro_batches)
+        figures = (self._graphed or self._descend)(list(map(self.trimmed, micro_batches)))
         if self.ema:
             self.ema.update(step)
         return figures
@@ -119,6 +125,8 @@ class Learner:
         return figures
 
     def _on_device(self, batch: Batch) -> Batch:
+        if self.device.type == "cuda":  # a copy from other memory would wait for the GPU
+            batch = {k: v if v.is_cuda else v.contiguous().pin_memory() for k, v in batch.items()}
         return {key: value.to(self.device, non_blocking=True) for key, value in batch.items()}
 
     def _for_training(self, batch: Batch) -> Batch:

@@ -1,19 +1,26 @@
-"""Finds the largest micro-batch that fits on the GPU.
+"""Finds how many samples a pass can take on the GPU, and how much each block can keep.
 
-It never tries one that may not: running out of memory inside a collective cannot be undone.
+It never tries what may not fit: running out of memory inside a collective cannot be undone.
+Blocks are not compiled yet, and take more than they will. So there is room for the uncompiled
+pass that checks the compiler.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 
 from robomill.loading.order import fixed_draws
 from robomill.loading.samples import Samples
+from robomill.training.blocks import buffers_restored, cut_off
 from robomill.training.learner import Learner
+from robomill.training.recompute import LEVELS, Forward, raised, recomputed
 from robomill.training.shards import local
 from robomill.training.world import World
 
-USABLE_SHARE = 0.9  # of the memory; the allocator's blocks never fit together exactly
+Kept = list[dict[str, float]]
+"""The bytes that each block holds after its forward pass, at each level of recompute."""
 
 
 def largest_fit(share: int, load_of: Callable[[int], float], fixed: float) -> int:
@@ -36,29 +43,91 @@ def largest_fit(share: int, load_of: Callable[[int], float], fixed: float) -> in
     return max(divisor for divisor in range(1, size + 1) if share % divisor == 0)
 
 
-def probe_micro_batch(learner: Learner, samples: Samples, world: World, share: int) -> int:
-    if world.device.type != "cuda":
-        return share
-    weights = [w for w in learner.model.parameters() if w.requires_grad]
-    weight_bytes = sum(local(weight).nbytes for weight in weights)
-    moments = 0 if learner.optimizer.state else 2 * weight_bytes  # the first step will make them
-    resting = torch.cuda.memory_allocated() + weight_bytes
-    buffers = [(buffer, buffer.clone()) for buffer in learner.model.buffers()]
+class Probe:
+    """Its batches have all their padding, so no later one is larger."""
 
-    def load(used: float) -> float:
-        # Asked each time, since NCCL takes its share only once it is used.
-        capacity = USABLE_SHARE * (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
-        return float(world.gather([(used + moments) / capacity]).max())
+    def __init__(self, learner: Learner, samples: Samples, world: World, share: int) -> None:
+        self._learner = learner
+        self._samples = samples
+        self._world = world
+        self._share = share
+        self._blocks = list(learner.model.blocks)
+        self._forwards = [block.forward for block in self._blocks]
+        self._gradients = sum(
+            local(weight).nbytes for weight in learner.model.parameters() if weight.requires_grad
+        )
+        # The first step will make them.
+        self._moments = 0 if learner.optimizer.state else 2 * self._gradients
 
-    def load_of(size: int) -> float:
-        batch = samples.batch(fixed_draws([0] * size))
+    def pass_size(self) -> int:
+        """Where recompute is to be chosen, the largest pass that need redo no matrix product."""
+        resting = torch.cuda.memory_allocated() + self._gradients
+
+        def load(used: float) -> float:
+            return 1 - self._room(used) / self._capacity()
+
+        def load_of(size: int) -> float:
+            if self._learner.config.recompute != "auto":
+                return load(self._peak(size, passes=2))
+            peak, kept = self._survey(size, passes=2)
+            return load(peak + sum(own["selective"] - own["full"] for own in kept))
+
+        return largest_fit(self._share, load_of, load(resting))
+
+    def levels(self, size: int) -> list[str]:
+        """Each block's level of recompute, so that passes of this size fill the memory."""
+        passes = min(self._share // size, 2)
+        peak, kept = self._survey(size, passes)
+        levels = raised(["full"] * len(kept), kept, self._room(peak))
+        if set(levels) <= {"selective", "none"}:
+            return levels
+        # That peak came with all gradients. The new one comes before most of them exist.
+        peak = self._peak(size, passes, list(map(recomputed, self._forwards, levels)))
+        return raised(levels, kept, self._room(peak))
+
+    def _survey(self, size: int, passes: int) -> tuple[float, Kept]:
+        """The peak if all is recomputed, and what each block would keep otherwise."""
+        kept = torch.zeros(len(self._blocks), len(LEVELS), dtype=torch.float64)
+
+        def surveyed(number: int, *args: Any, **kwargs: Any) -> Any:
+            forward = self._forwards[number]
+            for column, level in enumerate(LEVELS):
+                kept[number, column] += _held(recomputed(forward, level), *cut_off((args, kwargs)))
+            return recomputed(forward, "full")(*args, **kwargs)
+
+        peak = self._peak(size, passes, [partial(surveyed, n) for n in range(len(kept))])
+        highest = self._world.gather(kept / passes).amax(0).tolist()
+        return peak, [dict(zip(LEVELS, row, strict=True)) for row in highest]
+
+    def _peak(self, size: int, passes: int, forwards: Sequence[Forward] = ()) -> float:
+        """A second pass has the first one's gradients too."""
+        batch = self._samples.batch(fixed_draws([0] * size))
+        self._install(forwards or self._forwards)
         torch.cuda.reset_peak_memory_stats()
-        learner.accumulate([batch, batch])  # the second pass has the first one's gradients too
-        learner.optimizer.zero_grad()
+        with buffers_restored(self._learner.model):
+            self._learner.accumulate([batch] * passes)
+        self._learner.optimizer.zero_grad()
+        self._install(self._forwards)
         torch.cuda.empty_cache()
-        return load(torch.cuda.max_memory_allocated())
+        return torch.cuda.max_memory_allocated()
 
-    size = largest_fit(share, load_of, load(resting))
-    for buffer, values in buffers:
-        buffer.copy_(values)
-    return size
+    def _install(self, forwards: Sequence[Forward]) -> None:
+        for block, forward in zip(self._blocks, forwards, strict=True):
+            block.forward = forward
+
+    def _room(self, used: float) -> float:
+        """The bytes that the fullest rank has left."""
+        return self._capacity() - float(self._world.gather([used + self._moments]).max())
+
+    def _capacity(self) -> float:
+        """Asked each time, since NCCL takes its share only once it is used."""
+        available = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        return self._learner.config.gpu_memory * float(self._world.gather([available]).min())
+
+
+def _held(forward: Forward, args: Any, kwargs: Any) -> int:
+    before = torch.cuda.memory_allocated()
+    outputs = forward(*args, **kwargs)
+    held = torch.cuda.memory_allocated() - before
+    del outputs
+    return held

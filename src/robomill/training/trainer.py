@@ -1,5 +1,6 @@
 """The training loop, for every model."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import psutil
@@ -18,12 +19,14 @@ from robomill.loading.order import Order
 from robomill.loading.samples import Samples
 from robomill.models.model import Batch
 from robomill.training.blocks import beat_in_passes
-from robomill.training.compiling import compile_block
+from robomill.training.compiling import compile_block, compiled
 from robomill.training.diagnostics import Diagnostics
+from robomill.training.flops import FlopCount
 from robomill.training.journal import Journal
 from robomill.training.memory import MemoryWatch
 from robomill.training.meter import Meter
-from robomill.training.probe import probe_micro_batch
+from robomill.training.probe import Probe
+from robomill.training.recompute import recompute
 from robomill.training.saver import Saver
 from robomill.training.start import starting_learner
 from robomill.training.studio import Studio
@@ -60,10 +63,10 @@ class Trainer:
         shares = shares_of(job.config("source_weights", dict[str, float]), self.samples.sources)
         self.order = Order(self.samples.windows.counts, config, seed, config.text_dropout, shares)
         self.last_step = config.last_step(self.order.steps_per_epoch)
-        self.pass_size = self._pass_size()
+        self.pass_size, self.levels = self._fit_to_memory()
         if config.compile:
-            for block in self.learner.model.blocks:
-                compile_block(block)
+            self._compile()
+        self.flops = FlopCount(self.learner.model.blocks)
         self.studio = Studio(job, run, self.learner.model) if world.leads else None
         self.saver = Saver(self.learner, world, job.spec)
         granted = world.layout.memory_gb * 2**30 if own_job() else psutil.virtual_memory().total
@@ -77,14 +80,14 @@ class Trainer:
         trial_step = self.job.config("checkpoints", CheckpointsConfig).trial_step
         batches, stop_signal = self._batches(steps), 0
         journal = self.journal = self._journal() if self.world.leads else None
-        meter = Meter(self.world)
+        meter = Meter(self.world, bf16=config.precision == "bf16")
         for step in steps:
             pulse.step = step
             with self.diagnostics.around(step):
                 pulse.beat("loading data")
                 with meter.waiting_for_data():
                     micro_batches = next(batches)
-                meter.add(self.learner.optimise(step, micro_batches))
+                meter.add(self.learner.optimise(step, micro_batches), self.flops.of_step())
             pulse.beat("ending the step")
             self.saver.check()
             stop_signal = self.world.highest(pulse.stop_signal())
@@ -134,12 +137,25 @@ class Trainer:
                 self.studio.film(step, scenes)
         return figures | self.memory.read(step)
 
-    def _pass_size(self) -> int:
-        share = self.config.batch_size // self.world.layout.readers
-        if self.config.micro_batch != "auto":
-            return self.config.micro_batch or share
+    def _fit_to_memory(self) -> tuple[int, list[str]]:
+        """The samples of a pass, and the blocks' levels of recompute if they were chosen."""
+        config, share = self.config, self.config.batch_size // self.world.layout.readers
+        size = config.micro_batch if isinstance(config.micro_batch, int) else share
+        if self.world.device.type != "cuda" or config.cuda_graph:
+            return size, []
         self.pulse.beat("probing")
-        return probe_micro_batch(self.learner, self.samples, self.world, share)
+        probe = Probe(self.learner, self.samples, self.world, share)
+        size = probe.pass_size() if config.micro_batch == "auto" else size
+        levels = probe.levels(size) if config.recompute == "auto" else []
+        for block, level in zip(self.learner.model.blocks, levels, strict=False):
+            recompute(block, level)
+        return size, levels
+
+    def _compile(self) -> None:
+        for block in self.learner.model.blocks:
+            compile_block(block)
+        if self.learner.codec and self.world.device.type == "cuda":
+            self.learner.codec.speed_up(compiled)
 
     def _batches(self, steps: range) -> Iterator[list[Batch]]:
         return training_batches(
@@ -161,6 +177,7 @@ class Trainer:
             layout.shard_size > 1 and f"shards of {layout.shard_size}",
             layout.context > 1 and f"tokens split {layout.context} ways",
             f"{self.pass_size} samples a pass",
+            *(f"recompute={level} in {n} blocks" for level, n in Counter(self.levels).items()),
             self.config.cuda_graph and self.world.device.type == "cuda" and "as a CUDA graph",
             self.saved_step and f"resuming after step {self.saved_step}",
         ]

@@ -101,7 +101,8 @@ class Validator:
             return {}
         totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=self._world.device))
         for lot, counts in self._lots(draws, pass_size):
-            for name, value in self._learner.losses(self._held_out.batch(lot)).items():
+            batch = self._learner.trimmed(self._held_out.batch(lot))
+            for name, value in self._learner.losses(batch).items():
                 totals[f"val_{name}"] += value * len(lot) * counts
         sums = self._world.gather(torch.stack(list(totals.values()))).sum(0)
         return dict(zip(totals, (sums / len(draws)).tolist(), strict=True))

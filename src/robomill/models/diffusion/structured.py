@@ -37,5 +37,6 @@ def _phase(spectrum: Tensor) -> Tensor:
 def _capped(values: Tensor) -> Tensor:
     """At each sample's own percentile, so that it does not depend on its batch."""
     flat = values.flatten(1)
-    cap = flat.kthvalue(max(round((1 - CAPPED_SHARE) * flat.shape[1]), 1)).values
+    above = flat.shape[1] - max(round((1 - CAPPED_SHARE) * flat.shape[1]), 1)
+    cap = flat.topk(above + 1, sorted=False).values.amin(1)  # kthvalue keeps one GPU core busy
     return values.minimum(cap.view(-1, 1, 1, 1))

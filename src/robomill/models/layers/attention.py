@@ -8,6 +8,7 @@ from robomill.models.layers.context import TokenSplit
 from robomill.models.layers.positions import Rotation
 
 EPS = 1e-6
+QUERIES_TO_A_KEY = 8
 
 
 class Attention(nn.Module):
@@ -37,11 +38,12 @@ class Attention(nn.Module):
         rotation: Rotation | None = None,
         split: TokenSplit | None = None,
         offset: Tensor | None = None,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """(B, N, D) attends to (B, M, any). Norms and rotation are in fp32 also under autocast.
 
         With a `split`, both are this rank's part of the same tokens. `offset` adds to the values
-        that are found.
+        that are found, and `bias` (B, 1, 1, M) to the logits.
         """
         q, k, v = self.project(tokens, context)
         if rotation is not None:
@@ -49,7 +51,7 @@ class Attention(nn.Module):
         q, k = q.to(v.dtype), k.to(v.dtype)
         if split:
             q, k, v = split.for_attention(torch.cat([q, k, v])).chunk(3)
-        heads = attend(q, k, v)
+        heads = _attend_in_parts(q, k, v, None if bias is None else bias.to(v.dtype))
         found = (split.from_attention(heads) if split else heads).flatten(2)
         return self.o(found if offset is None else found + offset)
 
@@ -72,11 +74,24 @@ class OneToken(nn.Module):
         super().__init__()
         self.v, self.o = nn.Linear(width, inner), nn.Linear(inner, width)
 
-    def forward(self, tokens: Tensor, context: Tensor, offset: None = None) -> Tensor:
+    def forward(self, tokens: Tensor, context: Tensor, **_: None) -> Tensor:
         return self.o(self.v(context))
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, sees: Tensor | None = None) -> Tensor:
-    """(B, tokens, heads, size), in the values' precision. `sees` is (..., queries, keys)."""
+    """(B, tokens, heads, size), in the values' precision. `sees` is (..., queries, keys):
+    a mask, or what adds to the logits."""
     q, k, v = (part.to(v.dtype).transpose(1, 2) for part in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, sees).transpose(1, 2)
+
+
+def _attend_in_parts(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
+    """A GPU shares the backward pass out by keys. With few of them most of it would idle, so the
+    queries are cut into several samples."""
+    most = max(q.shape[1] // (QUERIES_TO_A_KEY * k.shape[1]), 1)
+    parts = next(count for count in range(most, 0, -1) if q.shape[1] % count == 0)
+    if parts == 1:
+        return attend(q, k, v, bias)
+    k, v = k.repeat_interleave(parts, 0), v.repeat_interleave(parts, 0)
+    bias = None if bias is None else bias.repeat_interleave(parts, 0)
+    return attend(q.reshape(len(k), -1, *q.shape[2:]), k, v, bias).reshape(q.shape)

@@ -59,7 +59,8 @@ class CosmosBlock(nn.Module):
         x = add_gated(x, self.self_attn(normed, normed, around.rotation, around.split), gate)
         if around.text is not None:
             shift, scale, gate = self.cross_attn_modulation(around.time)
-            x = add_gated(x, self.cross_attn(modulate(x, shift, scale), around.text), gate)
+            found = self.cross_attn(modulate(x, shift, scale), around.text, bias=around.text_bias)
+            x = add_gated(x, found, gate)
         shift, scale, gate = self.mlp_modulation(around.time)
         return add_gated(x, self.mlp(modulate(x, shift, scale)), gate)
 

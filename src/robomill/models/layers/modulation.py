@@ -2,7 +2,7 @@
 
 Shapes: B samples, N tokens, D width. The tokens form G equal groups, such as the frames of all
 views, each with its own timestep. Modulation is computed for a group and broadcast, never stored
-for each token. It and the residual stream stay in fp32 under autocast.
+for each token. It stays in fp32 under autocast, and the tokens in the precision that they came in.
 """
 
 from typing import NamedTuple
@@ -31,15 +31,17 @@ class Surroundings(NamedTuple):
     text: Tensor | None
     image: Tensor | None
     split: TokenSplit | None
+    text_bias: Tensor | None = None
 
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    groups = F.layer_norm(x, x.shape[-1:], eps=EPS).unflatten(1, (shift.shape[1], -1))
+    groups = F.layer_norm(x.float(), x.shape[-1:], eps=EPS).unflatten(1, (shift.shape[1], -1))
     return torch.addcmul(shift[:, :, None], groups, 1 + scale[:, :, None]).flatten(1, 2)
 
 
 def add_gated(x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
-    return x + (branch.unflatten(1, (gate.shape[1], -1)) * gate[:, :, None]).flatten(1, 2)
+    gated = branch.unflatten(1, (gate.shape[1], -1)) * gate[:, :, None]
+    return (x + gated.flatten(1, 2)).to(x.dtype)
 
 
 def mlp(

@@ -16,6 +16,7 @@ from robomill.models.layers.context import TokenSplit
 from robomill.models.layers.cosmos import CosmosBlock, CosmosHead, CosmosTime
 from robomill.models.layers.modulation import Surroundings, Time, mlp
 from robomill.models.layers.positions import rotation_3d
+from robomill.models.layers.text import Text
 from robomill.models.layers.wan import NoImage, WanBlock, WanHead, WanTime
 
 WAN, COSMOS = (WanTime, WanBlock, WanHead), (CosmosTime, CosmosBlock, CosmosHead)
@@ -78,7 +79,7 @@ class Transformer(nn.Module):
         tokens: Tensor,
         positions: Tensor,
         levels: Tensor,
-        text: Tensor | None,
+        text: Text | None,
         *,
         frame_condition: Tensor | None = None,
         token_condition: Tensor | float = 0,
@@ -112,7 +113,7 @@ class Transformer(nn.Module):
             return output, self.extra_head(hidden[-1], times[-1])[:, :count]
         return output, None
 
-    def _attend(self, x: Tensor, positions: Tensor, time: Time, text: Tensor | None) -> Tensor:
+    def _attend(self, x: Tensor, positions: Tensor, time: Time, text: Text | None) -> Tensor:
         config, split = self.config, None
         if self.context_ranks:
             split = TokenSplit.of(self.context_ranks, len(positions), time.embedding.shape[1])
@@ -121,12 +122,16 @@ class Transformer(nn.Module):
         around = Surroundings(
             time,
             rotation_3d(positions, head_size, config.rope_scale, pairs_neighbours=self.is_wan),
-            text=None if text is None else self.text_embedding(text.float()),
+            text=None if text is None else self.text_embedding(text.tokens.float()),
             image=self.no_image(x) if self.no_image else None,
             split=split,
+            text_bias=None if text is None else text.bias,
         )
+        if not config.fp32_stream and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
         for block in self.blocks:
             x = block(x, around)
+        x = x.float()
         return split.all(x) if split else x
 
 

@@ -69,7 +69,9 @@ class WanBlock(nn.Module):
         x = add_gated(x, found, gate)
         if around.text is not None:
             offset = None if around.image is None else self.image_values(around.image)
-            x = x + self.cross_attn(self.norm3(x), around.text, offset=offset)
+            x = x + self.cross_attn(
+                self.norm3(x.float()), around.text, offset=offset, bias=around.text_bias
+            )
         return add_gated(x, self.ffn(modulate(x, ffn_shift, ffn_scale)), ffn_gate)
 
 

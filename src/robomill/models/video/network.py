@@ -17,6 +17,7 @@ from robomill.models.diffusion import draws
 from robomill.models.diffusion.solvers import Streams
 from robomill.models.layers.patches import from_tokens, to_tokens
 from robomill.models.layers.positions import grid_positions
+from robomill.models.layers.text import Text
 from robomill.models.layers.transformer import Transformer
 from robomill.models.model import Model, Role
 from robomill.models.video.actions import ActionEmbedding, ActionTokens
@@ -116,7 +117,7 @@ class VideoNetwork(Model):
         return Conditions(known, roles, baseline, frame_condition, self._places(frame_condition))
 
     def denoise(
-        self, noisy: Streams, levels: Tensor, conditions: Conditions, text: Tensor | None
+        self, noisy: Streams, levels: Tensor, conditions: Conditions, text: Text | None
     ) -> Streams:
         """What `flow.predict` names, for each stream that can be generated. `levels` (B, V, T)."""
         patch, (height, width) = self.config.patch, noisy["video"].shape[-2:]

@@ -15,6 +15,7 @@ from robomill.models.diffusion import draws
 from robomill.models.diffusion.flow import denoised, draw_levels, flow_errors
 from robomill.models.diffusion.solvers import Streams, sampling_levels, solve
 from robomill.models.diffusion.structured import structured_noise
+from robomill.models.layers.text import Text, text_of, without_zeros
 from robomill.models.model import Batch, Published, Question, Role
 from robomill.models.video.network import Conditions, VideoNetwork, spread
 from robomill.models.video.published import read_checkpoint
@@ -33,6 +34,9 @@ class WorldModel(VideoNetwork):
 
     def split_tokens(self, ranks: ProcessGroup) -> None:
         self.transformer.context_ranks = ranks
+
+    def with_less_padding(self, batch: Batch, step: int) -> Batch:
+        return batch | without_zeros(batch["text"], step) if "text" in batch else batch
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         config, flow, seeds = self.config, self.flow, batch["seed"]
@@ -57,7 +61,7 @@ class WorldModel(VideoNetwork):
         shape = [views if flow.level_per_view else 1, frames if flow.level_per_frame else 1]
         levels = draw_levels(seeds, shape, flow).expand(-1, views, frames)
         noisy = {n: targets[n].lerp(noise[n], spread(n, levels)) for n in targets}
-        outputs = self.denoise(noisy, levels, conditions, batch.get("text"))
+        outputs = self.denoise(noisy, levels, conditions, text_of(batch))
 
         entries = {}
         for name, output in outputs.items():
@@ -100,9 +104,9 @@ class WorldModel(VideoNetwork):
 
         def guess(noisy: Streams, level: float) -> Streams:
             levels = (level * ones).view(-1, 1, 1).expand_as(conditions.roles["video"].given)
-            outputs = self.denoise(noisy, levels, conditions, batch.get("text"))
+            outputs = self.denoise(noisy, levels, conditions, text_of(batch))
             if sampling.guidance != 1:
-                against = self.denoise(noisy, levels, conditions, batch["negative_text"])
+                against = self.denoise(noisy, levels, conditions, Text(batch["negative_text"]))
                 outputs = {n: against[n].lerp(outputs[n], sampling.guidance) for n in outputs}
             return {n: denoised(outputs[n], noisy[n], level, flow) for n in outputs}
 

@@ -30,11 +30,12 @@ from robomill.models.vla.sequence import with_pictures
 
 LOWEST_LEVEL, LEVEL_POWER = 0.001, 1.5  # above the first, levels follow Beta(1.5, 1)
 LOG_SUM_WEIGHT = 1e-4  # keeps the logits of text from drifting
-LENGTH_STEP = 32  # tokens
 EVEN_STEPS = FlowConfig(shift=1)
 
 
 class VisionLanguageActionModel(Model):
+    can_replay = True
+
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         config, language = blueprint.model, blueprint.samples.language
@@ -66,10 +67,13 @@ class VisionLanguageActionModel(Model):
     def published_weights(self, folder: Path) -> Published:
         return starting_weights(folder, self.blueprint, self.state_dict(), bool(self.learned))
 
+    def with_less_padding(self, batch: Batch, step: int) -> Batch:
+        longest = int((batch["kinds"] != Kind.PADDING).sum(1).max())
+        length = -(-longest // step) * step
+        return batch | {key: batch[key][:, :length] for key in ("tokens", "kinds")}
+
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         is_cut = batch["kinds"][:, -1] == Kind.CODE  # whole codes end in a mark
-        if not is_cut.is_cuda:  # a GPU keeps one shape: it is compiled, and sized, once
-            batch = _with_less_padding(batch)
         # The host must wait for these, so they are found before any work is queued.
         places = self._learned_places(batch["kinds"]) if self.learned else None
         hidden, memories = self.vlm(*_inputs(batch))
@@ -162,12 +166,6 @@ class VisionLanguageActionModel(Model):
 def _uncompiled() -> AbstractContextManager[None]:
     """Or the blocks would be compiled anew for each length of prompt."""
     return torch.compiler.set_stance("force_eager")
-
-
-def _with_less_padding(batch: Batch) -> Batch:
-    longest = int((batch["kinds"] != Kind.PADDING).sum(1).max())
-    length = -(-longest // LENGTH_STEP) * LENGTH_STEP
-    return batch | {key: batch[key][:, :length] for key in ("tokens", "kinds")}
 
 
 def _inputs(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:

@@ -23,6 +23,8 @@ from robomill.models.wam.video_expert import Memory, VideoExpert
 
 
 class WorldActionModel(Model):
+    can_replay = True
+
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
         assert isinstance(blueprint.model, WamConfig) and blueprint.action_channels
