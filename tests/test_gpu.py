@@ -1,5 +1,6 @@
 """What only a GPU can show. These need no fixture, so `--noconftest` runs them on bare PyTorch."""
 
+import gc
 import re
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.alone import new_learner, world_of_one
-from support.families import FAMILIES, SPEAKS, Family, random_batch, wam_blueprint
+from support.families import FAMILIES, SPEAKS, Family, random_batch, video_blueprint, wam_blueprint
 from support.parity import random_model
 
 from robomill.artifacts.run import Run
@@ -19,12 +20,15 @@ from robomill.config.sampling import SamplingConfig
 from robomill.config.training import ScheduleConfig
 from robomill.config.watching import MonitorConfig
 from robomill.errors import ConfigError
+from robomill.inference.trained import trained_model
+from robomill.scoring.replay import Replayed
 from robomill.training.augment import augment
 from robomill.training.compiling import compile_block
 from robomill.training.diagnostics import Diagnostics, record_allocations
 from robomill.training.failures import diagnose
 from robomill.training.memory import MIB, MemoryWatch
-from robomill.training.probe import probe_micro_batch
+from robomill.training.probe import Probe
+from robomill.training.recompute import LEVELS, recompute
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -70,7 +74,7 @@ def test_snapshots_come_at_their_steps(tmp_path):
 
 def test_the_probed_batch_fits_and_twice_as_much_does_not():
     family, world = next(iter(FAMILIES.values())), world_of_one("cuda")
-    learner, total = new_learner(family, world), torch.cuda.mem_get_info()[1]
+    learner, total = new_learner(family, world, recompute="none"), torch.cuda.mem_get_info()[1]
     block = learner.model.blocks[0]
     # Each sample takes a tenth of the GPU.
     block.register_forward_hook(lambda _, inputs, x: x + x.new_zeros(len(x), total // 40).sum())
@@ -78,10 +82,52 @@ def test_the_probed_batch_fits_and_twice_as_much_does_not():
     def batch(draws):
         return {key: values[[0] * len(draws)] for key, values in family.batch.items()}
 
-    assert probe_micro_batch(learner, SimpleNamespace(batch=batch), world, share=64) == 8
+    assert Probe(learner, SimpleNamespace(batch=batch), world, share=64).pass_size() == 8
     learner.optimise(1, [batch(range(8))])
     with pytest.raises(torch.OutOfMemoryError):
         learner.optimise(2, [batch(range(16))])
+
+
+def test_recompute_is_chosen_to_fill_the_memory_that_it_is_given():
+    blueprint = video_blueprint(width=256, ffn_width=1024, layers=12, frames=33, size=(512, 512))
+    family, world = Family(blueprint, random_batch(blueprint, 2), []), world_of_one("cuda")
+    found, samples = [], SimpleNamespace(batch=lambda draws: family.batch)
+    for gib in (1.1, 1.3, 1.6, 2, 2.4, 2.8, 20):
+        gc.collect()
+        torch.cuda.empty_cache()
+        limit = torch.cuda.memory_allocated() + gib * 2**30
+        share = limit / (torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved())
+        learner = new_learner(family, world, gpu_memory=share)
+        levels = Probe(learner, samples, world, share=2).levels(2)
+        for block, level in zip(learner.model.blocks, levels, strict=True):
+            recompute(block, level)
+        for step in (1, 2):
+            learner.optimise(step, [family.batch])
+        assert torch.cuda.max_memory_allocated() <= limit or set(levels) == {"full"}
+        found.append(sum(map(LEVELS.index, levels)))
+        del learner, block
+    assert found == sorted(found) and len(set(found)) >= 4 and set(levels) == {"none"}
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "WAM" in name or "pi0.5" in name])
+def test_a_replayed_policy_answers_each_question_as_one_that_is_not(name):
+    family, device = FAMILIES[name], torch.device("cuda")
+    weights = random_model(family).state_dict()
+
+    def policy(*, rounded):
+        model = trained_model(family.blueprint, weights, Path(), device, bf16=rounded)
+
+        @torch.no_grad()
+        @torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
+        def predict(batch):
+            return model.predict(batch, SamplingConfig(steps=3))
+
+        return predict
+
+    plain, replayed = policy(rounded=False), Replayed(policy(rounded=True))
+    questions = [slice(start, start + size) for start in range(4) for size in (1, 3)]
+    batches = [{key: all_[rows].cuda() for key, all_ in family.batch.items()} for rows in questions]
+    torch.testing.assert_close(list(map(replayed, batches)), list(map(plain, batches)))
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -95,12 +141,12 @@ def test_losses_and_predictions_are_those_of_the_cpu(name):
     torch.testing.assert_close(found, expected, check_device=False, atol=5e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.parametrize("level", ["none", "full"])
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != SPEAKS])  # which is refused
-def test_a_cuda_graph_takes_the_same_steps(name, recompute):
+def test_a_cuda_graph_takes_the_same_steps(name, level):
     """Its batches, rate and average must all change from one replay to the next."""
     family, found = FAMILIES[name], []
-    keys = {"precision": "fp32", "recompute": recompute, "schedule": ScheduleConfig(warmup=500)}
+    keys = {"precision": "fp32", "recompute": level, "schedule": ScheduleConfig(warmup=500)}
     for cuda_graph in (False, True):
         learner = new_learner(family, world_of_one("cuda"), cuda_graph=cuda_graph, **keys)
         figures = []

@@ -72,14 +72,18 @@ class ExportedModel(Predictor):
             prompts = EmbeddedPrompts(settings.captions, folder / PROMPTS, of_sets)
         elif tokenizer:
             prompts = Prompts(settings.captions, settings.prompts)
+        bf16 = settings.precision == "bf16" and device.type == "cuda"
         generator = Generator(
-            trained_model(blueprint, map_file(folder / WEIGHTS), folder / WEIGHTS, device),
+            trained_model(
+                blueprint, map_file(folder / WEIGHTS), folder / WEIGHTS, device, bf16=bf16
+            ),
             clip_codec(blueprint.samples.clip, folder / CODEC).to(device),
             settings.sampling,
             negative=folder / NEGATIVE if settings.has_negative else None,
             tokenizer=tokenizer,
             device=device,
-            bf16=settings.precision == "bf16" and device.type == "cuda",
+            bf16=bf16,
+            replays=True,
         )
         super().__init__(generator, prompts, source)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robomill.config.model import Blueprint
 from robomill.models.model import Model, require_fit
@@ -12,12 +12,27 @@ from robomill.training.first_weights import hollow_model
 
 
 def trained_model(
-    blueprint: Blueprint, weights: Mapping[str, Tensor], origin: Path, device: torch.device
+    blueprint: Blueprint,
+    weights: Mapping[str, Tensor],
+    origin: Path,
+    device: torch.device,
+    *,
+    bf16: bool = False,
 ) -> Model:
-    """`origin` names the weights."""
+    """`origin` names the weights. With `bf16` it must run under autocast, and its blocks' linear
+    layers are rounded once, as autocast would at every call."""
     model = hollow_model(blueprint)
     require_fit(model.state_dict(), {name: t.shape for name, t in weights.items()}, origin)
-    # Copies, since a mapped file may be overwritten while the model is in use.
-    copies = {name: tensor.to(device, copy=True) for name, tensor in weights.items()}
+    rounded = _linear_in_blocks(model) if bf16 else set()
+    copies = {  # since a mapped file may be overwritten while the model is in use
+        name: tensor.to(device, torch.bfloat16 if name in rounded else None, copy=True)
+        for name, tensor in weights.items()
+    }
     model.load_state_dict(copies, assign=True)
     return model.to(device).eval()
+
+
+def _linear_in_blocks(model: Model) -> set[str]:
+    layers = (m for block in model.blocks for m in block.modules() if isinstance(m, nn.Linear))
+    own = {weight for layer in layers for weight in layer.parameters()}
+    return {name for name, weight in model.named_parameters() if weight in own}

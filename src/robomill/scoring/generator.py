@@ -1,6 +1,6 @@
 """A model with its codec: pictures in, pictures out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -11,6 +11,7 @@ from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError
 from robomill.features.codec import PICTURES, Codec
 from robomill.models.model import Batch, Model, Role
+from robomill.scoring.replay import Replayed
 from robomill.scoring.speaker import Cue, Speaker
 from robomill.store.prompts import Embeddings
 
@@ -26,8 +27,12 @@ class Generator:
         device: torch.device,
         bf16: bool,
         tokenizer: Path | None = None,
+        replays: bool = False,
     ) -> None:
-        """`negative` holds the negative prompt. Without it, guidance is against zeros."""
+        """`negative` holds the negative prompt. Without it, guidance is against zeros.
+
+        A policy on a GPU `replays` its work, which keeps the memory for it between calls.
+        """
         self.codec = codec
         self.device = device
         self.sampling = sampling
@@ -41,6 +46,10 @@ class Generator:
         self.speaker = Speaker(model.blueprint.samples, tokenizer) if tokenizer else None
         self._model = model
         self._bf16 = bf16
+        self._seen = {key: self.sees(key).to(device) for key in self.roles}
+        self._predict: Callable[[Batch], Batch] = self._outputs
+        if replays and model.can_replay and device.type == "cuda" and self.generates == ["actions"]:
+            self._predict = Replayed(self._outputs)
         self._negative = torch.zeros(())
         if negative:
             self._negative = torch.from_numpy(Embeddings(negative)[sampling.negative_prompt])
@@ -61,10 +70,7 @@ class Generator:
         if self.sampling.guidance != 1:
             batch = batch | {"negative_text": self._negative.expand_as(batch["text"])}
         batch = self._on_device(batch)
-        inputs = self._inputs(batch)
-        with self._autocast():
-            outputs = self._model.predict(inputs, self.sampling)
-        found = {}
+        outputs, found = self._predict(batch), {}
         for key in self.generates:
             values = outputs[PICTURES.get(key, key)]
             if not values.isfinite().all():
@@ -82,9 +88,9 @@ class Generator:
         if not self.speaker:
             raise RobomillError("This model writes no text.")
         words = self.speaker.vocabulary
-        inputs = self._inputs(self._on_device(batch | self.speaker.asking(batch, cues, branch)))
+        batch = self._on_device(batch | self.speaker.asking(batch, cues, branch))
         with self._autocast():
-            written = self._model.write(inputs, words.eos, self.speaker.length)
+            written = self._model.write(self._inputs(batch), words.eos, self.speaker.length)
         return list(map(words.decode, written.tolist()))
 
     def with_subtasks(self, batch: Batch, cues: Sequence[Cue]) -> Sequence[Cue]:
@@ -100,9 +106,13 @@ class Generator:
         batch.pop("length", None)  # a robot does not know when its episode will end
         return {key: value.to(self.device) for key, value in batch.items()}
 
+    def _outputs(self, batch: Batch) -> Batch:
+        with self._autocast():
+            return self._model.predict(self._inputs(batch), self.sampling)
+
     def _inputs(self, batch: Batch) -> Batch:
         """What is not given is blanked, so that no model can see what it is scored on."""
-        seen = batch | {key: self._only(self.sees(key), key, batch[key]) for key in self.roles}
+        seen = batch | {key: self._only(mask, key, batch[key]) for key, mask in self._seen.items()}
         return self.codec.encode_batch(seen)
 
     def _autocast(self) -> torch.autocast:

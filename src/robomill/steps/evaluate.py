@@ -33,14 +33,15 @@ def run(job: Job) -> None:
     config, checkpoint = job.config("evaluate", EvaluateConfig), job.input("train") / CHECKPOINT
     blueprint, device = read_blueprint(checkpoint), best_device()
     clip, fps = blueprint.samples.clip, job.optional("fps", float)
+    bf16 = read_config(checkpoint).precision == "bf16" and device.type == "cuda"
     generator = partial(
         Generator,
-        trained_model(blueprint, best_weights(checkpoint), checkpoint, device),
+        trained_model(blueprint, best_weights(checkpoint), checkpoint, device, bf16=bf16),
         clip_codec(clip, codec_folder(job, clip.codec, checkpoint)).to(device),
         negative=job.optional_input("negative"),
         tokenizer=job.optional_input("tokenizer"),
         device=device,
-        bf16=read_config(checkpoint).precision == "bf16" and device.type == "cuda",
+        bf16=bf16,
     )
     metrics, lpips = job.config("metrics", MetricsConfig), open_lpips(job, device)
     split = scored_split(job)

@@ -82,14 +82,16 @@ def _require_planned_adapter(job: Job, config: RolloutsConfig) -> None:
 def _predictor(job: Job, checkpoint: Path) -> Predictor:
     blueprint, device = read_blueprint(checkpoint), best_device()
     clip = blueprint.samples.clip
+    bf16 = read_config(checkpoint).precision == "bf16" and device.type == "cuda"
     generator = Generator(
-        trained_model(blueprint, best_weights(checkpoint), checkpoint, device),
+        trained_model(blueprint, best_weights(checkpoint), checkpoint, device, bf16=bf16),
         clip_codec(clip, codec_folder(job, clip.codec, checkpoint)).to(device),
         job.config("sampling", SamplingConfig),
         negative=job.optional_input("negative"),
         tokenizer=job.optional_input("tokenizer"),
         device=device,
-        bf16=read_config(checkpoint).precision == "bf16" and device.type == "cuda",
+        bf16=bf16,
+        replays=True,
     )
     return Predictor(generator, open_prompts(job))
 

@@ -1,0 +1,47 @@
+"""Launches a whole prediction as one CUDA graph. A policy's kernels are so short that the GPU
+would otherwise wait for the host."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from robomill.models.model import Batch
+
+MOST_GRAPHS = 16  # they share their working memory
+
+
+class _Recording(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: Batch
+    outputs: Batch
+
+
+class Replayed:
+    """Shapes are recorded when they come a second time, so that one question costs no more."""
+
+    def __init__(self, function: Callable[[Batch], Batch]) -> None:
+        self._function = function
+        self._seen: set[object] = set()
+        self._recordings: dict[object, _Recording] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, batch: Batch) -> Batch:
+        shapes = frozenset((key, values.shape, values.dtype) for key, values in batch.items())
+        # Recording and replaying both go to the current device, which need not be the batch's.
+        with torch.cuda.device(batch["seed"].device):
+            if shapes not in self._recordings:
+                if shapes not in self._seen or len(self._recordings) == MOST_GRAPHS:
+                    self._seen.add(shapes)
+                    return self._function(batch)
+                self._recordings[shapes] = self._record(batch)
+            graph, inputs, outputs = self._recordings[shapes]
+            for key, place in inputs.items():
+                place.copy_(batch[key])
+            graph.replay()
+        return {key: values.clone() for key, values in outputs.items()}
+
+    def _record(self, batch: Batch) -> _Recording:
+        graph, inputs = torch.cuda.CUDAGraph(), {k: values.clone() for k, values in batch.items()}
+        with torch.cuda.graph(graph, self._pool, torch.cuda.Stream(), "thread_local"):
+            return _Recording(graph, inputs, self._function(inputs))
