@@ -1,153 +1,188 @@
-"""Times optimiser steps of a recipe at its full size on one GPU, with random weights and data.
+"""Times a recipe's training at full size on one GPU, beside diffusers or transformers.
 
-    python benchmarks/train_step.py describe experiment=NAME [KEY=VALUE ...] > recipe.json
-    python benchmarks/train_step.py measure recipe.json [--as-shard]
+    python benchmarks/train_step.py RECIPE FOLDER [KEY=VALUE ...] [--only prepare|ours]
 
-Only `describe` needs Hydra. The GPU takes one rank's share of the batch, and holds the whole model.
-With --as-shard it holds one shard, and torch fakes the other ranks: then only the memory is real.
+It generates recordings in FOLDER, and takes them through the DAG up to preflight, which needs no
+GPU. A FOLDER that is prepared is used as it is, and needs neither Snakemake nor Hydra. The real
+trainer then takes one GPU's share of the recipe's batch, from random weights: on cached latents,
+and again with the VAE in the step. Its own metrics are reported, and it saves no checkpoint.
 """
 
+import argparse
 import json
+import os
+import re
+import subprocess
 import sys
-import tempfile
-import time
+from collections import Counter
 from dataclasses import replace
-from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+from unittest.mock import patch
 
+import stand_ins
 import torch
-import torch.distributed as dist
+import train_peers
 
-from robomill.config.base import parse, plain
-from robomill.config.experiment import Experiment
-from robomill.config.model import Blueprint, ChannelStats
-from robomill.config.samples import ClipConfig, Streams
-from robomill.features.codec import Codec
-from robomill.features.codecs import clip_codec
-from robomill.plan.samples import derive_samples
-from robomill.training.compiling import compile_block
-from robomill.training.learner import Learner
-from robomill.training.world import World
+from robomill.artifacts.job import Job
+from robomill.config.cluster import ResourcesConfig
+from robomill.config.parallel import Layout
+from robomill.config.samples import SampleConfig
+from robomill.config.training import TrainConfig
+from robomill.launch.pulse import Pulse
+from robomill.launch.supervisor import environment
+from robomill.loading.samples import Samples
+from robomill.training.trainer import Trainer
+from robomill.training.world import World, join_world
 
-WAN_21_VAE = {"z_dim": 16, "dim_mult": [1, 2, 4, 4], "temperal_downsample": [False, True, True]}
-WAN_22_VAE = WAN_21_VAE | {
-    "z_dim": 48,
-    "latents_mean": [0.0] * 48,
-    "latents_std": [1.0] * 48,
-    "base_dim": 160,
-    "decoder_base_dim": 256,
-    "is_residual": True,
-    "in_channels": 12,
-    "out_channels": 12,
-    "patch_size": 2,
-    "scale_factor_spatial": 16,
+
+class Case(NamedTuple):
+    samples: int
+    cameras: int
+    video: tuple[int, int, int]
+    """Frames, height and width."""
+    sentences: int
+    """Of a prompt, as long as the recipe's own are."""
+    text_channels: int | None
+    steps: int
+    """To warm up, and again to time. The loader is never so many ahead, so it must keep up."""
+    keys: str
+
+
+CASES = {
+    "gr1_video2world": Case(1, 1, (93, 432, 768), 2, 1024, 4, "train.workers=2"),
+    "driving_canny": Case(
+        1, 11, (2, 704, 1280), 4, 4096, 4,
+        "train.workers=2 filter.balance=null captions.describe=none",
+    ),
+    "droid_world_model": Case(2, 3, (41, 192, 320), 1, 1024, 8, ""),
+    "robocasa_pi05": Case(
+        36, 3, (100, 256, 256), 4, None, 8,
+        "language.recipe=null language.fast=null model.insulate=false train.ema=null "
+        "filter.require=[] language.tokenizer.source=openai-community/gpt2 "
+        "language.bos=<|endoftext|> language.eos=<|endoftext|>",
+    ),
+}  # fmt: skip
+KINDS_OF_KERNEL = {
+    "attention": "sdpa|fmha|flash",
+    "convolutions": "implicit_|fprop",
+    "matrix products": "nvjet|gemm|cutlass",
+    "optimiser": "multi_tensor",
+    "between them": "",
 }
-CHANNELS = 7  # of the action, and of the state
-WARM_UP, STEPS = 2, 4
 
 
-def describe(words: list[str]) -> None:
+def prepare(recipe: str, folder: Path, keys: list[str]) -> None:
     from robomill.plan.compose import compose_experiment
+    from robomill.plan.graph import plan_experiment
 
-    config = compose_experiment(["dataset.source=none", *words]).experiment
-    if config.language:
-        sys.exit("pi0.5 is timed through its train job: docs/performance.md has the command.")
-    print(json.dumps(plain(config)))
+    case, cpu = CASES[recipe], torch.device("cpu")
+    data = stand_ins.write_recordings(
+        folder / "data", min(case.samples, 4), case.cameras, case.video, case.sentences
+    )
+    words = [f"experiment={recipe}", f"dataset.source={data}", f"results={folder / 'results'}"]
+    words += ["model.weights=null", "resources.gpus=1", "split.val_fraction=0", "train.prefetch=1"]
+    words += [f"train.batch_size={case.samples}", f"train.log_every={case.steps}"]
+    words += ["validation.first_samples=0", "monitor.snapshot_every=null"]
+    if case.text_channels:
+        encoders = {  # a narrow VAE gives latents of the same shape
+            "codec.wan_vae": stand_ins.save_vae(folder / "vae", cpu, base_dim=2),
+            "text.encoder": stand_ins.save_text_encoder(folder / "text", case.text_channels),
+        }
+        for key, path in encoders.items():
+            words += [f"{key}.source={path}", f"{key}.folders=[]", f"{key}.files=[]"]
+        words.append("codec.cache_latents=true")
+    words += [*case.keys.split(), *keys]
+    command = [Path(sys.executable).with_name("robomill"), "run", *words]
+    subprocess.run([*command, "--", "--until", "preflight"], check=True)
+    plan = plan_experiment(compose_experiment(words))
+    (spec,) = (spec for spec in plan.specs.values() if spec.step == "train")
+    (folder / "train.json").symlink_to(plan.results.write_spec(spec).relative_to(folder))
 
 
-def measure(config: Experiment, as_shard: bool) -> None:
-    layout, blueprint = config.layout, blueprint_of(config)
-    size = config.train.batch_size // layout.readers
-    if as_shard:
-        from torch.testing._internal.distributed.fake_pg import FakeStore
+class TimedTrainer(Trainer):
+    def time(self, what: str, peer: float | None) -> None:
+        self.last_step = self.saved_step + 2 * self.config.log_every
+        self.train()
+        self.saved_step = self.last_step
+        found = json.loads(self.run.metrics.read_text().splitlines()[-1])
+        seconds = found["step_seconds"]
+        print(
+            f"robomill, {what}: {seconds:.3f} s, {found.get('gpu_peak_mib/0', 0) / 1024:.1f} GiB, "
+            f"MFU {found.get('mfu', 0):.1%}, data wait {found['data_wait']:.2%}"
+            + (f", {peer / seconds:.2f} times the peer" if peer else "")
+        )
+        self._profile()
 
-        dist.init_process_group("fake", FakeStore(), rank=0, world_size=layout.ranks)
-        World.host_group = lambda self: None
-        World.gather = lambda self, values: torch.as_tensor(values).double()[None]
+    def _profile(self) -> None:
+        batches = next(self._batches(range(1, 2)))
+        with torch.profiler.profile(acc_events=True) as profile:
+            float(self.learner.optimise(1, batches)["grad_norm"])
+        self.flops.of_step()
+        times: Counter[str] = Counter()
+        for event in profile.key_averages():
+            if event.device_type.name == "CUDA" and not event.is_user_annotation:
+                kinds = (k for k, words in KINDS_OF_KERNEL.items() if re.search(words, event.key))
+                times[next(kinds)] += round(event.device_time_total)
+        print("  kernels:", ", ".join(f"{k} {us / 1e6:.3f} s" for k, us in times.most_common()))
+
+    def _save(self, step: int, is_scheduled: bool) -> None:
+        pass
+
+
+def time_peer(job: Job) -> dict[str, float]:
+    size, samples = job.config("train", TrainConfig).batch_size, job.config("samples", SampleConfig)
+    if samples.language:
+        name, step = "transformers", train_peers.transformers_step(size, samples.clip)
     else:
-        layout = replace(layout, nodes=1, ranks=1, shard_size=1, context=1)
-    world = World(0, torch.device("cuda", 0), layout, timedelta(minutes=10))
-    codec = (
-        None if config.codec.cache_latents else random_vae(config, blueprint.samples.clip).cuda()
-    )
-    learner = Learner(blueprint, config.train, world, config.parallel.unsharded, codec)
-    learner.begin(seed=0)
-    for block in learner.model.blocks if config.train.compile else []:
-        compile_block(block)
-    batch = random_batch(config, blueprint, size)
-    for step in range(1, WARM_UP + STEPS + 1):
-        started = time.perf_counter()
-        figures = {k: round(v.item(), 4) for k, v in learner.optimise(step, [batch]).items()}
-        torch.cuda.synchronize()
-        print(f"step {step}: {time.perf_counter() - started:.2f} s, {figures}", flush=True)
-    if codec:
-        started = time.perf_counter()
-        codec.encode(batch["video"].cuda())
-        torch.cuda.synchronize()
-        print(f"of which the VAE: {time.perf_counter() - started:.2f} s")
-    count = sum(weight.numel() for weight in learner.model.parameters())
-    print(f"{count:,} parameters, {size} samples a step, on {torch.cuda.get_device_name()}")
-    print(f"peak: {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB")
+        backbone = job.spec.config["model"]["backbone"]
+        name, step = "diffusers", train_peers.diffusers_step(backbone, size, samples.clip)
+    print(f"{name}, {step.how}: {step.seconds:.3f} s, {step.gib:.1f} GiB")
+    train_peers.release()
+    if samples.language:
+        return {"step": step.seconds}
+    encoding = train_peers.diffusers_encoding(size * samples.clip.latent_views, samples.clip)
+    encoding *= 2 if samples.control else 1
+    print(f"diffusers, the VAE in bf16: {encoding:.3f} s more")
+    train_peers.release()
+    return {"step": step.seconds, "with VAE": step.seconds + encoding}
 
 
-def vae_of(config: Experiment) -> dict[str, object]:
-    return WAN_22_VAE if "Wan2.2" in config.codec.wan_vae.source else WAN_21_VAE
+def time_ours(job: Job, world: World, scratch: Path, peer: dict[str, float]) -> None:
+    job = replace(job, out=scratch / "run/target", copies=scratch)
+    job.out.mkdir(parents=True)
+    for codec in job.spec.inputs.get("codec", []):  # in place of the narrow one
+        stand_ins.save_vae(scratch / codec, world.device, **stand_ins.WAN_21_VAE)
+    with patch("robomill.training.learner.first_weights") as first_weights:
+        first_weights.side_effect = lambda own, *_: stand_ins.random_weights(own, world.device)
+        trainer = TimedTrainer(job, world, Pulse(scratch, 0))
+    trainer.time("cached latents" if job.has("latents") else "from video", peer.get("step"))
+    if job.has("latents"):
+        trainer.samples = Samples(job, trainer.learner.model.blueprint, "train", pixels=True)
+        trainer.time("VAE in the step", peer.get("with VAE"))
 
 
-def blueprint_of(config: Experiment) -> Blueprint:
-    needs = config.model.needs
-    streams = Streams(cameras=list(map(str, range(needs.cameras))), action="action", state="state")
-    keys = ["min", "max", "mean", "std", "q01", "q99", "constant"]
-    stats = ChannelStats(**dict.fromkeys(keys, [0] * CHANNELS))
-    is_cosmos = getattr(config.model, "backbone", None) == "cosmos"
-    return Blueprint(
-        model=config.model,
-        model_version=config.model.version,
-        samples=derive_samples(
-            config, streams, vae_of(config) | {"_class_name": "AutoencoderKLWan"}
-        ),
-        action_stats=stats if needs.actions else None,
-        state_stats=stats if needs.state else None,
-        text_channels=1024 if is_cosmos else 4096,  # T5-11B's, UMT5's
-    )
-
-
-def random_vae(config: Experiment, clip: ClipConfig) -> Codec:
-    from diffusers import AutoencoderKLWan
-
-    with tempfile.TemporaryDirectory() as folder:
-        AutoencoderKLWan(**vae_of(config)).save_pretrained(folder)
-        return clip_codec(clip, Path(folder))
-
-
-def random_batch(config: Experiment, blueprint: Blueprint, size: int) -> dict[str, torch.Tensor]:
-    clip, needs = blueprint.samples.clip, config.model.needs
-    batch = {
-        "seed": torch.arange(size),
-        "text": torch.randn(size, config.text.length, blueprint.text_channels).half(),
-    }
-    if needs.actions:
-        batch["actions"] = torch.rand(size, clip.window.action_steps, CHANNELS)
-    if needs.state:
-        batch["state"] = torch.rand(size, CHANNELS)
-    if clip.window.pad:
-        batch["length"] = torch.randint(1, clip.window.rows + 1, (size,))
-    for pictures, latents in [("video", "latents"), ("control_video", "control")][
-        : 1 + bool(needs.control)
-    ]:
-        if config.codec.cache_latents:
-            batch[latents] = torch.randn(size, clip.latent_views, *clip.latent_shape)
-        else:
-            shape = (clip.window.frames, clip.frames.height, clip.frames.width, 3)
-            batch[pictures] = torch.randint(256, (size, needs.cameras, *shape), dtype=torch.uint8)
-    return batch
+def main() -> None:
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("recipe", choices=CASES)
+    parser.add_argument("folder", type=lambda path: Path(path).resolve())
+    parser.add_argument("keys", nargs="*")
+    parser.add_argument("--only", choices=["prepare", "ours"])
+    options = parser.parse_args()
+    if not (spec := options.folder / "train.json").exists():
+        prepare(options.recipe, options.folder, options.keys)
+    elif options.keys:
+        parser.error(f"{options.folder} is prepared already. Name another for other keys.")
+    if options.only == "prepare":
+        return
+    job = Job.read(spec.resolve())
+    os.environ |= environment(job.config("resources", ResourcesConfig))
+    os.environ |= {"RANK": "0", "LOCAL_RANK": "0"}
+    with TemporaryDirectory() as scratch, join_world("cuda", job.config("layout", Layout), 60) as w:
+        print(f"{options.recipe} on {torch.cuda.get_device_name()}, torch {torch.__version__}")
+        time_ours(job, w, Path(scratch), {} if options.only else time_peer(job))
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["describe", *words]:
-            describe(words)
-        case ["measure", path, *flags] if flags in ([], ["--as-shard"]):
-            measure(parse(Experiment, json.loads(Path(path).read_text())), bool(flags))
-        case _:
-            sys.exit(__doc__)
+    main()
