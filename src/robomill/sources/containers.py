@@ -1,7 +1,8 @@
 """Opens video files with FFmpeg, and finds the place from which to decode."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,10 @@ ONE_FILE_ONLY = {
 }
 # By decoder, what makes it report damage that it would hide. H.264's marks its frames unasked.
 STRICTNESS = {"libdav1d": {"strict": "strict"}, "mpeg4": {"err_detect": "bitstream+buffer"}}
+# FFmpeg decodes a few frames as it opens a file, unless no decoder is allowed. Of these codecs,
+# an MP4's own tables tell as much: the size, and how far frames are stored out of order.
+NO_TRIAL = {"codec_whitelist": "none"}
+TOLD_BY_MP4 = ("h264", "libdav1d")
 
 
 @contextmanager
@@ -34,12 +39,7 @@ def opened(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
     bounds = {"max_pixels": str(2 * limits.MOST_PIXELS)}  # it counts the padding of rows too
     fault = "is cut short, damaged, or no MP4, MOV, MKV, WebM or AVI file"
     try:
-        with av.open(
-            str(path.absolute()),
-            options=bounds,
-            container_options=ONE_FILE_ONLY,
-            metadata_errors="ignore",
-        ) as container:
+        with _open(path, bounds) as container:
             fault = "does not decode"
             stream = next(iter(container.streams.video), None)
             if stream is None or (decoder := stream.codec_context) is None:
@@ -57,20 +57,41 @@ def opened(path: Path) -> Iterator[tuple["InputContainer", "VideoStream"]]:
         raise EpisodeError("corrupt_video", f"{path} {fault}: {error.strerror}.") from None
 
 
+def _open(path: Path, options: dict[str, str]) -> "InputContainer":
+    import av
+
+    attempt = partial(av.open, str(path.absolute()), "r", options=options, metadata_errors="ignore")
+    if path.suffix == ".mp4":
+        container = attempt(container_options=ONE_FILE_ONLY | NO_TRIAL)
+        stream = next(iter(container.streams.video), None)
+        # A file in fragments states no count, and has no tables.
+        if stream and stream.frames and container.format.name.startswith("mov"):
+            decoder = stream.codec_context
+            if decoder and decoder.name in TOLD_BY_MP4 and decoder.width:
+                return container
+        container.close()
+    return attempt(container_options=ONE_FILE_ONLY)
+
+
 def decode_from(
-    container: "InputContainer", stream: "VideoStream", keyframe: int, stamp: int
+    container: "InputContainer",
+    stream: "VideoStream",
+    keyframe: int,
+    stamp: int,
+    wanted: Container[int] | None = None,
 ) -> tuple[int, Iterator["VideoFrame"]]:
     """The stamp that was sought, and the frames from `stamp` or earlier.
 
     A seek can land late, and some keyframes only begin a gradual refresh, so it backs off until
-    the first frame is early enough and stands alone.
+    the first frame is early enough and stands alone. If the `wanted` stamps are given, other
+    frames may be missing.
     """
     second = round(1 / (stream.time_base or 1))
     beginning = min(keyframe, 0)
     for start in (keyframe, keyframe - second, keyframe - 10 * second, beginning):
         start = max(start, beginning)
         container.seek(start, stream=stream)
-        frames = _decoded(container, stream)
+        frames = _decoded(container, stream, wanted)
         first = next(frames, None)
         if first is None or first.pts is None or first.pts > stamp:
             continue
@@ -79,10 +100,17 @@ def decode_from(
     return beginning, iter(())
 
 
-def _decoded(container: "InputContainer", stream: "VideoStream") -> Iterator["VideoFrame"]:
+def _decoded(
+    container: "InputContainer", stream: "VideoStream", wanted: Container[int] | None
+) -> Iterator["VideoFrame"]:
+    # Only in H.264 does a frame's own header say that no other is predicted from it.
+    decoder = stream.codec_context
+    may_skip = decoder.name == "h264" and decoder.has_b_frames
     for packet in container.demux(stream):
         progress.advance()
         if packet.is_corrupt:  # such as cut short, which not every decoder notices
             yield from stream.decode(None)
             return
+        if may_skip and wanted is not None:
+            decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
         yield from stream.decode(packet)

@@ -39,7 +39,7 @@ def decode_image(content: bytes, where: str) -> Picture:
     with opened_image(content, where) as image:
         if image.mode not in ("RGB", "RGBA", "L", "P"):
             raise ValueError(f"its mode is {image.mode}, not 8-bit colour")
-        return np.asarray(image.convert("RGB"))
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
 def image_content(path: Path) -> bytes:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from robomill.sources.decord_frames import REMEDY, decode_with_decord
 from robomill.sources.episode import SMALL_SIDE, Frames, Picture
 from robomill.sources.probing import guarded
 from robomill.sources.progress import progress
+from robomill.sources.scaling import AREA, BILINEAR, as_rgb
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -67,18 +68,7 @@ class VideoFrames(Frames):
             yield small
 
     def _pictures(self, indices: Sequence[int], side: int | None = None) -> Iterator[Picture]:
-        """Upright, and at most `side` pixels on the short side."""
-        from av.video.reformatter import VideoReformatter
-
-        convert = VideoReformatter().reformat  # one for all frames: its set-up is the cost
-        for frame in self._decode(indices):
-            step = max(1, min(frame.width, frame.height) / side) if side else 1
-            width, height = round(frame.width / step), round(frame.height / step)
-            method = "AREA" if side else None
-            picture = convert(frame, width, height, "rgb24", interpolation=method, threads=1)
-            turns = round(frame.rotation / 90)  # phones store upright video on its side
-            pixels = cast(Picture, picture.to_ndarray())
-            yield np.rot90(pixels, turns) if turns else pixels
+        return (upright(frame, side) for frame in self.decoded(indices))
 
     def _runs(self, indices: Sequence[int]) -> Iterator[list[int]]:
         """Those that are decoded in one go. A seek lies between two runs."""
@@ -91,13 +81,17 @@ class VideoFrames(Frames):
         if run:
             yield run
 
-    def _decode(self, indices: Sequence[int]) -> Iterator["VideoFrame"]:
-        """Always with av. A frame counts as damaged if one that it may be predicted from is."""
+    def decoded(self, indices: Sequence[int], *, audited: bool = False) -> Iterator["VideoFrame"]:
+        """Always with av. A frame counts as damaged if one that it may be predicted from is.
+
+        In an `audited` video, frames that none of these depends on may be passed over.
+        """
         with opened(self.path) as (container, stream):
             size = None
             for run in self._runs(indices):
                 keyframe, stamp = int(self.keyframes[run[0]]), int(self.stamps[run[0]])
-                _, decoded = decode_from(container, stream, keyframe, stamp)
+                wanted = set(self.stamps[run].tolist()) if audited else None
+                _, decoded = decode_from(container, stream, keyframe, stamp, wanted)
                 for index in run:
                     frame = self._frame(decoded, index)
                     size = size or self._checked_size(frame)
@@ -130,6 +124,15 @@ class VideoFrames(Frames):
     def _damaged(self, index: int) -> EpisodeError:
         message = f"{self.path}: frame {index} of the episode does not decode."
         return EpisodeError("corrupt_video", message)
+
+
+def upright(frame: "VideoFrame", side: int | None = None) -> Picture:
+    """With at most `side` pixels on the short side."""
+    step = max(1, min(frame.width, frame.height) / side) if side else 1
+    height, width = round(frame.height / step), round(frame.width / step)
+    pixels = as_rgb(frame, height, width, AREA if side else BILINEAR)
+    turns = round(frame.rotation / 90)  # phones store upright video on its side
+    return np.rot90(pixels, turns) if turns else pixels
 
 
 def _distance(one: Picture, other: Picture) -> float:

@@ -101,7 +101,7 @@ class DepthVideo(DepthFrames):
 
 class _CodedVideo(VideoFrames):
     def codes(self, indices: Sequence[int], formats: Sequence[str]) -> Iterator[NDArray[np.uint16]]:
-        for frame in self._decode(indices):
+        for frame in self.decoded(indices):
             if frame.format.name not in formats:
                 raise EpisodeError(
                     "depth_format",
