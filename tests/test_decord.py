@@ -11,12 +11,14 @@ from support import datasets, videos
 from support.project import Project
 from support.videos import FRAMES, KINDS
 
+from robomill.config.data import FrameSize
 from robomill.errors import ConfigError, EpisodeError
 from robomill.sources import video as video_module
 from robomill.sources.isolation import isolated
 from robomill.sources.video import index_video
 from robomill.store.frames import SourceFrames, StoredFrames
 from robomill.store.staged import Staged
+from robomill.transforms.footage import sized_pictures
 
 DECORD = ["dataset.decoder=decord", "dataset.shard_size=4"]
 needs_decord = pytest.mark.skipif(not find_spec("decord"), reason="decord is not installed")
@@ -72,6 +74,11 @@ def test_a_cut_within_a_gradual_refresh_is_refused_and_not_shifted(tmp_path):
         list(video.read([4]))
 
 
+def source_frames(staged, project):
+    size = FrameSize(height=64, width=64)
+    return SourceFrames(staged, [project.data], [datasets.CAMERA], size, sized_pictures)
+
+
 @needs_decord
 def test_staging_the_store_and_the_loader_decode_shared_files_with_it(tmp_path, monkeypatch):
     import decord
@@ -84,7 +91,7 @@ def test_staging_the_store_and_the_loader_decode_shared_files_with_it(tmp_path, 
     opened.unlink()
     stored = StoredFrames(staged, [project.build("frames", *DECORD, "dataset.row_step=2").out], 1)
     opened.unlink()
-    source = SourceFrames(staged, [project.data], [datasets.CAMERA], lambda picture: picture)
+    source = source_frames(staged, project)
     for episode, length in enumerate(datasets.LENGTHS):
         for store in (stored, source):
             found = datasets.numbers_in(store.read(episode, range(1, length // 2))[0])
@@ -112,7 +119,7 @@ def test_av1_is_read_by_av_and_stops_a_run_that_asks_for_decord(tmp_path):
         project.build("stage", *DECORD)
     assert not list(project.results.glob("stage/*/findings.parquet"))
     staged = Staged([project.build("stage", "dataset.shard_size=4").out])
-    frames = SourceFrames(staged, [project.data], [datasets.CAMERA], lambda picture: picture)
+    frames = source_frames(staged, project)
     assert datasets.numbers_in(frames.read(3, range(18))[0]) == [(3, n) for n in range(18)]
 
 

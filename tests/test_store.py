@@ -1,3 +1,6 @@
+import os
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,7 +11,7 @@ from support.datasets import LENGTHS, TASKS, numbers_in
 
 from robomill.config.data import FrameSize
 from robomill.errors import RobomillError
-from robomill.store.packed import PackedArray, write_packed
+from robomill.store.packed import PackedArray, as_jpeg, join_parts, write_packed, write_part
 from robomill.transforms.images import resize
 
 
@@ -22,7 +25,10 @@ def test_exact_arrays_read_back_here_and_in_zarr(tmp_path, dtype, shape):
 
 def test_jpeg_arrays_read_back_here_and_in_zarr(tmp_path):
     pictures = np.array(datasets.pictures_of(3, 4))
-    write_packed(tmp_path / "a.zarr", pictures, (64, 64, 3), "uint8", jpeg_quality=95)
+    coded = [as_jpeg(picture, 95) for picture in pictures]
+    parts = [write_part(tmp_path / str(n), coded[n : n + 2], is_jpeg=True) for n in (0, 2)]
+    join_parts(tmp_path / "a.zarr", parts, (64, 64, 3), "uint8", is_jpeg=True)
+    assert [path.name for path in tmp_path.iterdir()] == ["a.zarr"]
     ours = PackedArray(tmp_path / "a.zarr").read(range(4))
     assert np.abs(ours.astype(int) - pictures).max() <= 3
     files = zarr.open_array(tmp_path / "a.zarr", mode="r")[:]
@@ -73,3 +79,29 @@ def test_fitting_a_wide_picture_to_a_square(fit, corner, centre):
     fitted = resize(picture, FrameSize(height=16, width=16, fit=fit))
     assert fitted.shape == (16, 16, 3)
     assert (fitted[0, 0, 0], fitted[8, 8, 0]) == (corner, centre)
+
+
+def test_a_cut_file_is_an_error(tmp_path):
+    write_packed(tmp_path / "a.zarr", np.ones((2, 9), "uint8"), (9,), "uint8")
+    path = tmp_path / "a.zarr/c.0.0"
+    for size in (path.stat().st_size - 5, 7):
+        path.write_bytes(path.read_bytes()[:size])
+        with pytest.raises(RobomillError, match=r"Item 0 .* is damaged"):
+            PackedArray(tmp_path / "a.zarr").read([0])
+
+
+def test_the_store_has_the_same_bytes_from_any_number_of_workers(project, monkeypatch):
+    contents = []
+    for workers in ("1", "3"):
+        monkeypatch.setenv("OMP_NUM_THREADS", workers)
+        folder = project.build("frames", "dataset.shard_size=4").out
+        assert not list(folder.glob("part-*"))
+        contents.append((folder / "camera-0.zarr/c.0").read_bytes())
+        shutil.rmtree(folder)
+    assert contents[0] == contents[1]
+
+
+def test_a_reader_that_crashes_stops_the_frames_step(project, monkeypatch):
+    monkeypatch.setattr("robomill.steps.frames.sized_jpegs", lambda *_: os._exit(3))
+    with pytest.raises(RobomillError, match=r"of episode 0, .* the reader crashed"):
+        project.build("frames", "dataset.shard_size=4")

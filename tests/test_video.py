@@ -5,8 +5,12 @@ import pytest
 from support import datasets
 from support.videos import FRAMES, KINDS
 
+from robomill.config.data import FrameSize
 from robomill.errors import EpisodeError
 from robomill.sources.video import index_video
+from robomill.transforms.footage import sized_pictures
+
+OWN_SIZE = FrameSize(height=datasets.SIDE, width=datasets.SIDE)
 
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -18,6 +22,7 @@ def test_a_seek_to_any_frame_gives_what_a_plain_decode_does(tmp_path, kind):
     for frame in range(FRAMES):
         wanted = [frame, *range(frame + 1, FRAMES, 20)]
         assert np.array_equal(list(video.read(wanted)), plain[wanted]), frame
+        assert np.array_equal(list(sized_pictures(video, wanted, OWN_SIZE)), plain[wanted]), frame
 
 
 def test_a_video_with_no_true_times_is_refused(tmp_path):

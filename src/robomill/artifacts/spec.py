@@ -13,7 +13,7 @@ HASH_DIGITS = 12
 STEP_VERSIONS = {
     "fetch": 1,
     "stage": 5,
-    "frames": 1,
+    "frames": 2,
     "descriptions": 1,
     "captions": 1,
     "filter": 5,

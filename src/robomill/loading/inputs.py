@@ -1,6 +1,5 @@
 """Opens what a job's inputs hold."""
 
-from functools import partial
 from pathlib import Path
 
 from robomill.artifacts.job import Job
@@ -17,14 +16,14 @@ from robomill.store.frames import FrameStore, SourceFrames, StoredFrames
 from robomill.store.prompts import Embeddings
 from robomill.store.staged import Staged
 from robomill.store.stats import ABSOLUTE, column_stats
-from robomill.transforms.images import resize
+from robomill.transforms.footage import sized_pictures
 
 
 def open_frames(job: Job, staged: Staged, clip: ClipConfig) -> FrameStore:
     if job.has("frames"):
         return StoredFrames(staged, job.inputs("frames"), len(clip.cameras))
     roots = _video_roots(job, list(map(staged_shard, staged.shards)))
-    return SourceFrames(staged, roots, clip.cameras, partial(resize, config=clip.frames))
+    return SourceFrames(staged, roots, clip.cameras, clip.frames, sized_pictures)
 
 
 def _video_roots(job: Job, shards: list[Shard]) -> list[Path]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from robomill.errors import ConfigError
-from robomill.store.frames import FrameStore
+from robomill.store.frames import Clip, FrameStore
 
 MOST_MEMORY = 0.5  # of what is free; the training needs the rest
 
@@ -23,8 +23,8 @@ class FrameNumbers:
         self.rows = rows
         self._firsts = dict(zip(rows, accumulate(rows.values(), initial=0), strict=False))
 
-    def read(self, episode: int, rows: Sequence[int]) -> NDArray[np.int64]:
-        return np.add(rows, self._firsts[episode])
+    def batch(self, clips: Sequence[Clip]) -> NDArray[np.int64]:
+        return np.array([np.add(rows, self._firsts[episode]) for episode, rows in clips])
 
 
 class ResidentFrames:

@@ -147,7 +147,7 @@ class Samples:
         for key, latents in self._latents.items():
             batch[key] = np.stack([latents.read(*window) for window in windows])
         for key, frames in self._frames.items():
-            batch[key] = np.stack([(self._numbers or frames).read(*clip) for clip in clips])
+            batch[key] = (self._numbers or frames).batch(clips)
         if self._calibrations:
             batch["rays"] = np.stack([self._rays(*clip) for clip in clips])
         if self._motions:

@@ -1,38 +1,104 @@
 """Stores a shard's frames at training size, or their edges."""
 
-from dataclasses import replace
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
 
 from robomill.artifacts.job import Job
 from robomill.config.base import Place
 from robomill.config.data import CannyConfig, FrameSize
+from robomill.config.reading import Reading
+from robomill.errors import RobomillError
 from robomill.loading.inputs import staged_shard
+from robomill.sources.episode import Frames
+from robomill.sources.isolation import Failure, isolated
+from robomill.sources.progress import progress
+from robomill.sources.reader import Entry, Reader
+from robomill.sources.video import VideoFrames
 from robomill.sources.view import viewed
 from robomill.store.frames import camera_array
-from robomill.store.packed import write_packed
+from robomill.store.packed import Part, as_exact, join_parts, write_part
 from robomill.store.staged import Staged
 from robomill.transforms.edges import edges
+from robomill.transforms.footage import sized_jpegs
 from robomill.transforms.images import resize
+
+
+class _Take(NamedTuple):
+    """One camera in one episode."""
+
+    entry: Entry
+    rows: int
+    camera: str
+    video: VideoFrames | None
+    """As staged, which spares a second look at the episode's tables and at its file's packets."""
+    jpeg_quality: int | None
+    part: Path
+
+
+@dataclass
+class _Coder:
+    kind: type[Reader]
+    root: Path
+    reading: Reading
+    size: FrameSize
+    canny: CannyConfig | None
+
+    @cached_property
+    def _reader(self) -> Reader:
+        """Each process has its own, so that none shares an open file."""
+        return self.kind(self.root)
+
+    def __call__(self, take: _Take) -> Part:
+        return write_part(take.part, self._items(take), is_jpeg=take.jpeg_quality is not None)
+
+    def _items(self, take: _Take) -> Iterator[bytes]:
+        frames, rows = take.video or self._open(take), range(take.rows)
+        if take.jpeg_quality is not None:
+            items = sized_jpegs(frames, rows, self.size, take.jpeg_quality)
+        else:  # to the bit what an exported model makes of the same pictures
+            pictures = (resize(picture, self.size) for picture in frames.read(rows))
+            items = (as_exact(edges(own, self.canny) if self.canny else own) for own in pictures)
+        for item in items:
+            progress.advance()
+            yield item
+
+    def _open(self, take: _Take) -> Frames:
+        return viewed(self._reader.episode(take.entry), self.reading).camera(take.camera)
 
 
 def run(job: Job) -> None:
     size, canny = job.config("size", FrameSize), job.optional("canny", CannyConfig)
     cameras = job.config("cameras", list[str])
     qualities = job.config("jpeg_qualities", list[int | None])
-    usable = Staged(job.inputs("stage")).places
+    staged = Staged(job.inputs("stage"))
     shard = replace(staged_shard(job.input("stage")), root=job.config("source", Place).path)
     with shard.opened(job) as (reader, entries):
-        for view, (camera, quality) in enumerate(zip(cameras, qualities, strict=True)):
-            episodes = (
-                viewed(reader.episode(entry), shard.reading)
-                for entry in entries
-                if shard.first_id + entry.id in usable
+        videos = staged.videos(0, reader.root)
+        usable = {n: own for own in entries if (n := shard.first_id + own.id) in staged.places}
+        takes = [
+            _Take(entry, staged.frames[n], camera, videos.get((n, camera)), quality, part)
+            for view, (camera, quality) in enumerate(zip(cameras, qualities, strict=True))
+            for n, entry in usable.items()
+            for part in [job.out / f"part-{view}-{n}"]
+        ]
+        coder = _Coder(type(reader), reader.root, shard.reading, size, canny)
+        with closing(isolated(coder, takes, job.threads)) as outcomes:
+            parts, shape = _parts(takes, outcomes), (size.height, size.width, 3)
+            for view, quality in enumerate(qualities):
+                own, folder = islice(parts, len(usable)), camera_array(job.out, view)
+                join_parts(folder, own, shape, "uint8", is_jpeg=quality is not None)
+
+
+def _parts(takes: list[_Take], outcomes: Iterable[Part | Failure]) -> Iterator[Part]:
+    for take, outcome in zip(takes, outcomes, strict=True):
+        if isinstance(outcome, Failure):
+            raise RobomillError(
+                f"While it read {take.camera} of episode {take.entry.id}, which had passed the "
+                f"audit, the reader {outcome.what}. Check the job's memory, and run it again."
             )
-            pictures = (
-                resize(picture, size)
-                for episode in episodes
-                for picture in episode.camera(camera).read(range(len(episode)))
-            )
-            if canny:
-                pictures = (edges(picture, canny) for picture in pictures)
-            shape = (size.height, size.width, 3)
-            write_packed(camera_array(job.out, view), pictures, shape, "uint8", quality)
+        yield outcome

@@ -1,16 +1,24 @@
 """An episode's frames at training size: from the store, or from the source's own videos."""
 
-from collections.abc import Callable, Sequence
+import math
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
+from robomill.config.data import FrameSize
 from robomill.errors import ConfigError, some
 from robomill.sources.episode import Picture
+from robomill.sources.video import VideoFrames
 from robomill.store.packed import PackedArray
 from robomill.store.staged import Staged
+
+Clip = tuple[int, Sequence[int]]
+"""An episode, and rows of it that never fall."""
 
 
 def camera_array(folder: Path, view: int) -> Path:
@@ -18,12 +26,17 @@ def camera_array(folder: Path, view: int) -> Path:
     return folder / f"camera-{view}.zarr"
 
 
-class FrameStore(Protocol):
+class FrameStore(ABC):
     def read(self, episode: int, rows: Sequence[int]) -> NDArray[np.uint8]:
-        """Views x rows x height x width x 3, for `rows` that never fall."""
+        """Views x rows x height x width x 3."""
+        return self.batch([(episode, rows)])[0]
+
+    @abstractmethod
+    def batch(self, clips: Sequence[Clip]) -> NDArray[np.uint8]:
+        """Clips of one length, stacked. Each frame is written once, in its place."""
 
 
-class StoredFrames:
+class StoredFrames(FrameStore):
     def __init__(self, staged: Staged, shards: Sequence[Path], views: int) -> None:
         self._places = staged.places
         self._arrays = [
@@ -32,19 +45,25 @@ class StoredFrames:
         for arrays, rows in zip(self._arrays, staged.shard_rows, strict=True):
             arrays[0].require_length(rows)
 
-    def read(self, episode: int, rows: Sequence[int]) -> NDArray[np.uint8]:
-        place = self._places[episode]
-        items = [place.first_row + row for row in rows]
-        return np.stack([array.read(items) for array in self._arrays[place.shard]])
+    def batch(self, clips: Sequence[Clip]) -> NDArray[np.uint8]:
+        first = self._arrays[0]
+        batch = _blank(len(clips), len(first), len(clips[0][1]), *first[0].item_shape)
+        for views, (episode, rows) in zip(batch, clips, strict=True):
+            place = self._places[episode]
+            items = [place.first_row + row for row in rows]
+            for view, array in zip(views, self._arrays[place.shard], strict=True):
+                array.read_into(view, items)
+        return batch
 
 
-class SourceFrames:
+class SourceFrames(FrameStore):
     def __init__(
         self,
         staged: Staged,
         roots: Sequence[Path],
         cameras: list[str],
-        resize: Callable[[Picture], Picture],
+        size: FrameSize,
+        decode: Callable[[VideoFrames, list[int], FrameSize], Iterable[Picture]],
     ) -> None:
         """`roots` has the folder of each shard's videos."""
         shards = (staged.videos(shard, root) for shard, root in enumerate(roots))
@@ -57,10 +76,21 @@ class SourceFrames:
                 "such as stereo ones. Use frames.store=auto."
             )
         self._cameras = cameras
-        self._resize = resize
+        self._size = size
+        self._decode = decode
 
-    def read(self, episode: int, rows: Sequence[int]) -> NDArray[np.uint8]:
-        videos = (self._videos[episode, camera] for camera in self._cameras)
-        distinct, places = np.unique(rows, return_inverse=True)
-        views = [list(map(self._resize, video.read(distinct.tolist()))) for video in videos]
-        return np.array(views)[:, places]
+    def batch(self, clips: Sequence[Clip]) -> NDArray[np.uint8]:
+        shape = (len(self._cameras), len(clips[0][1]), self._size.height, self._size.width, 3)
+        batch = _blank(len(clips), *shape)
+        for views, (episode, rows) in zip(batch, clips, strict=True):
+            distinct = sorted(set(rows))
+            for view, camera in zip(views, self._cameras, strict=True):
+                pictures = self._decode(self._videos[episode, camera], distinct, self._size)
+                for row, picture in zip(distinct, pictures, strict=True):
+                    view[bisect_left(rows, row) : bisect_right(rows, row)] = picture
+        return batch
+
+
+def _blank(*shape: int) -> NDArray[np.uint8]:
+    """Arrow's pool uses a freed batch's pages again. New ones add up to a fifth to a read."""
+    return np.frombuffer(pa.allocate_buffer(math.prod(shape)), np.uint8).reshape(shape)

@@ -1,14 +1,15 @@
-"""Arrays whose items are each coded alone, and read straight from a memory map.
+"""Arrays whose items are each coded alone, and read straight from their file.
 
 On disk one is a zarr v3 array with a single shard: the coded items end to end, then an
 (offset, size) pair for each. So zarr opens it, while training skips zarr's cost per call.
 """
 
-import mmap
+import os
+import shutil
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,29 +24,59 @@ _ZSTD = pa.Codec("zstd", ZSTD_LEVEL)
 _BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
 _PAIR = struct.Struct("<QQ")
 _VLEN_HEADER = struct.Struct("<II")  # zarr's vlen-bytes: a count of strings, then the length
+_BUFFER_BYTES = 2**18
+
+
+class Part(NamedTuple):
+    """Coded items end to end, in a file that is yet to join an array."""
+
+    path: Path
+    sizes: list[int]
+
+
+def as_exact(item: NDArray[Any]) -> bytes:
+    return _ZSTD.compress(item.tobytes(), asbytes=True)
+
+
+def as_jpeg(picture: NDArray[np.uint8], quality: int) -> bytes:
+    pixels = np.ascontiguousarray(picture)
+    return simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="444", fastdct=False)
 
 
 def write_packed(
-    folder: Path,
-    items: Iterable[NDArray[Any]],
-    shape: tuple[int, ...],
-    dtype: str,
-    jpeg_quality: int | None = None,
+    folder: Path, items: Iterable[NDArray[Any]], shape: tuple[int, ...], dtype: str
 ) -> None:
-    """Write items of one `shape`: exactly, or as JPEG pictures."""
-    is_jpeg = jpeg_quality is not None
-    path = _shard_file(folder, 1 if is_jpeg else 1 + len(shape))
-    path.parent.mkdir(parents=True)
-    index = bytearray()
-    with path.open("wb") as file:
+    """Write items of one `shape`, exactly."""
+    with _new_shard(folder, shape, is_jpeg=False) as file:
+        sizes = []
         for item in items:
             if item.shape != shape or item.dtype != dtype:
                 raise ValueError(f"{item.dtype}{item.shape} in an array of {dtype}{shape}")
-            coded = _encode(np.ascontiguousarray(item), jpeg_quality)
-            index += _PAIR.pack(file.tell(), len(coded))
-            file.write(coded)
-        file.write(index)
-    write_json(folder / "zarr.json", _metadata(len(index) // _PAIR.size, shape, dtype, is_jpeg))
+            sizes.append(file.write(as_exact(item)))
+        file.write(_index(sizes))
+    write_json(folder / "zarr.json", _metadata(len(sizes), shape, dtype, is_jpeg=False))
+
+
+def write_part(path: Path, items: Iterable[bytes], *, is_jpeg: bool) -> Part:
+    """So that processes share the coding of an array, and none holds more than an item."""
+    with path.open("wb", buffering=_BUFFER_BYTES) as file:
+        framed = (_VLEN_HEADER.pack(1, len(item)) + item for item in items) if is_jpeg else items
+        return Part(path, [file.write(item) for item in framed])
+
+
+def join_parts(
+    folder: Path, parts: Iterable[Part], shape: tuple[int, ...], dtype: str, *, is_jpeg: bool
+) -> None:
+    """Makes an array of them, and deletes them."""
+    with _new_shard(folder, shape, is_jpeg) as file:
+        sizes = []
+        for part in parts:
+            with part.path.open("rb") as items:
+                shutil.copyfileobj(items, file, _BUFFER_BYTES)
+            part.path.unlink()
+            sizes += part.sizes
+        file.write(_index(sizes))
+    write_json(folder / "zarr.json", _metadata(len(sizes), shape, dtype, is_jpeg))
 
 
 class PackedArray:
@@ -74,36 +105,55 @@ class PackedArray:
         """The items at `indices`, stacked."""
         wanted = list(indices)
         items = np.empty((len(wanted), *self.item_shape), self._dtype)
-        with (
-            self._path.open("rb", buffering=0) as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
-        ):
-            for item, index in zip(items, wanted, strict=True):
-                if not 0 <= index < self._count:
-                    raise IndexError(f"{self._path} has no item {index}")
-                offset, size = _PAIR.unpack_from(data, (index - self._count) * _PAIR.size)
-                try:
-                    self._decode(data[offset : offset + size], item)
-                except (OSError, ValueError) as error:
-                    raise RobomillError(
-                        f"Item {index} of {self._path} is damaged ({error}). "
-                        "Delete its artifact's folder and run the same command again."
-                    ) from None
+        self.read_into(items, wanted)
         return items
 
+    def read_into(self, items: NDArray[Any], indices: Sequence[int]) -> None:
+        """`items` is contiguous."""
+        file = os.open(self._path, os.O_RDONLY)
+        try:
+            end = os.fstat(file).st_size
+            for place, index in enumerate(indices):
+                if place and index == indices[place - 1]:  # as where a window is padded
+                    items[place] = items[place - 1]
+                else:
+                    self._read_item(file, end, index, items[place])
+        finally:
+            os.close(file)
+
+    def _read_item(self, file: int, end: int, index: int, item: NDArray[Any]) -> None:
+        if not 0 <= index < self._count:
+            raise IndexError(f"{self._path} has no item {index}")
+        try:
+            pair = os.pread(file, _PAIR.size, end - (self._count - index) * _PAIR.size)
+            offset, size = _PAIR.unpack(pair)
+            if offset + size > end:
+                raise ValueError("it ends beyond the file")
+            self._decode(os.pread(file, size, offset), item)
+        except (OSError, ValueError, struct.error) as error:
+            raise RobomillError(
+                f"Item {index} of {self._path} is damaged ({error}). "
+                "Delete its artifact's folder and run the same command again."
+            ) from None
+
     def _decode(self, coded: bytes, item: NDArray[Any]) -> None:
-        if self._is_jpeg:
-            simplejpeg.decode_jpeg(coded[_VLEN_HEADER.size :], buffer=item)
-        else:
+        if not self._is_jpeg:
             exact = _ZSTD.decompress(coded, item.nbytes)
             item[...] = np.frombuffer(exact, self._dtype).reshape(item.shape)
+            return
+        picture = simplejpeg.decode_jpeg(memoryview(coded)[_VLEN_HEADER.size :], buffer=item)
+        if picture.shape != item.shape:
+            raise ValueError(f"its shape is {picture.shape}")
 
 
-def _encode(item: NDArray[Any], jpeg_quality: int | None) -> bytes:
-    if jpeg_quality is None:
-        return _ZSTD.compress(item.tobytes(), asbytes=True)
-    picture = simplejpeg.encode_jpeg(item, jpeg_quality, colorsubsampling="444", fastdct=False)
-    return _VLEN_HEADER.pack(1, len(picture)) + picture
+def _new_shard(folder: Path, shape: tuple[int, ...], is_jpeg: bool) -> BinaryIO:
+    folder.mkdir(parents=True)
+    return _shard_file(folder, 1 if is_jpeg else 1 + len(shape)).open("wb")
+
+
+def _index(sizes: list[int]) -> bytes:
+    lengths = np.array(sizes, np.uint64)
+    return np.column_stack([lengths.cumsum() - lengths, lengths]).astype("<u8").tobytes()
 
 
 def _shard_file(folder: Path, dimensions: int) -> Path:
