@@ -3,13 +3,12 @@
 import hashlib
 import os
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from robomill.artifacts.results import Results
-from robomill.artifacts.spec import digest
 from robomill.errors import SourceError, some
-from robomill.files import read_json, write_json
+from robomill.sources.fingerprint_memo import FingerprintMemo, Remembered
 from robomill.sources.folders import in_threads
 
 VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm")
@@ -34,25 +33,22 @@ def fingerprint(path: Path) -> str | None:
 
 def fingerprints(results: Results, root: Path, names: Iterable[str]) -> dict[str, str | None]:
     """Fingerprints by name. A memo in the results spares reading files that nothing has touched."""
-    memo = results.planner_file(f"fingerprints/{digest(str(root))}.json")
-    known: dict[str, list[Any]] = read_json(memo) if memo.exists() else {}
+    memo, wanted = FingerprintMemo(results, root), list(dict.fromkeys(names))
+    states = dict(zip(wanted, in_threads(partial(_state, str(root)), wanted), strict=True))
+    known = memo.recall(states)
+    unknown = [name for name in wanted if name not in known]
+    read = dict(zip(unknown, in_threads(lambda n: fingerprint(root / n), unknown), strict=True))
+    memo.keep(Remembered(n, state, own) for n, own in read.items() if own and (state := states[n]))
+    return {name: known.get(name) or read[name] for name in wanted}
 
-    def look_up(name: str) -> list[Any]:
-        try:
-            status = os.stat(f"{root}/{name}" if name != "." else root)  # noqa: PTH116 (faster)
-        except OSError:
-            return [None, fingerprint(root / name)]
-        # Tools restore a file's mtime, but nothing can restore its ctime.
-        state = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        if name in known and known[name][0] == state:
-            return known[name]
-        return [state, fingerprint(root / name)]
 
-    wanted = list(dict.fromkeys(names))
-    found = dict(zip(wanted, in_threads(look_up, wanted), strict=True))
-    if any(known.get(name) != answer for name, answer in found.items()):
-        write_json(memo, known | found)
-    return {name: found[name][1] for name in wanted}
+def _state(root: str, name: str) -> str | None:
+    try:
+        status = os.stat(f"{root}/{name}" if name != "." else root)  # noqa: PTH116 (faster)
+    except OSError:
+        return None
+    # Tools restore a file's mtime, but nothing can restore its ctime.
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def require_unchanged(results: Results, root: Path, planned: dict[str, str | None]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,8 @@ from robomill.sources.limits import MOST_FOLDER_DEPTH, require_at_most
 T = TypeVar("T")
 U = TypeVar("U")
 THREADS = 16  # on a network file system the time goes to waiting
+QUICK_READ = 50e-6  # seconds; a round trip to a file server takes longer
+PATIENCE = 0.05  # seconds by which reads may fall behind that pace
 BLOCK = 10_000_000
 SPLIT_BLOCKS = {"val": 1, "test": 2, "valid": 3, "validation": 4, "eval": 5}
 MAC_EXTRAS = "__MACOSX"  # a zip from a Mac repeats its folders in this one
@@ -149,6 +152,16 @@ def refusing_the_source() -> Iterator[None]:
 
 
 def in_threads(read: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """Threads join in once reads prove slow. Quick ones would only queue for the interpreter."""
+    answers, deadline = [], time.monotonic() + PATIENCE
+    for done, item in enumerate(items):
+        if time.monotonic() > deadline + done * QUICK_READ:
+            return answers + _side_by_side(read, items[done:])
+        answers.append(read(item))
+    return answers
+
+
+def _side_by_side(read: Callable[[T], U], items: Sequence[T]) -> list[U]:
     lots = [items[start::THREADS] for start in range(THREADS)]
     with ThreadPoolExecutor(THREADS) as pool:
         answers = list(pool.map(lambda lot: list(map(read, lot)), lots))
