@@ -66,6 +66,11 @@ def test_an_unhashed_change_keeps_the_id_and_leaves_the_queued_spec_alone(tmp_pa
     assert Job.read(queued.spec_file).config("source", Place).path == "here"
 
 
+@pytest.mark.parametrize("place", ["caf\u00e9", "caf\udce9"], ids=["UTF-8", "Latin-1"])
+def test_a_spec_keeps_any_path(tmp_path, place):
+    assert job_for(tmp_path, place=place).config("source", Place).path == place
+
+
 def test_data_that_changes_under_a_queued_job_is_refused(project):
     plan = project.plan()
     job = Job.read(plan.results.write_spec(plan.specs[plan.links["stage/000000-000001"]]))

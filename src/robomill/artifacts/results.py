@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from robomill.artifacts.manifest import MANIFEST, RECEIPT, read_manifest
-from robomill.artifacts.spec import STEP_VERSIONS, Spec, digest
+from robomill.artifacts.spec import STEP_VERSIONS, Spec, digest, digest_bytes
 from robomill.config.base import plain
 from robomill.errors import RobomillError
-from robomill.files import write_json
+from robomill.files import write_bytes, write_json
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,10 @@ class Results:
 
     def write_spec(self, spec: Spec) -> Path:
         """Specs are named by content and never rewritten, so no edit can reach a queued job."""
-        data = plain(spec)
         name = spec.id.partition("/")[2].replace("/", ".")
-        path = self.root / "specs" / spec.step / f"{name}.{digest(data)}.json"
+        path = self.root / "specs" / spec.step / f"{name}.{digest_bytes(spec.as_json())}.json"
         if not path.exists():
-            write_json(path, data)
+            write_bytes(path, spec.as_json(indent=1) + b"\n")
         return path
 
     def settle_receipt(self, artifact: str) -> bool:

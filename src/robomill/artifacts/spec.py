@@ -5,6 +5,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from pydantic_core import PydanticSerializationError, to_json
+
 from robomill.config.base import plain, section
 
 HASH_DIGITS = 12
@@ -33,8 +35,12 @@ STEP_VERSIONS = {
 
 def digest(data: Any) -> str:
     """A short hash of JSON data."""
-    text = json.dumps(data, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:HASH_DIGITS]
+    text = json.dumps(data, sort_keys=True, separators=(",", ":"), check_circular=False)
+    return digest_bytes(text.encode())
+
+
+def digest_bytes(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:HASH_DIGITS]
 
 
 def own_folder(artifact: str) -> str:
@@ -57,6 +63,13 @@ class Spec:
     @property
     def step(self) -> str:
         return self.id.partition("/")[0]
+
+    def as_json(self, indent: int | None = None) -> bytes:
+        """The specs of a large dataset are tens of MB, for which `json` takes seconds."""
+        try:
+            return to_json(vars(self), indent=indent)
+        except PydanticSerializationError:  # a path or a text that is not UTF-8
+            return json.dumps(vars(self), indent=indent).encode()
 
     @property
     def upstream(self) -> list[str]:

@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def collect_garbage_rarely() -> None:
@@ -9,6 +11,17 @@ def collect_garbage_rarely() -> None:
     and once more at exit, is about 40% of a short job's time."""
     gc.set_threshold(50_000)
     atexit.register(gc.freeze)
+
+
+@contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """Nothing is searched for cycles meanwhile, and what exists at the end never is."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def collect_garbage_as_usual() -> None:

@@ -38,8 +38,10 @@ class Place:
 
 def plain(value: Any, *, hashed_only: bool = False) -> Any:
     """`value` as JSON data."""
-    if isinstance(value, str | int | float):  # most values, and the next check is slow
+    if isinstance(value, (str, int, float)):  # most values, and the next check is slow
         return value
+    if hasattr(value, "as_plain"):  # a shortcut, for a class of which there are very many
+        return value.as_plain()
     if is_dataclass(value):
         value = {
             key.name: getattr(value, key.name)

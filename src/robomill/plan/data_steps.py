@@ -61,7 +61,7 @@ class DataSteps:
 
     @cached_property
     def stage(self) -> list[str]:
-        return [artifact for source in self.sources.values() for artifact in self._stage(source)]
+        return [artifact for own in self._stages.values() for artifact in own]
 
     @cached_property
     def frames(self) -> list[str]:
@@ -101,7 +101,7 @@ class DataSteps:
                 f"text.length={text.length}. Lower it, or set text.overflow=truncate."
             )
         plan = partial(plan_captions, self.steps, self.results, captions, self.source)
-        return [a for source in self.sources.values() for a in plan(source, self._stage(source))]
+        return [a for name, own in self.sources.items() for a in plan(own, self._stages[name])]
 
     @cached_property
     def latents(self) -> list[str]:
@@ -247,6 +247,11 @@ class DataSteps:
         if chosen.prompt is not None and not self.needs.text:
             raise ConfigError(f"{key}.prompt needs a model with text. Set it to null.")
         return replace(chosen, where=self._attributes.where(f"{key}.where", chosen.where))
+
+    @cached_property
+    def _stages(self) -> dict[str, list[str]]:
+        """By source."""
+        return {name: self._stage(source) for name, source in self.sources.items()}
 
     def _stage(self, source: Source) -> list[str]:
         return [

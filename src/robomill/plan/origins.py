@@ -4,12 +4,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from robomill.artifacts.remotes import naming_pin
 from robomill.artifacts.results import Results
 from robomill.artifacts.spec import digest
-from robomill.config.base import adapter, parse, plain
+from robomill.config.base import parse, plain
 from robomill.config.data import SourceConfig
 from robomill.config.fetch import DemoRecording, ShardFiles
 from robomill.demo import contents as demo
@@ -62,12 +63,11 @@ class _Folder(Origin):
         self._path = reader.root
 
     def supply(self, shards: dict[str, Shard], link: str) -> Supplied:
-        known = fingerprints(
-            self._results, self._path, (f for s in shards.values() for f in s.files)
-        )
+        files = {label: shard.files for label, shard in shards.items()}
+        known = fingerprints(self._results, self._path, chain(*files.values()))
         return Supplied(
             {
-                label: replace(shard, fingerprints={name: known[name] for name in shard.files})
+                label: replace(shard, fingerprints={name: known[name] for name in files[label]})
                 for label, shard in shards.items()
             },
             {label: [] for label in shards},
@@ -101,7 +101,7 @@ class _Remote(Origin):
             "pin": str(self._pin),
         }
         for label, shard in shards.items():
-            entries = digest(adapter(list[Entry]).dump_python(shard.entries))  # faster than plain
+            entries = digest(plain(shard.entries))
             files = ShardFiles(entries=entries, files=dataset.files_of(shard.entries))
             fetch[label] = self._steps.add(
                 f"{link}/{label}", label, {"files": files}, {}, unhashed=context

@@ -15,7 +15,7 @@ from robomill.artifacts.results import Results
 from robomill.artifacts.retention import kept_candidates
 from robomill.artifacts.run import Run, read_progress
 from robomill.artifacts.spec import digest
-from robomill.artifacts.startup import collect_garbage_rarely
+from robomill.artifacts.startup import collect_garbage_rarely, making_lasting_objects
 from robomill.artifacts.trash import discard
 from robomill.cluster.slurm import JOB_VARIABLE
 from robomill.config.base import parse, plain
@@ -45,6 +45,7 @@ class PlannedJobs(Jobs):
         specs = {artifact: str(results.write_spec(spec)) for artifact, spec in plan.specs.items()}
         super().__init__(workflow, results, specs, requests)
         self._plan = plan
+        self._receipts = {artifact: str(results.receipt(artifact)) for artifact in plan.specs}
         self._is_prepared = False
         self._held = ExitStack()  # until the process ends
         self._finished = {artifact for artifact in plan.specs if results.settle_receipt(artifact)}
@@ -63,17 +64,17 @@ class PlannedJobs(Jobs):
                 link_experiment(self.results, self._plan.name, self._plan.links)
         # A finished training hides deleted caches, unless they are asked for.
         wanted = [*self._plan.targets, *self._named(self._workflow.dag_settings.until)]
-        return [str(self.results.receipt(artifact)) for artifact in dict.fromkeys(wanted)]
+        return [self._receipts[artifact] for artifact in dict.fromkeys(wanted)]
 
     def start(self) -> None:
         """Discard what is forced, now that the jobs are known."""
         if self._workflow.touch:
             return
         scheduled = {str(file) for job in self._workflow.dag.needrun_jobs() for file in job.output}
-        forced = [a for a in self._forced if str(self.results.receipt(a)) in scheduled]
+        forced = [a for a in self._forced if self._receipts[a] in scheduled]
         train, nodes = self._plan.links["train"], self.requests["train"].resources["nodes"]
         with exiting_on_errors():
-            if str(self.results.receipt(train)) in scheduled and nodes != 1 and not self._submits:
+            if self._receipts[train] in scheduled and nodes != 1 and not self._submits:
                 raise ConfigError(f"resources.nodes={nodes} needs --profile slurm.")
             if trash := discard(self.results, forced):
                 logger.warning(f"Moved what is forced, and what was made from it, to {trash}")
@@ -95,10 +96,10 @@ class PlannedJobs(Jobs):
         spec = self._plan.specs[artifact]
         upstream = spec.upstream
         if artifact in self._finished and artifact not in self._forced:
-            return [ancient(str(self.results.receipt(a))) for a in upstream if a in self._finished]
+            return [ancient(self._receipts[a]) for a in upstream if a in self._finished]
         if spec.step in AFTER_FILTER:
             upstream.append(self._plan.links["filter"])
-        return [str(self.results.receipt(a)) for a in upstream]
+        return [self._receipts[a] for a in upstream]
 
     @property
     def _submits(self) -> bool:
@@ -182,7 +183,7 @@ def connect(workflow: Any, config: dict[str, Any]) -> Jobs:
         requests = parse(dict[str, Request], listed["requests"])
         return Jobs(workflow, Results(Path(listed["results"])), listed["specs"], requests)
     collect_garbage_rarely()
-    with exiting_on_errors():
+    with exiting_on_errors(), making_lasting_objects():
         words = words_from_snakemake(config, workflow.config_settings.config_args or [])
         composed = compose_experiment(words)
         if {"{", "}"} & set(str(composed.results)):

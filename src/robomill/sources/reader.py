@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -38,8 +38,12 @@ class Entry:
     """By camera or column, and SHARED."""
 
     def limited_to(self, streams: Collection[str]) -> "Entry":
-        kept = {name: part for name, part in self.parts.items() if name in (SHARED, *streams)}
-        return replace(self, parts=kept)
+        kept = {n: part for n, part in self.parts.items() if n in streams or n == SHARED}
+        return Entry(id=self.id, declared_length=self.declared_length, parts=kept)
+
+    def as_plain(self) -> dict[str, Any]:
+        """As JSON data. The parts already are that, and so are shared and not copied."""
+        return vars(self) | {"parts": {name: vars(part) for name, part in self.parts.items()}}
 
     @property
     def files(self) -> list[str]:
