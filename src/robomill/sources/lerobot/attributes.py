@@ -1,5 +1,7 @@
 """What a LeRobot dataset says of a whole episode."""
 
+from functools import lru_cache
+
 from robomill.config.attributes import SPLIT
 from robomill.sources.episode import Attribute
 from robomill.sources.lerobot.catalogue import Listed
@@ -23,11 +25,7 @@ BOOKKEEPING_PREFIXES = ("data/", "videos/", "meta/", "stats/")
 
 
 def listed_attributes(info: Info, episode: Listed) -> dict[str, Attribute]:
-    stated = {
-        name: value
-        for name, value in episode.record.items()
-        if name not in BOOKKEEPING and not name.startswith(BOOKKEEPING_PREFIXES)
-    }
+    stated = {name: episode.record[name] for name in _less_bookkeeping(tuple(episode.record))}
     found = {n: v for n, v in scalars(stated).items() if not NOT_UNICODE.search(f"{n}{v}")}
     if flags := [bool(found[name]) for name in SUCCESS_COLUMNS if found.get(name) in (0, 1)]:
         found.setdefault(SUCCESS, flags[0])
@@ -36,3 +34,8 @@ def listed_attributes(info: Info, episode: Listed) -> dict[str, Attribute]:
     if len(sides) == 1 and sum(map(bool, info.splits.values())) > 1:
         found.setdefault(SPLIT, sides[0])
     return found
+
+
+@lru_cache(16)
+def _less_bookkeeping(names: tuple[str, ...]) -> list[str]:
+    return [n for n in names if n not in BOOKKEEPING and not n.startswith(BOOKKEEPING_PREFIXES)]

@@ -76,17 +76,18 @@ class Cameras:
         if not self._info.video_path.is_shared:
             return parts | {n: Part(files=[file], details=details) for n, file in files.items()}
         claims = {}
+        starts, stops = (f"videos/{camera}/{end}_timestamp" for end in ("from", "to"))
         for number, file in files.items():
             if not (record := (episode := self._episodes[number]).record):
                 parts[number] = Part(details=details | {"lost": True})
                 continue
-            start, stop = (record.get(f"videos/{camera}/{end}_timestamp") for end in ("from", "to"))
+            start, stop = record.get(starts), record.get(stops)
             seconds = (float(start), float(stop)) if _is_time(start) and _is_time(stop) else None
             claims[number] = Claim(file, episode.length or 0, seconds)
         recorded = max(max(self._episodes) + 1, self._info.totals.get("episodes", 0))
         for number, span in place_spans(claims, self._info.fps, recorded).items():
-            # `plain` would take a third of the time of a large listing.
-            stated = vars(span) | {"seconds": span.seconds and list(span.seconds)}
+            stated = span._asdict()
+            stated["seconds"] = span.seconds and list(span.seconds)
             parts[number] = Part(files=[files[number]], details=details | {"span": stated})
         return parts
 
@@ -112,4 +113,4 @@ class Cameras:
 
 
 def _is_time(value: Any) -> TypeGuard[float]:
-    return isinstance(value, int | float) and abs(value) < LATEST_SECOND
+    return isinstance(value, (int, float)) and abs(value) < LATEST_SECOND

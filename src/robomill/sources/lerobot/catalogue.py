@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from robomill.errors import EpisodeError, SourceError, some
 from robomill.sources.episode import Finding
 from robomill.sources.lerobot.holdings import Holdings
 from robomill.sources.lerobot.info import Info
-from robomill.sources.lerobot.metadata import Record, is_null, read_table, summary, whole
+from robomill.sources.lerobot.metadata import Record, read_table, summary, whole
 from robomill.sources.limits import MOST_EPISODES, MOST_ROWS, require_at_most
 
 EPISODE_LINES = "meta/episodes.jsonl"
@@ -39,17 +40,26 @@ class Listed:
             if (found := template.found(name, self.id, camera)) != name:
                 self.warnings.append(["relocated", f"{name} is missing; {found} is read for it."])
             return found
-        prefixes = (f"videos/{camera}/",) if camera else ("data/", "data_")
-        chunk, file = (self._pointer(prefixes, f"{key}_index") for key in ("chunk", "file"))
+        chunks, files = _pointer_columns(camera)
+        chunk, file = self._pointer(chunks), self._pointer(files)
         return None if chunk is None or file is None else template.name(0, chunk, file, camera)
 
-    def _pointer(self, prefixes: tuple[str, ...], key: str) -> int | None:
+    def _pointer(self, columns: list[str]) -> int | None:
         """A dataset that is one file may leave these columns out."""
-        names = (prefix + key for prefix in prefixes)
-        try:
-            return whole(next((self.record[name] for name in names if name in self.record), 0))
-        except ValueError:
-            return None
+        for name in columns:
+            if name in self.record:
+                try:
+                    return whole(self.record[name])
+                except ValueError:
+                    return None
+        return 0
+
+
+@cache
+def _pointer_columns(camera: str) -> list[list[str]]:
+    """The names that the number of the chunk may have, and those for the file."""
+    prefixes = (f"videos/{camera}/",) if camera else ("data/", "data_")
+    return [[f"{prefix}{key}_index" for prefix in prefixes] for key in ("chunk", "file")]
 
 
 class Catalogue:
@@ -97,7 +107,8 @@ class Catalogue:
         return faults
 
     def _add(self, name: str, number: int, record: Record) -> None:
-        record = {key: None if is_null(value) else value for key, value in record.items()}
+        # pandas fills the gaps of a column with NaN, the one value that differs from itself.
+        record = {key: None if value != value else value for key, value in record.items()}
         if number in self.episodes:
             if self.episodes[number].record != record:
                 twice = f"{name} describes episode {number} twice, and differently. Remove one."

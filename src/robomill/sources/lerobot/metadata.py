@@ -1,7 +1,6 @@
 """The tables in `meta/`, as far as they can be read."""
 
 import json
-import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -104,16 +103,13 @@ def text_of(task: Any) -> str:
 
 def whole(value: Any) -> int:
     """An index or count. Some writers store them as floats, or in quotes."""
+    if type(value) is int and 0 <= value < 2**63:  # nearly all, and the checks below are slow
+        return value
     if isinstance(value, str) and value.isdecimal():
         value = int(value)
     if not isinstance(value, int | float) or not 0 <= value < 2**63 or value % 1:
         raise ValueError(f"{value!r:.40} is not a whole number")
     return int(value)
-
-
-def is_null(value: Any) -> bool:
-    """pandas fills the gaps of a column with NaN."""
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _text(path: Path) -> str:

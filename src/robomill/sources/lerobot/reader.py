@@ -138,7 +138,7 @@ class LeRobotReader(Reader):
 def _shared_part(info: Info, episode: Listed, task_files: list[str], tasks: Record) -> Part:
     if episode.fault or not episode.file:
         return Part(details={"fault": episode.fault})
-    ends = [episode.record.get(f"dataset_{end}_index") for end in ("from", "to")]
+    ends = [episode.record.get("dataset_from_index"), episode.record.get("dataset_to_index")]
     is_range = all(isinstance(end, int | float) and abs(end) < 2**63 for end in ends)
     known = {
         "range": ends if is_range else None,

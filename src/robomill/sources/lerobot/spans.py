@@ -2,13 +2,11 @@
 
 import math
 from collections import defaultdict
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from robomill.config.base import section
 from robomill.errors import EpisodeError
 from robomill.sources.pairing import keeps_pace, pair
 from robomill.sources.video import VideoFrames
@@ -21,8 +19,7 @@ CUT_RATIO, LONE_CUT_RATIO = 1.5, 3.0
 """How much a cut must exceed the steps beside it: if it could only be one of these, and if not."""
 
 
-@section
-class Span:
+class Span(NamedTuple):
     """An episode's place in a shared video, told twice: by counting frames, and by seconds."""
 
     frames_before: int
@@ -52,7 +49,8 @@ def place_spans(claims: dict[int, Claim], fps: float, recorded: int) -> dict[int
     by_file: dict[str, dict[int, Claim]] = defaultdict(dict)
     for episode, claim in claims.items():
         by_file[claim.file][episode] = claim
-    astray = {episode for episode in claims if _is_astray(claims, episode, fps)}
+    after_others = (n for n, claim in claims.items() if claims.get(n - 1, claim).file != claim.file)
+    astray = {episode for episode in after_others if _is_astray(claims, episode, fps)}
     spans: dict[int, Span] = {}
     runs = []
     for own in by_file.values():
@@ -64,7 +62,7 @@ def place_spans(claims: dict[int, Claim], fps: float, recorded: int) -> dict[int
         after = list(run)[-1] + 1
         is_placed = after in spans and spans[after].overlaps is None and after not in astray
         if after < recorded and not is_placed:
-            spans |= {episode: replace(span, is_open=True) for episode, span in run.items()}
+            spans |= {episode: span._replace(is_open=True) for episode, span in run.items()}
     return spans
 
 
@@ -105,8 +103,8 @@ def _in_one_file(claims: dict[int, Claim], fps: float) -> dict[int, Span]:
         if frames := claims[episode].frames:  # no more are read, however late it says that it ends
             stop = min(stop, start + frames / fps)
         if start < reach - 0.5 / fps:
-            spans[episode] = replace(spans[episode], overlaps=furthest)
-            spans[furthest] = replace(spans[furthest], overlaps=episode)
+            spans[episode] = spans[episode]._replace(overlaps=furthest)
+            spans[furthest] = spans[furthest]._replace(overlaps=episode)
         if stop > reach:
             furthest, reach = episode, stop
     return spans

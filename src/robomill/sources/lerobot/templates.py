@@ -12,9 +12,7 @@ from robomill.sources.limits import inside
 
 INFO_FILE = "meta/info.json"
 EPISODE, CAMERA = "episode_index", "video_key"
-CHUNK_FIELDS = ("episode_chunk", "chunk_index")
-FILE_FIELDS = ("episode_file", "file_index")
-FIELDS = (EPISODE, CAMERA, *CHUNK_FIELDS, *FILE_FIELDS)
+FIELDS = (EPISODE, CAMERA, "episode_chunk", "chunk_index", "episode_file", "file_index")
 LONGEST_TEMPLATE = 1024
 
 
@@ -23,7 +21,8 @@ class Template:
 
     def __init__(self, root: Path, key: str, text: str) -> None:
         text = text.replace("{image_key}", "{video_key}")
-        self._root, self._text = root, inside(f"{root / INFO_FILE}: {key}", text)
+        self._root, self._stated_in = root, root / INFO_FILE
+        self._text = inside(f"{self._stated_in}: {key}", text)
         self._pieces = []
         for literal, field, spec, conversion in Formatter().parse(self._text):
             is_plain = (
@@ -37,10 +36,12 @@ class Template:
             self._pieces.append((literal, field))
         self.is_shared = EPISODE not in (field for _, field in self._pieces)
         """Whether a file may hold several episodes."""
-        self._name = lru_cache(64)(self._format)
+        self._shared_name = lru_cache(64)(self._format)
 
     def name(self, episode: int, chunk: int, file: int, camera: str = "") -> str:
-        return self._name(0 if self.is_shared else episode, chunk, file, camera)
+        if self.is_shared:
+            return self._shared_name(0, chunk, file, camera)
+        return self._format(episode, chunk, file, camera)
 
     @cached_property
     def files(self) -> set[str]:
@@ -73,6 +74,12 @@ class Template:
         return name if name in self.files else self.own_files.get((episode, camera), name)
 
     def _format(self, episode: int, chunk: int, file: int, camera: str) -> str:
-        numbers = dict.fromkeys(CHUNK_FIELDS, chunk) | dict.fromkeys(FILE_FIELDS, file)
-        name = self._text.format_map(numbers | {EPISODE: episode, CAMERA: camera})
-        return inside(self._root / INFO_FILE, name)
+        name = self._text.format(
+            episode_index=episode,
+            video_key=camera,
+            episode_chunk=chunk,
+            chunk_index=chunk,
+            episode_file=file,
+            file_index=file,
+        )
+        return inside(self._stated_in, name)

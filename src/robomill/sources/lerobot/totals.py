@@ -36,8 +36,9 @@ def unmatched_files(
 ) -> list[Finding]:
     """`data_files` include those of episodes whose metadata makes them unusable."""
     findings = []
-    used = {*data_files, *(name for entry in entries.values() for name in entry.files)}
-    if any("lost" in part.details for entry in entries.values() for part in entry.parts.values()):
+    parts = [part for entry in entries.values() for part in entry.parts.values()]
+    used = {name for part in parts for name in part.files}.union(data_files)
+    if any("lost" in part.details for part in parts):
         used |= info.video_path.files  # any of them may hold the episodes whose place was lost
     if stray := sorted((info.data_path.files | info.video_path.files) - used):
         message = f"No listed episode uses these {len(stray)} files: {some(stray)}."
