@@ -15,6 +15,8 @@ NOISE_WIDTH = 6
 
 def unwrapped(values: Rows) -> Rows:
     """With angles, in radians or degrees, continued where they wrap at a half or a whole turn."""
+    if np.abs(values[1:] - values[:-1]).max(initial=0) <= math.pi:  # as in most episodes
+        return values
     steps = np.diff(values, axis=0, prepend=values[:1])
     low, high = values.min(axis=0), values.max(axis=0)
     for turn in (2 * math.pi, 360):
