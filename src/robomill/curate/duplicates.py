@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from robomill.curate.footage import DIGEST_BYTES, SAMPLES, difference, same_footage
+from robomill.curate.footage import ALIKE_WITHIN, DIGEST_BYTES, SAMPLES, difference, same_footage
 from robomill.sources.episode import Finding
 from robomill.sources.reader import SHARED
 from robomill.store.staged import Staged
@@ -103,9 +104,11 @@ def _encoded_anew(
     cells = cells[:, DIGEST_BYTES:]
     spread = cells[:: max(1, len(cells) // 1000)].std(axis=0)
     points = cells[:, np.argsort(spread)[-SEARCHED_CELLS:]]
-    _, nearest = KDTree(points).query(
-        points, NEIGHBOURS, p=np.inf, distance_upper_bound=SEARCH_RADIUS
-    )
+    search = partial(KDTree(points).query, p=np.inf)
+    # A wide search visits much of the tree, so it is made only where a narrow one finds another.
+    gaps, _ = search(points, 2, distance_upper_bound=ALIKE_WITHIN)
+    suspects = np.flatnonzero(np.isfinite(gaps[:, 1]))
+    _, nearest = search(points[suspects], NEIGHBOURS, distance_upper_bound=SEARCH_RADIUS)
     videos = cells.reshape(len(cells), SAMPLES, -1)
 
     def is_copy(place: int, original: int, neighbours: list[int]) -> bool:
@@ -118,7 +121,7 @@ def _encoded_anew(
         others = (i for i in neighbours if i not in (place, original) and rows[i] not in own)
         return all(difference(videos[i], videos[place]).max() > limit for i in others)
 
-    for place, found in enumerate(np.sort(nearest).tolist()):
+    for place, found in zip(suspects.tolist(), np.sort(nearest).tolist(), strict=True):
         neighbours = [i for i in found if i < len(videos)]
         neighbours.sort(key=lambda i: rows[i] != rows[place])
         matches = (i for i in neighbours if i < place and is_copy(place, i, neighbours))

@@ -89,6 +89,10 @@ def difference(first: Cells, second: Cells) -> Cells:
     return np.maximum(first, second) - np.minimum(first, second)
 
 
+ALIKE_WITHIN = 15
+"""Grey levels. In frames that `look_alike`, every cell differs by less."""
+
+
 def look_alike(first: Cells, second: Cells) -> NDArray[np.bool_]:
     """Frame by frame. A codec's noise is faint and everywhere; motion is strong or in one place."""
     gaps = difference(first, second)
