@@ -1,6 +1,6 @@
 """Checks a dataset against what its recipe expects of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from robomill.config.data import MAIN, ExpectConfig
 from robomill.config.samples import Streams
 from robomill.curate.filter import odd_widths
+from robomill.curate.motion import Rows
 from robomill.store.staged import Staged
 
 
@@ -46,7 +47,7 @@ def check_expectations(
             continue
         if expected is None and expect.constant_margin is None:
             continue
-        ranges = _ranges(column, staged.column(column, readable))
+        ranges = _ranges(column, staged.each_column(column, readable))
         if expected is not None:
             constant = np.flatnonzero(ranges < tolerance).tolist()
             yield Check(
@@ -57,9 +58,10 @@ def check_expectations(
             yield _check_margin(column, ranges, tolerance, expect.constant_margin)
 
 
-def _ranges(column: str, episodes: dict[int, NDArray[np.float64]]) -> NDArray[np.float64]:
-    odd = odd_widths(column, episodes)
-    return np.ptp(np.concatenate([rows for e, rows in episodes.items() if e not in odd]), axis=0)
+def _ranges(column: str, episodes: Iterable[tuple[int, Rows]]) -> NDArray[np.float64]:
+    ends = {e: np.array([rows.min(axis=0), rows.max(axis=0)]) for e, rows in episodes}
+    odd = odd_widths(column, ends.items())
+    return np.ptp(np.concatenate([rows for e, rows in ends.items() if e not in odd]), axis=0)
 
 
 def _check_margin(

@@ -184,13 +184,13 @@ def _odd_widths_by_source(
     staged: Staged, name: str, episodes: Iterable[int]
 ) -> Iterator[tuple[int, Drop]]:
     for members in staged.by_source(episodes).values():
-        for episode, reason in odd_widths(name, staged.column(name, members)).items():
+        for episode, reason in odd_widths(name, staged.each_column(name, members)).items():
             yield episode, Drop("unusual_width", reason)
 
 
-def odd_widths(name: str, column: dict[int, NDArray[np.float64]]) -> dict[int, str]:
+def odd_widths(name: str, column: Iterable[tuple[int, NDArray[np.float64]]]) -> dict[int, str]:
     """The episodes in which a column has an unusual number of channels, each with that said."""
-    widths = {episode: values.shape[1] for episode, values in column.items()}
+    widths = {episode: values.shape[1] for episode, values in column}
     usual = mode(widths.values()) if widths else 0
     return {
         episode: f"{name} has {width} channels, where most episodes have {usual}"

@@ -94,7 +94,8 @@ def _channels(
 
     def absolute(role: str) -> Iterator[Values]:
         kept = [columns[role][verdict.start : verdict.stop] for verdict, columns in recordings]
-        return iter(np.concatenate(kept).T)
+        for channel in range(kept[0].shape[1]):
+            yield np.concatenate([rows[:, channel] for rows in kept])
 
     assert streams.action
     window, anchors = job.optional("relative_window", WindowConfig), job.spec.config["anchors"]

@@ -1,7 +1,7 @@
 """The filter's verdict on each episode, and the findings that it went by."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -44,7 +44,7 @@ class Verdict:
 
 
 def write_verdicts(folder: Path, verdicts: Sequence[Verdict]) -> None:
-    table = pa.Table.from_pylist([asdict(verdict) for verdict in verdicts], VERDICTS)
+    table = pa.Table.from_pylist(list(map(vars, verdicts)), VERDICTS)
     pq.write_table(table, folder / "episodes.parquet")
 
 
@@ -58,7 +58,7 @@ def episodes_of(folder: Path, split: Split) -> dict[int, range]:
 
 
 def write_findings(folder: Path, findings: Sequence[tuple[int, Finding]]) -> None:
-    records = [{"episode": episode, **asdict(finding)} for episode, finding in findings]
+    records = [{"episode": episode, **vars(finding)} for episode, finding in findings]
     pq.write_table(pa.Table.from_pylist(records, FINDINGS), folder / "findings.parquet")
 
 

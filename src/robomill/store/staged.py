@@ -157,15 +157,18 @@ class Staged:
 
     def column(self, name: str, episodes: Iterable[int]) -> dict[int, NDArray[np.float64]]:
         """Each episode's rows x channels."""
-        values = {}
+        return dict(self.each_column(name, episodes))
+
+    def each_column(
+        self, name: str, episodes: Iterable[int]
+    ) -> Iterator[tuple[int, NDArray[np.float64]]]:
+        """As `column`, but it holds one shard at a time."""
         for shard, group in groupby(episodes, key=lambda episode: self.places[episode].shard):
-            with pq.ParquetFile(self.shards[shard] / "rows.parquet") as file:
-                rows = file.read([name])[name].combine_chunks()
+            rows = _read_table(self.shards[shard] / "rows.parquet", [name])[name].combine_chunks()
+            values, starts = rows.values.to_numpy(), rows.offsets.to_numpy()
             for episode in group:
-                place = self.places[episode]
-                flat = rows.slice(place.first_row, place.frames).flatten().to_numpy()
-                values[episode] = flat.reshape(place.frames, -1)
-        return values
+                first, frames = self.places[episode].first_row, self.places[episode].frames
+                yield episode, values[starts[first] : starts[first + frames]].reshape(frames, -1)
 
     def thumbnails(self, episodes: Collection[int]) -> dict[int, bytes]:
         """JPEG files, of those that have one."""
@@ -187,14 +190,15 @@ class Staged:
 
     def videos(self, shard: int, root: Path) -> dict[tuple[int, str], VideoFrames]:
         """The video index of a shard, by episode and camera."""
+        table = _read_table(self.shards[shard] / "videos.parquet")
+        stamps, keyframes = (table[name].to_numpy() for name in ("stamps", "keyframes"))
+        videos = table.drop_columns(["stamps", "keyframes"]).to_pylist()
+        paths = {file: root / file for file in {video["file"] for video in videos}}
         return {
             (video["episode"], video["camera"]): VideoFrames(
-                root / video["file"],
-                np.array(video["stamps"]),
-                np.array(video["keyframes"]),
-                video["decoder"],
+                paths[video["file"]], stamps[row], keyframes[row], video["decoder"]
             )
-            for video in read_records(self.shards[shard] / "videos.parquet")
+            for row, video in enumerate(videos)
         }
 
     def _records(self, table: str) -> Iterator[Record]:
@@ -211,8 +215,12 @@ class Staged:
 
 
 def read_records(path: Path) -> list[Record]:
+    return _read_table(path).to_pylist()
+
+
+def _read_table(path: Path, columns: list[str] | None = None) -> pa.Table:
     with pq.ParquetFile(path) as file:
-        return file.read().to_pylist()
+        return file.read(columns, use_threads=False)  # a shard's tables are too small to gain
 
 
 def _attributes(episode: AuditedEpisode) -> list[Record]:
