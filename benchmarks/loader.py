@@ -164,7 +164,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument("--rounds", type=int, default=7)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     torch.set_num_threads(1)
     with TemporaryDirectory() as folder:

@@ -3,8 +3,8 @@
     python benchmarks/staging.py DATA [CASE ...] [--rounds N]
 
 DATA is the folder of public datasets that the tests read. Each is repeated to fill about one
-shard. A step runs as Snakemake runs it, in a process of its own and with all cores. Its start-up,
-the same imports with no work, is timed apart and taken off. The plain decode runs at the same
+shard. A step runs as Snakemake runs it, in a process of its own and with all cores. Its start-up
+is found by also running it on one episode, and is taken off. The plain decode runs at the same
 time, so that a machine whose speed varies treats both alike.
 """
 
@@ -18,6 +18,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -25,6 +26,7 @@ from typing import NamedTuple
 
 import av
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 from av.video.reformatter import Interpolation
 from copies import copy, reencode, repeat
@@ -82,23 +84,35 @@ def decode(root: Path) -> Iterator[object]:
             yield Image.open(io.BytesIO(cell["bytes"])).load()
 
 
-def run_python(*words: str) -> Cost:
+class Step(NamedTuple):
+    whole: Job
+    first_episode: Job
+    share: float
+    """Of the frames, that the first episode has."""
+
+
+def run_job(job: Job) -> Cost:
     """With the processes that it starts."""
+    shutil.rmtree(job.out, ignore_errors=True)
+    command = [sys.executable, "-m", "robomill.steps", job.spec_file]
     environment = os.environ | {"OMP_NUM_THREADS": str(usable_cores())}
     before, start = os.times(), time.monotonic()
-    subprocess.run([sys.executable, *words], env=environment, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
     after = os.times()
     cpu = after.children_user + after.children_system
     return Cost(cpu - before.children_user - before.children_system, time.monotonic() - start)
 
 
-def run_step(job: Job) -> tuple[Cost, Cost]:
-    """Its work, and its start-up."""
-    shutil.rmtree(job.out, ignore_errors=True)
-    imports = f"import av, robomill.steps.__main__, robomill.steps.{job.spec.step}"
-    idle = run_python("-c", imports)
-    whole = run_python("-m", "robomill.steps", str(job.spec_file))
-    return Cost(whole.cpu - idle.cpu, whole.wall - idle.wall), idle
+def watch(job: Job) -> tuple[float, int]:
+    """With nothing beside it: the cores that it keeps busy, and the most bytes in its processes."""
+    with ThreadPoolExecutor(1) as pool:
+        run, peak = pool.submit(run_job, job), 0
+        while not run.done():
+            with suppress(psutil.Error):
+                processes = psutil.Process().children(recursive=True)
+                peak = max(peak, sum(process.memory_full_info().pss for process in processes))
+            time.sleep(0.2)
+    return run.result().cpu / run.result().wall, peak
 
 
 def prepare(case: Case, data: Path, root: Path) -> None:
@@ -108,14 +122,18 @@ def prepare(case: Case, data: Path, root: Path) -> None:
     repeat(root, case.times)
 
 
-def race(job: Job, root: Path) -> tuple[Cost, Cost, float]:
-    """Also the CPU seconds of a plain decode, which is repeated until the step ends."""
+def race(step: Step, root: Path) -> tuple[float, float, float]:
+    """CPU seconds of its work, of its start-up, and of a plain decode that repeats meanwhile."""
     with ThreadPoolExecutor(1) as pool:
-        step, passes, start = pool.submit(run_step, job), 0, time.thread_time()
-        while not step.done():
+        runs = [pool.submit(run_job, job) for job in (step.first_episode, step.whole)]
+        passes, start = 0, time.thread_time()
+        while not runs[-1].done():
             deque(decode(root), maxlen=0)
             passes += 1
-        return *step.result(), (time.thread_time() - start) / passes
+        plain = (time.thread_time() - start) / passes
+    few, whole = (run.result().cpu for run in runs)
+    work = (whole - few) / (1 - step.share)
+    return work, whole - work, plain
 
 
 def stored_psnr(case: Case, root: Path, jobs: dict[str, Job]) -> float:
@@ -133,25 +151,26 @@ def measure(name: str, data: Path, scratch: Path, rounds: int) -> None:
     prepare(case, data, root)
     words = [*overrides(root, scratch / "results", case.views, *case.stored), ONE_SHARD]
     jobs = {step: planned_jobs(words, step)[0] for step in STEPS}
+    firsts = {step: planned_jobs([*words, "dataset.episodes=[0]"], step)[0] for step in STEPS}
     frames = sum(1 for _ in decode(root))
     print(f"{name}: {frames} frames")
     for step, job in jobs.items():
-        alone, _ = run_step(job)
-        works, idles, plain = zip(*(race(job, root) for _ in range(rounds)), strict=True)
-        ratios = sorted(work.cpu / bare for work, bare in zip(works, plain, strict=True))
+        (cores, memory), staged = watch(job), Staged([jobs["stage"].out])
+        assert staged.shard_rows[0] * case.views == frames, "Not every frame was staged."
+        both = Step(job, firsts[step], staged.frames[0] / staged.shard_rows[0])
+        works, starts, plain = zip(*(race(both, root) for _ in range(rounds)), strict=True)
+        ratios = sorted(work / bare for work, bare in zip(works, plain, strict=True))
         manifest = read_manifest(job.out)
         print(
             f"  {step:6} {median(ratios):.2f}x ({ratios[0]:.2f} to {ratios[-1]:.2f}):"
-            f" {median(work.cpu for work in works) / frames * 1e6:.0f} us a frame"
+            f" {median(works) / frames * 1e6:.0f} us a frame"
             f" against {median(plain) / frames * 1e6:.0f},"
-            f" {alone.cpu / alone.wall:.1f} cores busy when alone,"
-            f" start-up {median(idle.cpu for idle in idles):.2f} s,"
-            f" largest process {manifest.peak_memory_bytes / 2**20:.0f} MiB,"
+            f" {cores:.1f} cores busy,"
+            f" start-up {median(starts):.2f} s,"
+            f" memory {memory / 2**20:.0f} MiB,"
             f" {sum(manifest.files.values()) / frames:.0f} bytes a frame",
             flush=True,
         )
-    staged = sum(Staged([jobs["stage"].out]).shard_rows) * case.views
-    assert staged == frames, f"{staged} of {frames} frames were staged"
     if any(root.rglob("*.mp4")):
         print(f"  stored at {stored_psnr(case, root, jobs):.1f} dB")
 
@@ -161,7 +180,7 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("cases", nargs="*", help=", ".join(CASES))
     parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
+    arguments = parser.parse_intermixed_args()
     for name in arguments.cases or CASES:
         with TemporaryDirectory() as scratch:
             measure(name, arguments.data, Path(scratch), arguments.rounds)

@@ -3,7 +3,9 @@
 import hashlib
 import io
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import groupby, islice
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +16,7 @@ from robomill.sources.progress import progress
 
 GRID = 12
 SAMPLES = 5
-BLOCK = 16
+BLOCK = 32
 GREY = np.array([0.299, 0.587, 0.114], np.float32)
 CLEAR_CHANGE = 16  # grey levels. Videos that change less are alike without being copies.
 DIGEST_BYTES = 16
@@ -35,14 +37,12 @@ class Footage:
     def watch(self) -> None:
         """Raises at a frame that cannot be read, and keeps what it saw until then."""
         row = 0
-        for (height, width, _), alike in groupby(self._sampling(), np.shape):
-            down, across = _averaging(height), np.kron(_averaging(width), GREY).T
+        for (height, width, _), alike in groupby(self._sampling(), attrgetter("shape")):
+            down, across = _averaging(height), _greying(width)
             while block := list(islice(alike, BLOCK)):
-                pixels, rows = (
-                    np.reshape(block, (len(block), height, -1)),
-                    slice(row, row + len(block)),
-                )
-                self._digest.update(pixels.tobytes())
+                pixels = np.array(block, order="C").reshape(len(block), height, -1)
+                rows = slice(row, row + len(block))
+                self._digest.update(pixels)
                 self.peaks[rows] = pixels.max(axis=(1, 2))
                 grids = down @ pixels.astype(np.float32) @ across
                 self.cells[rows], row = np.rint(grids).reshape(len(block), -1), rows.stop
@@ -78,6 +78,13 @@ class Footage:
         return content.getvalue()
 
 
+@lru_cache(8)
+def _greying(width: int) -> NDArray[np.float32]:
+    """3 * width x GRID: from a row's colours to the grey of its cells."""
+    return np.ascontiguousarray(np.kron(_averaging(width), GREY).T)
+
+
+@lru_cache(8)
 def _averaging(pixels: int) -> NDArray[np.float32]:
     """GRID x pixels: the share that each pixel has in each cell."""
     cell_of_part = np.arange(pixels * GRID).reshape(pixels, GRID) // pixels

@@ -5,6 +5,7 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 
 from robomill.config.reading import Reading
@@ -21,6 +22,8 @@ def audit_all(
     reader: Reader, entries: Sequence[Entry], streams: Streams, reading: Reading, workers: int
 ) -> Generator[AuditedEpisode]:
     """In the order of `entries`."""
+    for library in ("av", "pandas"):  # once, and not in each child. pyarrow imports the second.
+        import_module(library)
     auditor = _Auditor(type(reader), reader.root, streams, reading)
     with closing(isolated(auditor, entries, workers)) as outcomes:
         for entry, outcome in zip(entries, outcomes, strict=True):

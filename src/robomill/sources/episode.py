@@ -56,7 +56,7 @@ class Frames(ABC):
         """The same frames at about SMALL_SIDE pixels on the short side, as cheaply as can be."""
         for picture in self.read(indices):
             step = max(1, min(picture.shape[:2]) // SMALL_SIDE)
-            yield picture[step // 2 :: step].take(range(step // 2, picture.shape[1], step), axis=1)
+            yield picture[step // 2 :: step].take(np.arange(step // 2, picture.shape[1], step), 1)
 
 
 class DepthFrames(Frames):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -86,6 +87,7 @@ def run(job: Job) -> None:
             for n, entry in usable.items()
             for part in [job.out / f"part-{view}-{n}"]
         ]
+        import_module("av" if videos else "pandas")  # once, and not in each child
         coder = _Coder(type(reader), reader.root, shard.reading, size, canny)
         with closing(isolated(coder, takes, job.threads)) as outcomes:
             parts, shape = _parts(takes, outcomes), (size.height, size.width, 3)
