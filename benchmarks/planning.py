@@ -142,8 +142,8 @@ def measure(case: Case, steps: list[Step], repeats: int) -> Iterator[tuple[str, 
     def first_plan() -> Cost:
         with tempfile.TemporaryDirectory(dir=case.folder) as folder:
             results = Results(Path(folder))
-            # So that the Hub is not asked.
-            shutil.copytree(*(own.planner_file("revisions") for own in (case.results, results)))
+            pins = case.results.planner_file("revisions")  # so that the Hub is not asked
+            shutil.copytree(pins, results.planner_file("revisions"))
             return case.run(case.dry_run(results), "This was a dry-run")
 
     def redo(step: Step) -> Cost:

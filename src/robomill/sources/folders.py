@@ -153,7 +153,8 @@ def refusing_the_source() -> Iterator[None]:
 
 def in_threads(read: Callable[[T], U], items: Sequence[T]) -> list[U]:
     """Threads join in once reads prove slow. Quick ones would only queue for the interpreter."""
-    answers, deadline = [], time.monotonic() + PATIENCE
+    answers: list[U] = []
+    deadline = time.monotonic() + PATIENCE
     for done, item in enumerate(items):
         if time.monotonic() > deadline + done * QUICK_READ:
             return answers + _side_by_side(read, items[done:])
