@@ -50,15 +50,19 @@ class Case(NamedTuple):
     views: int
     size: tuple[int, int]
     """Height and width."""
-    is_resized: bool
+    is_resized: bool = False
+    """Whether the peer also reads videos that were resized before."""
     has_peer: bool = True
+    reencoded: tuple[int, int] | None = None
 
 
 CASES = {
     "av1-640x480": Case("cr5_av1_5ep", 1, (224, 224), is_resized=True),
-    "av1-320x192": Case("droid_v3_multi", 3, (192, 320), is_resized=False),
+    "av1-320x192": Case("droid_v3_multi", 3, (192, 320)),
+    # The shape of robocasa_pi05, which has frames.store=source, coded as LeRobot does by default.
+    "av1-256x256": Case("droid_v3_multi", 3, (224, 224), has_peer=False, reencoded=(256, 256)),
     # A keyframe every 250 frames is the worst case of frames.store=source. LeRobot refuses v2.0.
-    "h264-256x256": Case("gr00t_gr1_sim", 1, (224, 224), is_resized=True, has_peer=False),
+    "h264-256x256": Case("gr00t_gr1_sim", 1, (224, 224), has_peer=False),
 }
 WINDOWS = {  # each with the steps of one round
     "1 frame, 32 actions": (WindowConfig(frames=1, chunk=32), 8),
@@ -133,6 +137,8 @@ def race(readers: dict[str, Reader], steps: int, rounds: int) -> None:
 
 def measure(case: Case, data: Path, scratch: Path, peer: Peer, rounds: int) -> None:
     source = copy(data / case.dataset, scratch / "ours")
+    if case.reencoded:
+        reencode(source, *case.reencoded)
     words = [*overrides(source, scratch / "results", case.views, *case.size), "window.frame_step=1"]
     jobs = {
         "robomill": train_job(words),
@@ -144,7 +150,7 @@ def measure(case: Case, data: Path, scratch: Path, peer: Peer, rounds: int) -> N
     if roots and case.is_resized:
         roots[f"{PEER}, resized before"] = resized = copy(roots[PEER], scratch / "resized")
         reencode(resized, *case.size)
-    for label, (window, steps) in WINDOWS.items():
+    for label, (window, steps) in list(WINDOWS.items())[: None if roots else 1]:
         print(f"  {label}: samples a CPU second")
         readers: dict[str, Reader] = {}
         for name, job in jobs.items():

@@ -2,8 +2,8 @@
 
     python benchmarks/staging.py DATA [CASE ...] [--rounds N]
 
-DATA is the folder of public datasets that the tests read. Each is repeated to fill about one
-shard. A step runs as Snakemake runs it, in a process of its own and with all cores. Its start-up
+DATA is the folder of public datasets that the tests read. Each is repeated for some seconds
+of decoding. A step runs as Snakemake runs it, in a process of its own and with all cores. Its start-up
 is found by also running it on one episode, and is taken off. The plain decode runs at the same
 time, so that a machine whose speed varies treats both alike.
 """
@@ -57,13 +57,13 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "av1-640x480": Case("cr5_av1_5ep", 6, 1, (224, 224)),
-    "av1-320x192": Case("droid_v3_multi", 8, 3, (192, 320)),
-    "av1-320x180": Case("droid_v3_multi", 8, 3, (192, 320), reencoded=(180, 320)),
-    "h264-320x192": Case("droid_3view", 6, 3, (192, 320)),
-    "h264-256x256": Case("gr00t_gr1_sim", 8, 1, (256, 256)),
+    "av1-640x480": Case("cr5_av1_5ep", 4, 1, (224, 224)),
+    "av1-320x192": Case("droid_v3_multi", 4, 3, (192, 320)),
+    "av1-320x180": Case("droid_v3_multi", 4, 3, (192, 320), reencoded=(180, 320)),
+    "h264-320x192": Case("droid_3view", 3, 3, (192, 320)),
+    "h264-256x256": Case("gr00t_gr1_sim", 6, 1, (256, 256)),
     "av1-96x96": Case("droid_v3_multi", 8, 3, (96, 96), reencoded=(96, 96)),
-    "png-96x96": Case("pusht_v3_images", 60, 1, (96, 96)),
+    "png-96x96": Case("pusht_v3_images", 40, 1, (96, 96)),
 }
 
 

@@ -31,6 +31,7 @@ BLACK = 24  # of 255. Video's own black is 16, and some recorders leave it so.
 FLAT = 3  # levels, between the cells of a black frame and from frame to frame
 FROZEN_FRAMES = 8
 FROZEN_VIDEO_FRAMES = 10
+LEAST_JOLT = 6  # levels, in one cell from a frame to the next
 CLEAR_MOTION = 0.05  # 5 cm or 3 degrees in the usual units
 REPEATED_SHARE = 0.1
 ARM_CHANNELS = 6
@@ -137,9 +138,11 @@ def _stalls(
         before = changes[first - 1] if first else np.inf
         after = changes[last] if last < len(changes) else np.inf
         # What leaves the view or slows down fades out and in. A stalled camera stops dead.
-        abrupt = 4 * max(np.median(changes[first:last]), 1.5)
+        if after < max(LEAST_JOLT, usual / 2):
+            continue
+        abrupt = max(4 * np.median(changes[first:last]), LEAST_JOLT)
         speed = np.median(pace[first:last])
-        if speed < brisk or speed < 1e-3 or after < max(abrupt, usual / 2):
+        if speed < brisk or speed < 1e-3 or after < abrupt:
             continue
         rows = range(first, last + 1)
         if len(rows) < FROZEN_FRAMES:

@@ -128,8 +128,9 @@ class VideoFrames(Frames):
 
 def upright(frame: "VideoFrame", side: int | None = None) -> Picture:
     """With at most `side` pixels on the short side."""
-    step = max(1, min(frame.width, frame.height) / side) if side else 1
-    height, width = round(frame.height / step), round(frame.width / step)
+    height, width = frame.height, frame.width
+    if side and (step := min(height, width) / side) > 1:
+        height, width = round(height / step), round(width / step)
     pixels = as_rgb(frame, height, width, AREA if side else BILINEAR)
     turns = round(frame.rotation / 90)  # phones store upright video on its side
     return np.rot90(pixels, turns) if turns else pixels
@@ -145,11 +146,14 @@ def index_video(path: Path) -> tuple[VideoFrames, NDArray[np.float64]]:
     with opened(path) as (container, stream):
         for count, packet in enumerate(container.demux(stream)):
             progress.advance()
-            limits.require_at_most(path, count, limits.MOST_ROWS, "frames or more")
-            if packet.pts is not None and not packet.is_discard:
-                shown.append(packet.pts)
-            if packet.pts is not None and packet.is_keyframe:
-                key_stamps.append(packet.pts)
+            if count > limits.MOST_ROWS:
+                limits.require_at_most(path, count, limits.MOST_ROWS, "frames or more")
+            if (stamp := packet.pts) is None:
+                continue
+            if not packet.is_discard:
+                shown.append(stamp)
+            if packet.is_keyframe:
+                key_stamps.append(stamp)
         tick = float(stream.time_base or 0)
     stamps, keys = (np.sort(np.array(own, dtype=np.int64)) for own in (shown, key_stamps))
     if not (stamps.size and keys.size and keys[0] <= stamps[0] and np.diff(stamps).all()):
