@@ -22,7 +22,7 @@ STEP_VERSIONS = {
     "normalizer": 2,
     "action_tokenizer": 1,
     "text_embeddings": 1,
-    "codec": 1,
+    "codec": 2,
     "latents": 2,
     "preflight": 1,
     "train": 2,
