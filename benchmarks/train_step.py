@@ -177,8 +177,13 @@ def main() -> None:
     if options.only == "prepare":
         return
     job = Job.read(spec.resolve())
-    os.environ |= environment(job.config("resources", ResourcesConfig))
-    os.environ |= {"RANK": "0", "LOCAL_RANK": "0"}
+    wanted = environment(job.config("resources", ResourcesConfig)) | {
+        "RANK": "0",
+        "LOCAL_RANK": "0",
+    }
+    if wanted != os.environ:  # some variables count only if a process starts with them
+        keyless = [word for word in sys.argv if word not in options.keys]
+        os.execve(sys.executable, [sys.executable, *keyless], wanted)
     with TemporaryDirectory() as scratch, join_world("cuda", job.config("layout", Layout), 60) as w:
         print(f"{options.recipe} on {torch.cuda.get_device_name()}, torch {torch.__version__}")
         time_ours(job, w, Path(scratch), {} if options.only else time_peer(job))

@@ -88,8 +88,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, sees: Tensor | None = None) -> Tenso
 def _attend_in_parts(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Tensor:
     """A GPU shares the backward pass out by keys. With few of them most of it would idle, so the
     queries are cut into several samples."""
-    most = max(q.shape[1] // (QUERIES_TO_A_KEY * k.shape[1]), 1)
-    parts = next(count for count in range(most, 0, -1) if q.shape[1] % count == 0)
+    parts = max(q.shape[1] // (QUERIES_TO_A_KEY * k.shape[1]), 1)
+    while q.shape[1] % parts:
+        parts -= 1
     if parts == 1:
         return attend(q, k, v, bias)
     k, v = k.repeat_interleave(parts, 0), v.repeat_interleave(parts, 0)
