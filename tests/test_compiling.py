@@ -16,7 +16,7 @@ def gradients(model, batch):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_the_check_leaves_no_trace_and_runs_once(name, monkeypatch):
+def test_the_check_leaves_no_trace_and_runs_once_for_each_shape(name, monkeypatch):
     calls = []
 
     def compile_counting(forward, **options):
@@ -31,6 +31,8 @@ def test_the_check_leaves_no_trace_and_runs_once(name, monkeypatch):
     torch.testing.assert_close(gradients(model, family.batch), expected, atol=0, rtol=0)
     model.loss(family.batch)
     assert len(calls) == 3 * len(model.blocks)
+    model.loss({key: values[:2] for key, values in family.batch.items()})
+    assert len(calls) == 5 * len(model.blocks)
 
 
 @pytest.mark.parametrize(("factor", "stray"), [(0, 0), (3, 0), (float("nan"), 0), (1, 1e-3)])

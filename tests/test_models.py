@@ -5,6 +5,7 @@ from support.families import ALL_TASKS, COSMOS, random_batch, video_blueprint
 
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import ConfigError
+from robomill.models.layers.text import Text
 from robomill.models.model import build_model
 from robomill.models.video.network import spread
 from robomill.models.video.streams import channels_of, ranges
@@ -154,7 +155,7 @@ def test_views_see_each_other_and_are_told_apart(keys):
     batch["latents"][:, 1] += 1
     assert not torch.allclose(model.predict(batch, sampling)["latents"][:, 0], found[:, 0])
     tokens, places = torch.randn(1, 1, 3, 24).expand(-1, 2, -1, -1), torch.rand(3, 3)
-    inputs = (tokens, places, torch.ones(1, 2, 1), batch["text"][:1])
+    inputs = (tokens, places, torch.ones(1, 2, 1), Text(batch["text"][:1]))
     assert not torch.allclose(*model.transformer(*inputs)[0][0], atol=1e-3)
     model.transformer.view_embeddings[0].data.zero_()  # and by nothing else, such as positions
     torch.testing.assert_close(*model.transformer(*inputs)[0][0])

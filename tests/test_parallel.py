@@ -10,10 +10,8 @@ import torch
 from safetensors.torch import load_file
 from support.families import FAMILIES, ODD, SPEAKS
 from support.parity import LAYOUTS, random_model, write
-from torch.utils.flop_counter import FlopCounterMode
 
 from robomill.plan.compose import compose_experiment
-from robomill.training.recompute import recompute
 
 FP32 = [name for name in LAYOUTS if "bf16" not in name]
 
@@ -121,26 +119,3 @@ def test_every_model_has_a_family(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     types = {compose_experiment(words).experiment.model.type for words in choices}
     assert types <= {family.blueprint.model.type for family in FAMILIES.values()}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_recompute_keeps_less_and_selective_redoes_no_matrix_product(family):
-    kept, flops = {}, {}
-    for kind in ("none", "selective", "full"):
-        model, sizes = random_model(FAMILIES[family]), []
-        for block in model.blocks:
-            recompute(block, kind)
-
-        weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
-
-        def note(tensor, sizes=sizes, weights=weights):
-            sizes.append(tensor.nbytes * (tensor.untyped_storage().data_ptr() not in weights))
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            loss = model(FAMILIES[family].batch)["loss"]
-        with FlopCounterMode(display=False) as counter:
-            loss.backward()
-        kept[kind], flops[kind] = sum(sizes), counter.get_total_flops()
-    assert max(kept["full"], kept["selective"]) < kept["none"] / 2
-    assert flops["none"] == flops["selective"] < flops["full"]

@@ -3,7 +3,10 @@
 import os
 import sys
 from datetime import timedelta
+from itertools import cycle
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -15,7 +18,10 @@ from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError
 from robomill.models.model import build_model
 from robomill.training.compiling import compile_block
+from robomill.training.flops import FlopCount
 from robomill.training.learner import Learner
+from robomill.training.probe import Probe
+from robomill.training.recompute import recompute
 from robomill.training.shards import fill, is_sharded
 from robomill.training.world import World
 from support.families import FAMILIES, ODD, SAMPLES, SPEAKS
@@ -27,6 +33,7 @@ LAYOUTS = {
     "context 2": {"context": 2},
     "FSDP, context 2, full recompute": {"shard_size": 4, "context": 2, "recompute": "full"},
     "HSDP, context 2, selective": {"shard_size": 2, "context": 2, "recompute": "selective"},
+    "HSDP, context 2, probed": {"shard_size": 2, "context": 2, "probes": True},
     "HSDP, modules unsharded": {"shard_size": 2, "unsharded": True},
     "FSDP in bf16": {"shard_size": 4, "precision": "bf16"},
 }
@@ -42,7 +49,7 @@ def random_model(family):
     return model
 
 
-def begin(family, shard_size=1, context=1, unsharded=False, compiles=False, **keys):
+def begin(family, shard_size=1, context=1, unsharded=False, compiles=False, probes=False, **keys):
     ranks, context = dist.get_world_size(), context if family.splits_tokens else 1
     layout = Layout(
         nodes=1, ranks=ranks, shard_size=shard_size, context=context, cpus=1, memory_gb=1
@@ -53,9 +60,31 @@ def begin(family, shard_size=1, context=1, unsharded=False, compiles=False, **ke
     learner.begin(seed=0)
     for name, values in random_model(family).state_dict().items():
         fill(learner.model.state_dict()[name], [values])
+    if probes:
+        probe(learner, world, family.batch)
     for block in learner.model.blocks if compiles else []:
         compile_block(block)
+    FlopCount(learner.model.blocks)  # whose trial calls must disturb no layout
     return learner, world
+
+
+def probe(learner, world, batch):
+    """On a made-up GPU, whose last rank has room for just one block at `selective`."""
+    blocks, gib = learner.model.blocks, 2**30
+    free = gib * (len(blocks) + 1.5 if world.rank == world.size - 1 else 1000)
+    with patch.multiple(
+        torch.cuda,
+        memory_allocated=cycle(gib * held for held in [0, 0, 0, 1, 0, 2, 0, 9]).__next__,
+        max_memory_allocated=iter([0, (len(blocks) + 1) * gib]).__next__,
+        mem_get_info=lambda: (free / learner.config.gpu_memory, None),
+        memory_reserved=lambda: 0,
+        reset_peak_memory_stats=lambda: None,
+    ):
+        samples = SimpleNamespace(batch=lambda draws: {k: v[:2] for k, v in batch.items()})
+        levels = Probe(learner, samples, world, share=4).levels(2)
+    assert levels == ["attention"] * (len(blocks) - 1) + ["selective"]
+    for block, level in zip(blocks, levels, strict=True):
+        recompute(block, level)
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Counts the matrix work of a training's blocks, for its MFU."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +25,7 @@ PEAK_TFLOPS = {
 def peak_tflops(gpu: str) -> int | None:
     if "MIG" in gpu:  # a slice of one
         return None
-    return next((peak for name, peak in PEAK_TFLOPS.items() if f" {name}" in gpu), None)
+    return next((peak for name, peak in PEAK_TFLOPS.items() if re.search(rf"{name}\b", gpu)), None)
 
 
 class FlopCount:

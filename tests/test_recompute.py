@@ -1,0 +1,77 @@
+"""What blocks keep for the backward pass, and how that is fitted to the memory."""
+
+import pytest
+import torch
+from support.families import FAMILIES
+from support.parity import random_model
+from torch.utils.flop_counter import FlopCounterMode
+
+from robomill.config.cluster import ResourcesConfig
+from robomill.launch.supervisor import environment
+from robomill.training.recompute import LEVELS, raised, recompute
+
+KEPT = {"full": 1, "attention": 3, "selective": 10, "none": 20}
+LETTERS = {level[0]: level for level in LEVELS}
+
+
+@pytest.mark.parametrize(
+    ("before", "room", "after"),
+    [
+        ("fff", -5, "fff"),
+        ("fff", 1, "fff"),
+        ("fff", 4, "faa"),
+        ("fff", 12, "aaa"),
+        ("fff", 13, "aas"),
+        ("fff", 56, "sss"),
+        ("fff", 57, "nnn"),
+        ("faa", 9, "aas"),
+        ("aas", -1, "aas"),
+    ],
+)
+def test_levels_rise_evenly_from_the_last_block_and_stay_within_the_room(before, room, after):
+    levels = raised([LETTERS[letter] for letter in before], [KEPT] * 3, room)
+    assert levels == [LETTERS[letter] for letter in after]
+
+
+def test_a_block_that_needs_more_than_is_left_holds_back_the_others():
+    large = {level: 10 * size for level, size in KEPT.items()}
+    assert raised(["full"] * 3, [KEPT, large, KEPT], 21) == ["full", "full", "attention"]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_level_gives_the_same_gradients_and_redoes_less_than_the_one_before(family):
+    kept, flops, gradients = {}, {}, {}
+    for level in LEVELS:
+        model, sizes = random_model(FAMILIES[family]), []
+        for block in model.blocks:
+            recompute(block, level)
+
+        weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
+
+        def note(tensor, sizes=sizes, weights=weights):
+            sizes.append(tensor.nbytes * (tensor.untyped_storage().data_ptr() not in weights))
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = model(FAMILIES[family].batch)["loss"]
+        with FlopCounterMode(display=False) as counter:
+            loss.backward()
+        kept[level], flops[level] = sum(sizes), counter.get_total_flops()
+        gradients[level] = [weight.grad for weight in model.parameters()]
+    assert max(kept["full"], kept["attention"], kept["selective"]) < kept["none"] / 2
+    assert flops["none"] == flops["selective"] < flops["attention"] <= flops["full"]
+    torch.testing.assert_close(list(gradients.values()), [gradients["none"]] * len(LEVELS))
+
+
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({}, "expandable_segments:True"),
+        ({"PYTORCH_CUDA_ALLOC_CONF": "max_split_size_mb:64"}, "max_split_size_mb:64"),
+        ({"PYTORCH_ALLOC_CONF": "max_split_size_mb:64"}, None),
+    ],
+)
+def test_the_allocator_leaves_no_gaps_unless_the_user_sets_it_up(own, expected, monkeypatch):
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
+    assert environment(ResourcesConfig(env=own)).get("PYTORCH_CUDA_ALLOC_CONF") == expected
