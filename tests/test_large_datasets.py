@@ -59,6 +59,25 @@ def test_a_damaged_memo_only_costs_reading_again(tmp_path, look, damage):
     assert [look("abc"), look("abc")] == ["abc", ""]
 
 
+def test_remembered_footers_give_the_listing_that_the_files_give(tmp_path):
+    def listing(memo_home):
+        reader = open_reader(str(root))
+        reader.memo_home = memo_home
+        return reader.listing()
+
+    root, home = datasets.write_v3(tmp_path / "data"), tmp_path / "memos"
+    datasets.add_subtasks(root, ["reach", "lift"], {0: [0] * 12, 2: [1] * 16})
+    before = listing(None)
+    assert listing(home) == listing(home) == before
+    assert {memo.parent.name for memo in home.glob("*/*")} == {"footers", "subtasks"}
+    first, second = sorted(root.glob("data/*/*"))
+    contents = first.read_bytes(), second.read_bytes()
+    time.sleep(0.02)
+    second.write_bytes(contents[0])
+    first.write_bytes(contents[1])
+    assert listing(home) == listing(home) == listing(None) != before
+
+
 def test_slow_reads_move_to_threads_and_keep_their_order(monkeypatch):
     def read(item):
         time.sleep(0.005)

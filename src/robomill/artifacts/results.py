@@ -35,9 +35,13 @@ class Results:
     def report_page(self, name: str) -> Path:
         return self.experiment(name).absolute() / "report/index.html"
 
-    def planner_file(self, name: str) -> Path:
+    @property
+    def planner_folder(self) -> Path:
         """Where the planner keeps what it knows between runs."""
-        return self.root / "planner" / name
+        return self.root / "planner"
+
+    def planner_file(self, name: str) -> Path:
+        return self.planner_folder / name
 
     def pin(self, asked: object) -> Path:
         """Where the Hub's or S3's answer is kept."""

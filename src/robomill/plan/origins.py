@@ -58,6 +58,7 @@ def open_origin(steps: Steps, results: Results, key: str, config: SourceConfig) 
 
 class _Folder(Origin):
     def __init__(self, results: Results, reader: Reader) -> None:
+        reader.memo_home = results.planner_folder
         self.listing, self.reader, self.root = reader.listing(), type(reader), str(reader.root)
         self._results = results
         self._path = reader.root

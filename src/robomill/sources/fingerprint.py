@@ -8,9 +8,11 @@ from pathlib import Path
 
 from robomill.artifacts.results import Results
 from robomill.errors import SourceError, some
-from robomill.sources.fingerprint_memo import FingerprintMemo, Remembered
 from robomill.sources.folders import in_threads
+from robomill.sources.memo import Memo
 
+VERSION = 1
+"""Raised whenever the same file would get another fingerprint."""
 VIDEO_SUFFIXES = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".webm")
 VIDEO_END_BYTES = 256 * 1024
 
@@ -33,22 +35,8 @@ def fingerprint(path: Path) -> str | None:
 
 def fingerprints(results: Results, root: Path, names: Iterable[str]) -> dict[str, str | None]:
     """Fingerprints by name. A memo in the results spares reading files that nothing has touched."""
-    memo, wanted = FingerprintMemo(results, root), list(dict.fromkeys(names))
-    states = dict(zip(wanted, in_threads(partial(_state, str(root)), wanted), strict=True))
-    known = memo.recall(states)
-    unknown = [name for name in wanted if name not in known]
-    read = dict(zip(unknown, in_threads(lambda n: fingerprint(root / n), unknown), strict=True))
-    memo.keep(Remembered(n, state, own) for n, own in read.items() if own and (state := states[n]))
-    return {name: known.get(name) or read[name] for name in wanted}
-
-
-def _state(root: str, name: str) -> str | None:
-    try:
-        status = os.stat(f"{root}/{name}" if name != "." else root)  # noqa: PTH116 (faster)
-    except OSError:
-        return None
-    # Tools restore a file's mtime, but nothing can restore its ctime.
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    memo = Memo(results.planner_folder, root, "fingerprints", VERSION)
+    return memo.answers(names, partial(in_threads, lambda name: fingerprint(root / name)))
 
 
 def require_unchanged(results: Results, root: Path, planned: dict[str, str | None]) -> None:

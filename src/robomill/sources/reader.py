@@ -88,6 +88,8 @@ class Reader(ABC):
     name: ClassVar[str]
     version: ClassVar[int]
     """Raised by hand whenever the same files would be read differently."""
+    memo_home: Path | None = None
+    """Where `listing` may keep a `Memo`. The planner sets it."""
 
     def __init__(self, root: Path) -> None:
         self.root = root

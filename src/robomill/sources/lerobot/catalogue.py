@@ -12,6 +12,7 @@ from robomill.sources.lerobot.holdings import Holdings
 from robomill.sources.lerobot.info import Info
 from robomill.sources.lerobot.metadata import Record, read_table, summary, whole
 from robomill.sources.limits import MOST_EPISODES, MOST_ROWS, require_at_most
+from robomill.sources.memo import Memo
 
 EPISODE_LINES = "meta/episodes.jsonl"
 EPISODE_FOLDER = "meta/episodes"
@@ -63,7 +64,7 @@ def _pointer_columns(camera: str) -> list[list[str]]:
 
 
 class Catalogue:
-    def __init__(self, root: Path, info: Info) -> None:
+    def __init__(self, root: Path, info: Info, footers: Memo) -> None:
         self.findings: list[Finding] = []
         self.episodes: dict[int, Listed] = {}
         self._info = info
@@ -78,7 +79,7 @@ class Catalogue:
             raise SourceError(f"{root / 'meta'} lists no episodes. {cause}".strip())
         self.episodes = dict(sorted(self.episodes.items()))
         if info.data_path.is_shared:
-            self._follow_pointers()
+            self._follow_pointers(footers)
         else:
             self._find_renumbered()
 
@@ -147,12 +148,12 @@ class Catalogue:
             message += f" These that meta/info.json counts are lost: {some(lost, 24)}."
         self.findings.append(Finding("broken_metadata", "warning", message))
 
-    def _follow_pointers(self) -> None:
+    def _follow_pointers(self, footers: Memo) -> None:
         """Converters and merges have written pointers to the wrong data file."""
         claims: dict[str | None, dict[int, int | None]] = defaultdict(dict)
         for listed in self.episodes.values():
             claims[listed.file][listed.id] = listed.length
-        for file in self._holdings.doubted(claims):
+        for file in self._holdings.doubted(claims, footers):
             if fault := self._holdings.faults.get(file or ""):
                 lost = (
                     f"{fault} Its {len(claims[file])} episodes are lost: {some(claims[file], 24)}."

@@ -3,6 +3,7 @@
 An empty file tells nothing: while a remote dataset is planned, all data files are empty.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from pathlib import Path
 from robomill.errors import EpisodeError
 from robomill.sources.folders import probes
 from robomill.sources.lerobot.tables import OWNER, DataFile
+from robomill.sources.memo import Memo
 
 PROBED_FILES = 8
 THREADS = 4  # few, since a footer with a row group for each episode takes tens of MB
@@ -35,12 +37,20 @@ class Holdings:
                 held[episode][name] = rows
         return dict(held)
 
-    def doubted(self, claims: Mapping[str | None, Claims]) -> list[str | None]:
+    def doubted(self, claims: Mapping[str | None, Claims], memo: Memo) -> list[str | None]:
         """The files that are missing, or whose footers do not bear out what is claimed of them."""
-        names = list(claims)
-        with ThreadPoolExecutor(THREADS) as pool:
-            doubts = list(pool.map(self._is_doubted, names, claims.values()))
-        return [name for name, doubt in zip(names, doubts, strict=True) if doubt]
+        present = (name for name in claims if name and name in self._files)
+        footers = memo.answers(present, self._each_footer)
+
+        def is_doubted(name: str | None, own: Claims) -> bool:
+            if name is None or name not in footers:
+                return True
+            if (footer := footers[name]) is None:
+                return name in self.faults
+            rows = sum(length or 0 for length in own.values())
+            return bool(json.loads(footer) != [rows, [min(own), max(own)]])
+
+        return [name for name, own in claims.items() if is_doubted(name, own)]
 
     def misnumbered(self, owners: Mapping[str, int]) -> Iterator[tuple[str, tuple[int, int]]]:
         """Files of one episode whose rows all name another: that one, and their count."""
@@ -52,16 +62,18 @@ class Holdings:
             if len(counts) == 1 and owners[name] not in counts:
                 yield name, counts.popitem()
 
-    def _is_doubted(self, name: str | None, claims: Claims) -> bool:
-        if name is None or name not in self._files:
-            return True
+    def _each_footer(self, names: list[str]) -> list[str | None]:
+        with ThreadPoolExecutor(THREADS) as pool:
+            return list(pool.map(self._footer, names))
+
+    def _footer(self, name: str) -> str | None:
+        """The count of rows, and the lowest and highest episode, as JSON."""
         try:
             file = DataFile(self._root / name)
-            rows = sum(length or 0 for length in claims.values())
-            return (file.rows, file.bounds(OWNER)) != (rows, (min(claims), max(claims)))
+            return json.dumps([file.rows, file.bounds(OWNER)])
         except EpisodeError as error:
             self._note(name, error)
-            return name in self.faults
+            return None
 
     def _each_count(self, names: list[str]) -> Iterator[tuple[str, dict[int, int]]]:
         with ThreadPoolExecutor(THREADS) as pool:

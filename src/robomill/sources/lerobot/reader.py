@@ -1,7 +1,8 @@
 """Lists a LeRobot dataset, and opens its episodes."""
 
-from collections.abc import Sequence
-from functools import cache, cached_property, lru_cache
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 from robomill.errors import EpisodeError, SourceError
@@ -21,6 +22,7 @@ from robomill.sources.lerobot.tables import DataFile
 from robomill.sources.lerobot.tasks import TASK_FILES, TaskTable
 from robomill.sources.lerobot.templates import INFO_FILE
 from robomill.sources.lerobot.totals import unmatched_files, wrong_totals
+from robomill.sources.memo import Memo
 from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
 from robomill.sources.video import index_video
 
@@ -78,7 +80,7 @@ class LeRobotReader(Reader):
 
     def _list(self) -> Listing:
         info = read_info(self.root)
-        catalogue = Catalogue(self.root, info)
+        catalogue = Catalogue(self.root, info, self._memo("footers"))
         episodes = catalogue.episodes
         used = dict.fromkeys(episode.file or "" for episode in episodes.values())
         probed = probe(self.root, [name for name in used if name in info.data_path.files])
@@ -89,13 +91,14 @@ class LeRobotReader(Reader):
         names = dict.fromkeys([*info.features, *(name for file in probed for name in file.names)])
         description = modality.description_column(names)
         tasks = TaskTable(self.root, info.version, episodes.values())
-        subtasks_of = cache(self._subtasks_of) if (self.root / SUBTASK_FILE).exists() else None
+        has_subtasks = (self.root / SUBTASK_FILE).exists()
+        subtasks = self._subtasks_of(filter(None, used)) if has_subtasks else {}
 
         entries, attributes = {}, dict[str, object]()
         for number, episode in episodes.items():
             shared = _shared_part(info, episode, *tasks.part_of(number, description))
-            if subtasks_of and shared.files:
-                shared.details["subtasks"] = subtasks_of(episode.file)
+            if has_subtasks and shared.files:
+                shared.details["subtasks"] = subtasks[shared.files[0]]
             attributes |= shared.details.get("attributes", {})
             parts = columns | {name: own[number] for name, own in cameras.parts.items()}
             entries[number] = Entry(
@@ -121,18 +124,28 @@ class LeRobotReader(Reader):
                 *wrong_totals(info, entries, len(tasks.texts)),
                 *unmatched_files(info, entries, used),
             ],
-            annotated=bool(subtasks_of) or any(name in names for name in ANNOTATION_COLUMNS),
+            annotated=has_subtasks or any(name in names for name in ANNOTATION_COLUMNS),
         )
 
-    def _subtasks_of(self, data_file: str) -> Record:
-        """Identifies the subtask table as far as the file can point into it, so that a new
+    def _memo(self, question: str) -> Memo:
+        """Of the data files' footers, which take seconds to parse in a large dataset."""
+        return Memo(self.memo_home, self.root, question, self.version)
+
+    def _subtasks_of(self, data_files: Iterable[str]) -> dict[str, Record]:
+        """Identifies the subtask table as far as each file can point into it, so that a new
         subtask leaves the episodes as they were. The metadata does not list an episode's own."""
+        answers = self._memo("subtasks").answers(data_files, partial(map, self._last_subtask))
+        lasts = {file: answer and json.loads(answer) for file, answer in answers.items()}
+        identity = self._subtask_table.identity
+        return {file: {"last": last, "identity": identity(last)} for file, last in lasts.items()}
+
+    def _last_subtask(self, data_file: str) -> str | None:
+        """The highest index, as JSON."""
         try:
             bounds = self._data_file(data_file).bounds(SUBTASK_INDEX)
         except EpisodeError:  # it is raised again when the episode is read
-            bounds = None
-        last = bounds[1] if bounds else None
-        return {"last": last, "identity": self._subtask_table.identity(last)}
+            return None
+        return json.dumps(bounds[1] if bounds else None)
 
 
 def _shared_part(info: Info, episode: Listed, task_files: list[str], tasks: Record) -> Part:
