@@ -33,6 +33,7 @@ KEYS = [
     f"model.views={len(CAMERAS)}",
     f"frames.height={SIDE}",
     f"frames.width={SIDE}",
+    "codec.linear.patches=1000",
     "train.steps=2",
     "sampling.steps=2",
     "evaluate.clips=4",
