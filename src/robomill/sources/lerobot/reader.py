@@ -135,7 +135,7 @@ class LeRobotReader(Reader):
         """Identifies the subtask table as far as each file can point into it, so that a new
         subtask leaves the episodes as they were. The metadata does not list an episode's own."""
         answers = self._memo("subtasks").answers(data_files, partial(map, self._last_subtask))
-        lasts = {file: answer and json.loads(answer) for file, answer in answers.items()}
+        lasts = {file: json.loads(answer or "null") for file, answer in answers.items()}
         identity = self._subtask_table.identity
         return {file: {"last": last, "identity": identity(last)} for file, last in lasts.items()}
 
