@@ -3,9 +3,9 @@
     python benchmarks/staging.py DATA [CASE ...] [--rounds N]
 
 DATA is the folder of public datasets that the tests read. Each is repeated for some seconds
-of decoding. A step runs as Snakemake runs it, in a process of its own and with all cores. Its start-up
-is found by also running it on one episode, and is taken off. The plain decode runs at the same
-time, so that a machine whose speed varies treats both alike.
+of decoding. A step runs as Snakemake runs it, in a process of its own and with all cores. Its
+start-up is found by also running it on one episode, and is taken off. The plain decode runs at the
+same time, so that a machine whose speed varies treats both alike.
 """
 
 import argparse
