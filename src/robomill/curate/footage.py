@@ -42,7 +42,7 @@ class Footage:
             while block := list(islice(alike, BLOCK)):
                 pixels = np.array(block, order="C").reshape(len(block), height, -1)
                 rows = slice(row, row + len(block))
-                self._digest.update(pixels)
+                self._digest.update(pixels.data)
                 self.peaks[rows] = pixels.max(axis=(1, 2))
                 grids = down @ pixels.astype(np.float32) @ across
                 self.cells[rows], row = np.rint(grids).reshape(len(block), -1), rows.stop
@@ -81,7 +81,7 @@ class Footage:
 @lru_cache(8)
 def _greying(width: int) -> NDArray[np.float32]:
     """3 * width x GRID: from a row's colours to the grey of its cells."""
-    return np.ascontiguousarray(np.kron(_averaging(width), GREY).T)
+    return np.kron(_averaging(width), GREY).T
 
 
 @lru_cache(8)
