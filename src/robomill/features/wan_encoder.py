@@ -80,6 +80,7 @@ class _Clip:
                 kept = x if isinstance(shortcut, nn.Identity) else _pointwise(shortcut, x)
                 x = self._normed(layer.norm1, layer.conv1, x)
                 x = self._normed(layer.norm2, layer.conv2, x, layer.conv1.bias)
+                assert layer.conv2.bias is not None
                 return self._encoder.add(_rows(x), layer.conv2.bias.data, _rows(kept)).view_as(x)
             case wan.WanResample():
                 return self._smaller(layer, x)
