@@ -90,3 +90,10 @@ def test_colour_is_halved_only_where_the_video_has_no_more(tmp_path, form, heigh
     video = video_of(tmp_path / "a.mp4", RAMPS, form)
     (jpeg,) = sized_jpegs(video, [0], FrameSize(height=height, width=80), 95)
     assert simplejpeg.decode_jpeg_header(jpeg)[3] == sampling
+
+
+def test_a_shrunk_picture_keeps_a_colour_for_each_pixel(tmp_path):
+    stripes = np.where((X // 4 % 2 == 0)[..., None], [200, 60, 60], [60, 60, 200]).astype(np.uint8)
+    size = FrameSize(height=12, width=20)
+    (found,) = sized_pictures(video_of(tmp_path / "a.mp4", stripes, "yuv444p"), [0], size)
+    assert np.abs(found - resize(stripes, size).astype(int))[:, 1:-1].max() < 8

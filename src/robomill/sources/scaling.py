@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # FFmpeg's SWS_ flags. Its bilinear filter widens when it shrinks, as Pillow's does.
 BILINEAR, AREA = 0x2, 0x20
+FULL_COLOUR = 0x2000  # or two neighbours in a scaled RGB picture share one colour
 BT_601 = 5  # SWS_CS_ITU601
 FULL_RANGE = 2  # AVCOL_RANGE_JPEG
 JPEG_MATRICES = (2, 5, 6)  # AVCOL_SPC_: unstated, and BT.601 under its two names

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from robomill.config.data import FrameSize
 from robomill.sources.episode import Frames, Picture
-from robomill.sources.scaling import as_jpeg_planes, as_rgb
+from robomill.sources.scaling import BILINEAR, FULL_COLOUR, as_jpeg_planes, as_rgb
 from robomill.sources.video import VideoFrames, upright
 from robomill.store.packed import as_jpeg
 from robomill.transforms.images import placement, resize
@@ -47,7 +47,9 @@ def _picture(frame: "VideoFrame", size: FrameSize) -> Picture:
     if not (box := _box(frame, size)):
         return resize(upright(frame), size)
     top, left, height, width = box
-    return _padded(as_rgb(frame, height, width), top, left, size, 0)
+    is_scaled = (height, width) != (frame.height, frame.width)
+    method = BILINEAR | FULL_COLOUR if is_scaled else BILINEAR
+    return _padded(as_rgb(frame, height, width, method), top, left, size, 0)
 
 
 def _jpeg(frame: "VideoFrame", size: FrameSize, quality: int) -> bytes:
