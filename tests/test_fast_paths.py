@@ -1,6 +1,10 @@
 """Each shortcut gives what the long way does."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +21,7 @@ from robomill.features.linear_codec import LinearCodec
 from robomill.inference.trained import trained_model
 from robomill.models.layers import attention
 from robomill.models.layers.text import text_of, without_zeros
+from robomill.scoring.replay import Replays
 
 BACKBONES = {
     "Cosmos": COSMOS,
@@ -137,3 +142,24 @@ def test_the_linear_codec_stays_in_fp32_under_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         found = codec.encode(video)
     assert torch.equal(found, codec.encode(video))
+
+
+def test_threads_that_share_a_replay_each_get_their_own_answer(monkeypatch):
+    def double(batch):
+        return {"actions": 2 * batch["seed"]}
+
+    def record(self, function, batch):
+        inputs, outputs = {"seed": batch["seed"].clone()}, function(batch)
+
+        def replay():
+            time.sleep(0.001)  # as a GPU would, it lets the other threads run
+            outputs["actions"].copy_(function(inputs)["actions"])
+
+        return SimpleNamespace(replay=replay), inputs, outputs
+
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(Replays, "_record", record)
+    batches = [{"seed": torch.tensor([seed])} for seed in range(40)]
+    with ThreadPoolExecutor(4) as threads:
+        found = list(threads.map(partial(Replays().call, double), batches))
+    assert found == list(map(double, batches))

@@ -4,6 +4,7 @@ import gc
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from robomill.config.training import ScheduleConfig
 from robomill.config.watching import MonitorConfig
 from robomill.errors import ConfigError
 from robomill.inference.trained import trained_model
-from robomill.scoring.replay import Replayed
+from robomill.scoring.replay import Replays
 from robomill.training.augment import augment
 from robomill.training.compiling import compile_block
 from robomill.training.diagnostics import Diagnostics, record_allocations
@@ -124,7 +125,7 @@ def test_a_replayed_policy_answers_each_question_as_one_that_is_not(name):
 
         return predict
 
-    plain, replayed = policy(rounded=False), Replayed(policy(rounded=True))
+    plain, replayed = policy(rounded=False), partial(Replays().call, policy(rounded=True))
     questions = [slice(start, start + size) for start in range(4) for size in (1, 3)]
     batches = [{key: all_[rows].cuda() for key, all_ in family.batch.items()} for rows in questions]
     torch.testing.assert_close(list(map(replayed, batches)), list(map(plain, batches)))

@@ -1,6 +1,6 @@
 """A model with its codec: pictures in, pictures out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError
 from robomill.features.codec import PICTURES, Codec
 from robomill.models.model import Batch, Model, Role
-from robomill.scoring.replay import Replayed
+from robomill.scoring.replay import Replays
 from robomill.scoring.speaker import Cue, Speaker
 from robomill.store.prompts import Embeddings
 
@@ -47,9 +47,8 @@ class Generator:
         self._model = model
         self._bf16 = bf16
         self._seen = {key: self.sees(key).to(device) for key in self.roles}
-        self._predict: Callable[[Batch], Batch] = self._outputs
-        if replays and model.can_replay and device.type == "cuda" and self.generates == ["actions"]:
-            self._predict = Replayed(self._outputs)
+        can_replay = model.can_replay and device.type == "cuda" and self.generates == ["actions"]
+        self._replays = Replays() if replays and can_replay else None
         self._negative = torch.zeros(())
         if negative:
             self._negative = torch.from_numpy(Embeddings(negative)[sampling.negative_prompt])
@@ -70,7 +69,8 @@ class Generator:
         if self.sampling.guidance != 1:
             batch = batch | {"negative_text": self._negative.expand_as(batch["text"])}
         batch = self._on_device(batch)
-        outputs, found = self._predict(batch), {}
+        replays, found = self._replays, {}
+        outputs = replays.call(self._outputs, batch) if replays else self._outputs(batch)
         for key in self.generates:
             values = outputs[PICTURES.get(key, key)]
             if not values.isfinite().all():

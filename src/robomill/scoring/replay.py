@@ -2,6 +2,7 @@
 would otherwise wait for the host."""
 
 from collections.abc import Callable
+from threading import Lock
 from typing import NamedTuple
 
 import torch
@@ -17,31 +18,32 @@ class _Recording(NamedTuple):
     outputs: Batch
 
 
-class Replayed:
+class Replays:
     """Shapes are recorded when they come a second time, so that one question costs no more."""
 
-    def __init__(self, function: Callable[[Batch], Batch]) -> None:
-        self._function = function
+    def __init__(self) -> None:
         self._seen: set[object] = set()
         self._recordings: dict[object, _Recording] = {}
         self._pool = torch.cuda.graph_pool_handle()
+        self._turn = Lock()  # two threads would write to the same inputs
 
-    def __call__(self, batch: Batch) -> Batch:
+    def call(self, function: Callable[[Batch], Batch], batch: Batch) -> Batch:
+        """Always of one `function`. Held here, a method would keep its model from being freed."""
         shapes = frozenset((key, values.shape, values.dtype) for key, values in batch.items())
         # Recording and replaying both go to the current device, which need not be the batch's.
-        with torch.cuda.device(batch["seed"].device):
+        with self._turn, torch.cuda.device_of(batch["seed"]):
             if shapes not in self._recordings:
                 if shapes not in self._seen or len(self._recordings) == MOST_GRAPHS:
                     self._seen.add(shapes)
-                    return self._function(batch)
-                self._recordings[shapes] = self._record(batch)
+                    return function(batch)
+                self._recordings[shapes] = self._record(function, batch)
             graph, inputs, outputs = self._recordings[shapes]
             for key, place in inputs.items():
                 place.copy_(batch[key])
             graph.replay()
-        return {key: values.clone() for key, values in outputs.items()}
+            return {key: values.clone() for key, values in outputs.items()}
 
-    def _record(self, batch: Batch) -> _Recording:
+    def _record(self, function: Callable[[Batch], Batch], batch: Batch) -> _Recording:
         graph, inputs = torch.cuda.CUDAGraph(), {k: values.clone() for k, values in batch.items()}
         with torch.cuda.graph(graph, self._pool, torch.cuda.Stream(), "thread_local"):
-            return _Recording(graph, inputs, self._function(inputs))
+            return _Recording(graph, inputs, function(inputs))
