@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from robomill.loading.order import fixed_draws
+from robomill.loading.order import Draw
 from robomill.loading.samples import Samples
 from robomill.training.blocks import buffers_restored, cut_off
 from robomill.training.learner import Learner
@@ -101,7 +101,7 @@ class Probe:
 
     def _peak(self, size: int, passes: int, forwards: Sequence[Forward] = ()) -> float:
         """A second pass has the first one's gradients too."""
-        batch = self._samples.batch(fixed_draws([0] * size))
+        batch = self._samples.batch([Draw(0, seed) for seed in range(size)])  # of all tasks
         self._install(forwards or self._forwards)
         torch.cuda.reset_peak_memory_stats()
         with buffers_restored(self._learner.model):
