@@ -18,6 +18,7 @@ from robomill.files import write_json
 from robomill.models.diffusion import draws
 from robomill.models.layers.patches import from_tokens, to_tokens
 from robomill.models.layers.positions import grid_positions
+from robomill.models.layers.text import Text
 from robomill.models.layers.transformer import Transformer
 from robomill.models.model import build_model
 from robomill.models.origins import origin_table
@@ -65,7 +66,7 @@ def test_the_transformer_matches_diffusers_in_output_and_gradient(tmp_path, back
 
     expected = call(theirs, latents, levels, text)
     positions = grid_positions(range(3), 2, 3, latents.device)
-    tokens, _ = ours(to_tokens(latents[:, None], 2), positions, levels[:, None], text)
+    tokens, _ = ours(to_tokens(latents[:, None], 2), positions, levels[:, None], Text(text))
     output = from_tokens(tokens, 2, 4, 6)[:, 0]
     torch.testing.assert_close(output, expected, atol=2e-5 * expected.abs().max().item(), rtol=0)
 

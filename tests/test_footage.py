@@ -95,5 +95,5 @@ def test_colour_is_halved_only_where_the_video_has_no_more(tmp_path, form, heigh
 def test_a_shrunk_picture_keeps_a_colour_for_each_pixel(tmp_path):
     stripes = np.where((X // 4 % 2 == 0)[..., None], [200, 60, 60], [60, 60, 200]).astype(np.uint8)
     size = FrameSize(height=12, width=20)
-    (found,) = sized_pictures(video_of(tmp_path / "a.mp4", stripes, "yuv444p"), [0], size)
+    (found,) = sized_pictures(video_of(tmp_path / "a.mp4", stripes), [0], size)
     assert np.abs(found - resize(stripes, size).astype(int))[:, 1:-1].max() < 8
