@@ -74,8 +74,7 @@ KINDS_OF_KERNEL = {
 
 
 def prepare(recipe: str, folder: Path, keys: list[str]) -> None:
-    from robomill.plan.compose import compose_experiment
-    from robomill.plan.graph import plan_experiment
+    from recipe import planned_jobs
 
     case, cpu = CASES[recipe], torch.device("cpu")
     data = stand_ins.write_recordings(
@@ -96,9 +95,8 @@ def prepare(recipe: str, folder: Path, keys: list[str]) -> None:
     words += [*case.keys.split(), *keys]
     command = [Path(sys.executable).with_name("robomill"), "run", *words]
     subprocess.run([*command, "--", "--until", "preflight"], check=True)
-    plan = plan_experiment(compose_experiment(words))
-    (spec,) = (spec for spec in plan.specs.values() if spec.step == "train")
-    (folder / "train.json").symlink_to(plan.results.write_spec(spec).relative_to(folder))
+    (job,) = planned_jobs(words, "train")
+    (folder / "train.json").symlink_to(job.spec_file.relative_to(folder))
 
 
 class TimedTrainer(Trainer):

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from robomill.config.model import Blueprint
-from robomill.models.model import Model, require_fit
+from robomill.models.model import Model, linear_weights, require_fit
 from robomill.training.first_weights import hollow_model
 
 
@@ -23,16 +23,11 @@ def trained_model(
     layers are rounded once, as autocast would at every call."""
     model = hollow_model(blueprint)
     require_fit(model.state_dict(), {name: t.shape for name, t in weights.items()}, origin)
-    rounded = _linear_in_blocks(model) if bf16 else set()
+    linear = linear_weights(model.blocks if bf16 else [])
+    rounded = {name for name, weight in model.named_parameters() if weight in linear}
     copies = {  # since a mapped file may be overwritten while the model is in use
         name: tensor.to(device, torch.bfloat16 if name in rounded else None, copy=True)
         for name, tensor in weights.items()
     }
     model.load_state_dict(copies, assign=True)
     return model.to(device).eval()
-
-
-def _linear_in_blocks(model: Model) -> set[str]:
-    layers = (m for block in model.blocks for m in block.modules() if isinstance(m, nn.Linear))
-    own = {weight for layer in layers for weight in layer.parameters()}
-    return {name for name, weight in model.named_parameters() if weight in own}

@@ -2,7 +2,7 @@
 
 import fnmatch
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import ClassVar, Literal, NamedTuple
@@ -149,6 +149,14 @@ def require_fit(
             faults.append(f"{name} is {tuple(shape)}, not {tuple(wanted[name].shape)}")
     if faults:
         raise RobomillError(f"{origin} does not fit the model: {some(faults, 5)}.")
+
+
+def linear_weights(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
+    """Those of the linear layers within them, which autocast rounds to bf16."""
+    layers = (
+        part for module in modules for part in module.modules() if isinstance(part, nn.Linear)
+    )
+    return {weight for layer in layers for weight in layer.parameters()}
 
 
 def weights_matching(model: Model, patterns: Sequence[str]) -> set[nn.Parameter]:

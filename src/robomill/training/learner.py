@@ -83,8 +83,8 @@ class Learner:
 
     def losses(self, batch: Batch, module: nn.Module | None = None) -> dict[str, Tensor]:
         batch = self._on_device(batch)
-        # Its cache would hold a second copy of all weights.
         in_bf16 = self.config.precision == "bf16"
+        # Autocast's cache would hold a second copy of all weights.
         with torch.autocast(self.device.type, torch.bfloat16, in_bf16, cache_enabled=False):
             return (module or self.model)(self.codec.encode_batch(batch) if self.codec else batch)
 

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_f
 from torch.nn.parallel import DistributedDataParallel
 
 from robomill.errors import ConfigError, some
-from robomill.models.model import Model, weights_matching
+from robomill.models.model import Model, linear_weights, weights_matching
 from robomill.training.shards import is_sharded, local
 from robomill.training.world import World
 
@@ -129,8 +129,7 @@ def _kept_whole(model: Model, patterns: Sequence[str]) -> set[nn.Parameter]:
     """A block's small weights, such as norms, stay whole: gathered, they would be rounded to bf16,
     which autocast does only to those of linear layers. FSDP cannot take the rest of these."""
     blocks = {weight for block in model.blocks for weight in block.parameters()}
-    layers = (module for module in model.modules() if isinstance(module, nn.Linear))
-    linear = {weight for layer in layers for weight in layer.parameters()}
+    linear = linear_weights([model])
     small = {weight for weight in blocks if weight.numel() <= SMALL and weight not in linear}
     names = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     tied_in_blocks = {weight for weight in blocks if names[weight] > 1}
