@@ -42,18 +42,19 @@ class Attention(nn.Module):
     ) -> Tensor:
         """(B, N, D) attends to (B, M, any). Norms and rotation are in fp32 also under autocast.
 
-        With a `split`, both are this rank's part of the same tokens. `offset` adds to the values
-        that are found, and `bias` (B, 1, 1, M) to the logits.
+        With a `split`, both are this rank's part of the same tokens. `offset` adds to the values,
+        and `bias` (B, 1, 1, M) to the logits.
         """
         q, k, v = self.project(tokens, context)
         if rotation is not None:
             q, k = rotation.turn(q), rotation.turn(k)
+        if offset is not None:  # before attention, where the tokens are fewer
+            v = v + offset.view(self.heads, -1)
         q, k = q.to(v.dtype), k.to(v.dtype)
         if split:
             q, k, v = split.for_attention(torch.cat([q, k, v])).chunk(3)
         heads = _attend_in_parts(q, k, v, None if bias is None else bias.to(v.dtype))
-        found = (split.from_attention(heads) if split else heads).flatten(2)
-        return self.o(found if offset is None else found + offset)
+        return self.o((split.from_attention(heads) if split else heads).flatten(2))
 
     def project(self, tokens: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries and keys, normalised and not yet turned, and values: (B, N or M, heads, size)."""
