@@ -131,6 +131,19 @@ def test_a_replayed_policy_answers_each_question_as_one_that_is_not(name):
     torch.testing.assert_close(list(map(replayed, batches)), list(map(plain, batches)))
 
 
+def test_a_dead_graph_does_not_break_the_next_recording():
+    def doubled(batch):
+        if torch.cuda.is_current_stream_capturing():
+            gc.collect()  # as Python may at any time
+        return {"twice": 2 * batch["seed"]}
+
+    for _ in range(2):
+        replays = Replays()
+        replays.itself = replays  # so only the collector frees it
+        found = [replays.call(doubled, {"seed": torch.tensor(n).cuda()}) for n in (1, 2, 3)]
+        assert [int(each["twice"]) for each in found] == [2, 4, 6]
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_losses_and_predictions_are_those_of_the_cpu(name):
     model, batch = random_model(FAMILIES[name]), FAMILIES[name].batch
@@ -178,16 +191,6 @@ def test_compiled_blocks_of_a_real_size_keep_the_gradients():
     assert [n for n, g in plain.items() if not (compiled[n] - g).norm() < 0.05 * g.norm()] == []
 
 
-def test_a_loss_that_reads_a_value_on_the_host_is_refused_as_a_graph():
-    """Last, since a broken recording can leave the process unfit for others."""
-    family = FAMILIES["Fast-WAM"]
-    learner = new_learner(family, world_of_one("cuda"), cuda_graph=True)
-    learner.model.register_forward_hook(lambda _, inputs, losses: print(losses["loss"].item()))
-    with pytest.raises(ConfigError, match=r"train\.cuda_graph=true: the step cannot be recorded"):
-        for step in range(1, 4):
-            learner.optimise(step, [family.batch])
-
-
 def test_random_augmentation_in_a_cuda_graph_is_that_of_the_cpu():
     config, random = parse(AugmentConfig, {"random": {}}), torch.Generator().manual_seed(0)
     video = torch.randint(256, (32, 2, 1, 24, 24, 3), dtype=torch.uint8, generator=random)
@@ -200,3 +203,13 @@ def test_random_augmentation_in_a_cuda_graph_is_that_of_the_cpu():
     expected = augment({"seed": torch.arange(32), "video": video}, config)["video"]
     # Rounding may tip a pixel to its neighbour.
     assert ((found.cpu().int() - expected.int()).abs() > 2).float().mean() < 1e-3
+
+
+def test_a_loss_that_reads_a_value_on_the_host_is_refused_as_a_graph():
+    """Last, since a broken recording can leave the process unfit for others."""
+    family = FAMILIES["Fast-WAM"]
+    learner = new_learner(family, world_of_one("cuda"), cuda_graph=True)
+    learner.model.register_forward_hook(lambda _, inputs, losses: print(losses["loss"].item()))
+    with pytest.raises(ConfigError, match=r"train\.cuda_graph=true: the step cannot be recorded"):
+        for step in range(1, 4):
+            learner.optimise(step, [family.batch])

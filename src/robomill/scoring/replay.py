@@ -1,15 +1,24 @@
 """Launches a whole prediction as one CUDA graph. A policy's kernels are so short that the GPU
 would otherwise wait for the host."""
 
+import gc
 from collections.abc import Callable
 from threading import Lock
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from robomill.models.model import Batch
 
 MOST_GRAPHS = 16  # they share their working memory
+
+
+def recording(
+    graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any = None
+) -> torch.cuda.graph:
+    """Other threads may use the GPU meanwhile, as the one that pins batches does."""
+    gc.collect()  # freeing a dead graph in the middle of a recording would break it
+    return torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
 
 
 class _Recording(NamedTuple):
@@ -45,5 +54,5 @@ class Replays:
 
     def _record(self, function: Callable[[Batch], Batch], batch: Batch) -> _Recording:
         graph, inputs = torch.cuda.CUDAGraph(), {k: values.clone() for k, values in batch.items()}
-        with torch.cuda.graph(graph, self._pool, torch.cuda.Stream(), "thread_local"):
+        with recording(graph, torch.cuda.Stream(), self._pool):
             return _Recording(graph, inputs, function(inputs))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from robomill.errors import ConfigError
 from robomill.models.model import Batch
+from robomill.scoring.replay import recording
 
 Figures = dict[str, Tensor]
 WARM_UP = 2  # real steps, in which kernels are compiled and the optimiser makes its state
@@ -63,10 +64,7 @@ class GraphedStep:
         for group in self._optimizer.param_groups:
             group["capturable"] = True
         try:
-            # Meanwhile, another thread pins the next batches.
-            with torch.cuda.graph(
-                self._graph, stream=self._stream, capture_error_mode="thread_local"
-            ):
+            with recording(self._graph, self._stream):
                 self._outputs = self._step(self._inputs)
         except torch.OutOfMemoryError:
             raise
