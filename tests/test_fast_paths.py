@@ -17,11 +17,13 @@ from support.parity import random_model
 from robomill.config.samples import CodecShape
 from robomill.config.sampling import SamplingConfig
 from robomill.features import wan_encoder
+from robomill.features.device import best_device
 from robomill.features.linear_codec import LinearCodec
 from robomill.inference.trained import trained_model
 from robomill.models.layers import attention
 from robomill.models.layers.text import text_of, without_zeros
 from robomill.scoring.replay import Replays
+from robomill.training.compiling import compiled
 
 BACKBONES = {
     "Cosmos": COSMOS,
@@ -135,6 +137,17 @@ def test_the_wan_encoder_is_diffusers_however_many_frames_a_pass_takes(save, tmp
         assert 1e-4 < distance(encoder(pixels[:5]), expected[:2]) < 0.03
 
 
+@pytest.mark.slow
+def test_the_compiled_wan_encoder_is_the_plain_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # so that it is put back
+    vae = pretrained.randomise(AutoencoderKLWan.from_pretrained(pretrained.save_wan_vae(tmp_path)))
+    encoder = wan_encoder.WanEncoder(vae.requires_grad_(False).to(best_device()))
+    pixels = torch.randn(5, 16, 32, 3, device=best_device())
+    expected = encoder(pixels)
+    encoder.compile(compiled)
+    assert distance(encoder(pixels), expected) < (5e-3 if pixels.is_cuda else 1e-5)  # for TF32
+
+
 def test_the_linear_codec_stays_in_fp32_under_autocast():
     shape = CodecShape(kind="linear", channels=4, time_stride=1, space_stride=2)
     video = torch.randint(256, (4, 2, 8, 8, 3), dtype=torch.uint8)
@@ -144,9 +157,9 @@ def test_the_linear_codec_stays_in_fp32_under_autocast():
     assert torch.equal(found, codec.encode(video))
 
 
-def test_threads_that_share_a_replay_each_get_their_own_answer(monkeypatch):
-    def double(batch):
-        return {"actions": 2 * batch["seed"]}
+@pytest.fixture
+def replays(monkeypatch):
+    """On a CPU: what it records is run again."""
 
     def record(self, function, batch):
         inputs, outputs = {"seed": batch["seed"].clone()}, function(batch)
@@ -159,7 +172,21 @@ def test_threads_that_share_a_replay_each_get_their_own_answer(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
     monkeypatch.setattr(Replays, "_record", record)
+    return Replays()
+
+
+def double(batch):
+    return {"actions": 2 * batch["seed"]}
+
+
+def test_a_replay_answers_in_and_out_of_inference_mode(replays):
+    for seed, mode in enumerate([True, True, False, True]):
+        with torch.inference_mode(mode):
+            assert replays.call(double, {"seed": torch.tensor([seed])}) == {"actions": 2 * seed}
+
+
+def test_threads_that_share_a_replay_each_get_their_own_answer(replays):
     batches = [{"seed": torch.tensor([seed])} for seed in range(40)]
     with ThreadPoolExecutor(4) as threads:
-        found = list(threads.map(partial(Replays().call, double), batches))
+        found = list(threads.map(partial(replays.call, double), batches))
     assert found == list(map(double, batches))

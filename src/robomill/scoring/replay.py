@@ -3,11 +3,13 @@ would otherwise wait for the host."""
 
 import gc
 from collections.abc import Callable
+from functools import cached_property
 from threading import Lock
 from typing import Any, NamedTuple
 
 import torch
 
+from robomill.errors import RobomillError
 from robomill.models.model import Batch
 
 MOST_GRAPHS = 16  # they share their working memory
@@ -36,6 +38,8 @@ class Replays:
         self._pool = torch.cuda.graph_pool_handle()
         self._turn = Lock()  # two threads would write to the same inputs
 
+    @torch.inference_mode(False)  # or what is kept here could be written to only in that mode
+    @torch.no_grad()
     def call(self, function: Callable[[Batch], Batch], batch: Batch) -> Batch:
         """Always of one `function`. Held here, a method would keep its model from being freed."""
         shapes = frozenset((key, values.shape, values.dtype) for key, values in batch.items())
@@ -52,7 +56,21 @@ class Replays:
             graph.replay()
             return {key: values.clone() for key, values in outputs.items()}
 
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """Graphs share memory only if they were recorded on the same one."""
+        return torch.cuda.Stream()
+
     def _record(self, function: Callable[[Batch], Batch], batch: Batch) -> _Recording:
         graph, inputs = torch.cuda.CUDAGraph(), {k: values.clone() for k, values in batch.items()}
-        with recording(graph, torch.cuda.Stream(), self._pool):
-            return _Recording(graph, inputs, function(inputs))
+        try:
+            with recording(graph, self._stream, self._pool):
+                return _Recording(graph, inputs, function(inputs))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            cause = error.__context__ or error  # ending a broken recording fails too
+            raise RobomillError(
+                "The prediction cannot be recorded as a CUDA graph. If the model's class moves a "
+                f"value to or from the host, give it can_replay = False. {cause}"
+            ) from error
