@@ -61,8 +61,10 @@ def test_a_sample_has_the_annotation_of_its_frame_and_the_codes_of_its_actions(p
             assert torch.equal(tokens[: len(asked)], asked) and kinds[len(asked)] == Kind.TARGET
             assert language.vocabulary.decode(tokens[kinds == Kind.TARGET].tolist()) == subtask
         if branch == "execution":
-            asked = speaker.acting(own, [{"task": TASK, "subtask": subtask}])["tokens"][0]
-            assert torch.equal(tokens[kinds == Kind.PROMPT], asked)
+            asked = speaker.acting(own, [{"task": TASK, "subtask": subtask}])
+            real = asked["tokens"][asked["kinds"] != Kind.PADDING]
+            assert torch.equal(tokens[kinds == Kind.PROMPT], real)
+            assert asked["tokens"].shape[1] % 32 == 0
             codes = (1023 - tokens[kinds == Kind.CODE]).tolist()
             decoded = Fast(blueprint.action_codes).decode([codes], 8, 2)
             assert np.sqrt(np.mean((decoded - own["actions"].numpy()) ** 2)) <= 0.05

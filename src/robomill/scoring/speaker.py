@@ -13,6 +13,7 @@ from robomill.models.model import Batch
 from robomill.transforms.blend import Blend
 from robomill.transforms.dialogue import Span, State, Vocabulary, conversation, padded, plain_prompt
 
+LENGTH_STEP = 32  # tokens; a CUDA graph is recorded for each length of prompt
 Cue = Mapping[str, str]
 """What is known of a sample in words: its `task`, and any other of the recipe's slots."""
 
@@ -41,7 +42,7 @@ class Speaker:
         return cue
 
     def acting(self, batch: Batch, cues: Sequence[Cue]) -> Batch:
-        return self._encoded(list(map(self._acting, cues, _states(batch))))
+        return self._encoded(list(map(self._acting, cues, _states(batch))), LENGTH_STEP)
 
     def asking(self, batch: Batch, cues: Sequence[Cue], branch: str) -> Batch:
         if not self._blend:
@@ -61,9 +62,10 @@ class Speaker:
             return plain_prompt(cue[TASK], state)
         return conversation(self._blend.acting(cue), state)
 
-    def _encoded(self, prompts: list[list[Span]]) -> Batch:
+    def _encoded(self, prompts: list[list[Span]], step: int = 1) -> Batch:
         rows = list(map(self.vocabulary.encode, prompts))
-        return {k: torch.from_numpy(v) for k, v in padded(rows, max(map(len, rows))).items()}
+        length = -(-max(map(len, rows)) // step) * step
+        return {key: torch.from_numpy(values) for key, values in padded(rows, length).items()}
 
 
 def _states(batch: Batch) -> list[State]:
