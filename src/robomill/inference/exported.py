@@ -17,13 +17,11 @@ from robomill.config.data import MAIN
 from robomill.config.model import BLUEPRINT
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError, suggest
-from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.files import read_json, write_json
 from robomill.inference.predictor import Predictor
 from robomill.inference.prompts import EmbeddedPrompts, Prompts
-from robomill.inference.trained import trained_model
-from robomill.scoring.generator import Generator
+from robomill.inference.trained import trained_generator
 from robomill.training.checkpoint import CODEC, best_weights, map_file, read_blueprint
 
 SETTINGS = "export.json"
@@ -72,19 +70,10 @@ class ExportedModel(Predictor):
             prompts = EmbeddedPrompts(settings.captions, folder / PROMPTS, of_sets)
         elif tokenizer:
             prompts = Prompts(settings.captions, settings.prompts)
-        bf16 = settings.precision == "bf16" and device.type == "cuda"
-        generator = Generator(
-            trained_model(
-                blueprint, map_file(folder / WEIGHTS), folder / WEIGHTS, device, bf16=bf16
-            ),
-            clip_codec(blueprint.samples.clip, folder / CODEC).to(device),
-            settings.sampling,
-            negative=folder / NEGATIVE if settings.has_negative else None,
-            tokenizer=tokenizer,
-            device=device,
-            bf16=bf16,
-            replays=True,
-        )
+        weights, negative = folder / WEIGHTS, folder / NEGATIVE if settings.has_negative else None
+        generator = trained_generator(
+            blueprint, map_file(weights), weights, folder / CODEC, device, settings.precision
+        )(settings.sampling, negative=negative, tokenizer=tokenizer, replays=True)
         super().__init__(generator, prompts, source)
 
 

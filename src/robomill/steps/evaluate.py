@@ -15,34 +15,23 @@ from robomill.config.training import EvaluateConfig
 from robomill.config.validation import MetricsConfig, ValidationSet
 from robomill.evaluation.policy_plots import write_plots
 from robomill.evaluation.scores import score
-from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.files import write_json
-from robomill.inference.trained import trained_model
+from robomill.inference.trained import checkpoint_generator
 from robomill.loading.samples import Samples
-from robomill.scoring.generator import Generator
 from robomill.scoring.grids import write_grid
 from robomill.scoring.scenes import Scene
 from robomill.scoring.subtasks import some_subtasks, subtask_figures
 from robomill.scoring.trial import Trial, open_lpips, scored_split
 from robomill.store.selection import Split
-from robomill.training.checkpoint import best_weights, codec_folder, read_blueprint, read_config
+from robomill.training.checkpoint import read_blueprint
 
 
 def run(job: Job) -> None:
     config, checkpoint = job.config("evaluate", EvaluateConfig), job.input("train") / CHECKPOINT
     blueprint, device = read_blueprint(checkpoint), best_device()
     clip, fps = blueprint.samples.clip, job.optional("fps", float)
-    bf16 = read_config(checkpoint).precision == "bf16" and device.type == "cuda"
-    generator = partial(
-        Generator,
-        trained_model(blueprint, best_weights(checkpoint), checkpoint, device, bf16=bf16),
-        clip_codec(clip, codec_folder(job, clip.codec, checkpoint)).to(device),
-        negative=job.optional_input("negative"),
-        tokenizer=job.optional_input("tokenizer"),
-        device=device,
-        bf16=bf16,
-    )
+    generator = checkpoint_generator(job, checkpoint, device)
     metrics, lpips = job.config("metrics", MetricsConfig), open_lpips(job, device)
     split = scored_split(job)
     sets: dict[str, dict[str, Any]] = {}

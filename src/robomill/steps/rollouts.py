@@ -15,17 +15,15 @@ from robomill.errors import RobomillError
 from robomill.evaluation.films import film
 from robomill.evaluation.rollouts import model_policy, summarise
 from robomill.evaluation.wiring import Wiring
-from robomill.features.codecs import clip_codec
 from robomill.features.device import best_device
 from robomill.files import write_json
 from robomill.inference.predictor import Predictor
 from robomill.inference.prompts import open_prompts
-from robomill.inference.trained import trained_model
-from robomill.scoring.generator import Generator
+from robomill.inference.trained import checkpoint_generator
 from robomill.simulation.environment import find_adapter
 from robomill.simulation.episode import Episode
 from robomill.simulation.simulators import Simulators
-from robomill.training.checkpoint import best_weights, codec_folder, read_blueprint, read_config
+from robomill.training.checkpoint import read_blueprint
 
 
 def run(job: Job) -> None:
@@ -80,19 +78,8 @@ def _require_planned_adapter(job: Job, config: RolloutsConfig) -> None:
 
 
 def _predictor(job: Job, checkpoint: Path) -> Predictor:
-    blueprint, device = read_blueprint(checkpoint), best_device()
-    clip = blueprint.samples.clip
-    bf16 = read_config(checkpoint).precision == "bf16" and device.type == "cuda"
-    generator = Generator(
-        trained_model(blueprint, best_weights(checkpoint), checkpoint, device, bf16=bf16),
-        clip_codec(clip, codec_folder(job, clip.codec, checkpoint)).to(device),
-        job.config("sampling", SamplingConfig),
-        negative=job.optional_input("negative"),
-        tokenizer=job.optional_input("tokenizer"),
-        device=device,
-        bf16=bf16,
-        replays=True,
-    )
+    sampling = job.config("sampling", SamplingConfig)
+    generator = checkpoint_generator(job, checkpoint, best_device())(sampling, replays=True)
     return Predictor(generator, open_prompts(job))
 
 
