@@ -40,7 +40,8 @@ def test_a_block_that_needs_more_than_is_left_holds_back_the_others():
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_level_gives_the_same_gradients_and_redoes_less_than_the_one_before(family):
-    kept, flops, gradients = {}, {}, {}
+    kept, flops, attentions, gradients = {}, {}, {}, {}
+    attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     for level in LEVELS:
         model, sizes = random_model(FAMILIES[family]), []
         for block in model.blocks:
@@ -54,12 +55,16 @@ def test_each_level_gives_the_same_gradients_and_redoes_less_than_the_one_before
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             loss = model(FAMILIES[family].batch)["loss"]
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounterMode(
+            display=False, custom_mapping={attention: lambda *_, **__: 1}
+        ) as counter:
             loss.backward()
-        kept[level], flops[level] = sum(sizes), counter.get_total_flops()
+        attentions[level] = counter.get_flop_counts()["Global"].get(attention, 0)
+        kept[level], flops[level] = sum(sizes), counter.get_total_flops() - attentions[level]
         gradients[level] = [weight.grad for weight in model.parameters()]
     assert max(kept["full"], kept["attention"], kept["selective"]) < kept["none"] / 2
-    assert flops["none"] == flops["selective"] < flops["attention"] <= flops["full"]
+    assert flops["none"] == flops["selective"] < flops["attention"] < flops["full"]
+    assert [level for level in LEVELS if attentions[level]] == ["full"]
     torch.testing.assert_close(list(gradients.values()), [gradients["none"]] * len(LEVELS))
 
 
