@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import groupby, islice
@@ -96,7 +97,8 @@ def difference(first: Cells, second: Cells) -> Cells:
     return np.maximum(first, second) - np.minimum(first, second)
 
 
-ALIKE_WITHIN = 15
+NOISE_MEAN, NOISE_FLOOR, NOISE_PEAK = 2.5, 2, 5  # grey levels, and the last in means
+ALIKE_WITHIN = math.floor(NOISE_FLOOR + NOISE_PEAK * NOISE_MEAN) + 1
 """Grey levels. In frames that `look_alike`, every cell differs by less."""
 
 
@@ -104,7 +106,7 @@ def look_alike(first: Cells, second: Cells) -> NDArray[np.bool_]:
     """Frame by frame. A codec's noise is faint and everywhere; motion is strong or in one place."""
     gaps = difference(first, second)
     mean = gaps.mean(axis=-1, dtype=np.float32)
-    return np.asarray((mean <= 2.5) & (gaps.max(axis=-1) <= 2 + 5 * mean))
+    return np.asarray((mean <= NOISE_MEAN) & (gaps.max(axis=-1) <= NOISE_FLOOR + NOISE_PEAK * mean))
 
 
 def same_footage(first: Cells, second: Cells) -> bool:

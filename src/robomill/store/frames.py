@@ -83,6 +83,7 @@ class SourceFrames(FrameStore):
         shape = (len(self._cameras), len(clips[0][1]), self._size.height, self._size.width, 3)
         batch = _blank(len(clips), *shape)
         for views, (episode, rows) in zip(batch, clips, strict=True):
+            assert list(rows) == sorted(rows)  # or some of the batch would stay unwritten
             distinct = sorted(set(rows))
             for view, camera in zip(views, self._cameras, strict=True):
                 pictures = self._decode(self._videos[episode, camera], distinct, self._size)
