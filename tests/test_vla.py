@@ -100,10 +100,13 @@ def test_training_and_inference_give_actions_the_same_positions():
 
 
 @torch.no_grad()
-def test_more_padding_changes_no_loss():
+def test_more_padding_changes_no_loss_and_no_action():
     model, batch = model_and_batch()
     longer = batch | {key: F.pad(batch[key], (0, 70)) for key in ("tokens", "kinds")}
     torch.testing.assert_close(model(longer)["loss"], model(batch)["loss"])
+    torch.testing.assert_close(
+        *(model.predict(b, SamplingConfig(steps=2)) for b in (longer, batch))
+    )
 
 
 def test_who_sees_whom():
