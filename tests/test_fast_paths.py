@@ -2,6 +2,7 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,13 +17,14 @@ from support.parity import random_model
 
 from robomill.config.samples import CodecShape
 from robomill.config.sampling import SamplingConfig
+from robomill.errors import ConfigError
 from robomill.features import wan_encoder
 from robomill.features.device import best_device
 from robomill.features.linear_codec import LinearCodec
 from robomill.inference.trained import trained_model
 from robomill.models.layers import attention
 from robomill.models.layers.text import text_of, without_zeros
-from robomill.scoring.replay import Replays
+from robomill.scoring.replay import Replays, recording
 from robomill.training.compiling import compiled
 
 BACKBONES = {
@@ -190,3 +192,19 @@ def test_threads_that_share_a_replay_each_get_their_own_answer(replays):
     with ThreadPoolExecutor(4) as threads:
         found = list(threads.map(partial(replays.call, double), batches))
     assert found == list(map(double, batches))
+
+
+def test_a_broken_recording_is_refused_with_its_first_cause(monkeypatch):
+    @contextmanager
+    def broken(*_, **__):
+        try:
+            yield
+        finally:
+            raise RuntimeError("a previous error")
+
+    monkeypatch.setattr(torch.cuda, "graph", broken)
+    with pytest.raises(ConfigError, match=r"^Refused\. a copy$"), recording(None, None, "Refused."):
+        raise RuntimeError("a copy")
+    monkeypatch.setattr(torch.cuda, "graph", lambda *_, **__: nullcontext())
+    with pytest.raises(torch.OutOfMemoryError), recording(None, None, "Refused."):
+        raise torch.OutOfMemoryError

@@ -2,25 +2,34 @@
 would otherwise wait for the host."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from threading import Lock
 from typing import Any, NamedTuple
 
 import torch
 
-from robomill.errors import RobomillError
+from robomill.errors import ConfigError
 from robomill.models.model import Batch
 
 MOST_GRAPHS = 16  # they share their working memory
 
 
+@contextmanager
 def recording(
-    graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, pool: Any = None
-) -> torch.cuda.graph:
+    graph: torch.cuda.CUDAGraph, stream: torch.cuda.Stream, refusal: str, pool: Any = None
+) -> Iterator[None]:
     """Other threads may use the GPU meanwhile, as the one that pins batches does."""
     gc.collect()  # freeing a dead graph in the middle of a recording would break it
-    return torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local")
+    try:
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
+            yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        cause = error.__context__ or error  # ending a broken recording fails too
+        raise ConfigError(f"{refusal} {cause}") from error
 
 
 class _Recording(NamedTuple):
@@ -63,14 +72,9 @@ class Replays:
 
     def _record(self, function: Callable[[Batch], Batch], batch: Batch) -> _Recording:
         graph, inputs = torch.cuda.CUDAGraph(), {k: values.clone() for k, values in batch.items()}
-        try:
-            with recording(graph, self._stream, self._pool):
-                return _Recording(graph, inputs, function(inputs))
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            cause = error.__context__ or error  # ending a broken recording fails too
-            raise RobomillError(
-                "The prediction cannot be recorded as a CUDA graph. If the model's class moves a "
-                f"value to or from the host, give it can_replay = False. {cause}"
-            ) from error
+        refusal = (
+            "The prediction cannot be recorded as a CUDA graph. If the model's class moves a "
+            "value to or from the host, give it can_replay = False."
+        )
+        with recording(graph, self._stream, refusal, self._pool):
+            return _Recording(graph, inputs, function(inputs))

@@ -63,14 +63,9 @@ class GraphedStep:
         ]
         for group in self._optimizer.param_groups:
             group["capturable"] = True
-        try:
-            with recording(self._graph, self._stream):
-                self._outputs = self._step(self._inputs)
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            cause = error.__context__ or error  # ending a broken recording fails too
-            raise ConfigError(
-                "train.cuda_graph=true: the step cannot be recorded. A loss must not read a value "
-                f"on the host, or copy one from there. Set it to false. {cause}"
-            ) from error
+        refusal = (
+            "train.cuda_graph=true: the step cannot be recorded. A loss must not read a value "
+            "on the host, or copy one from there. Set it to false."
+        )
+        with recording(self._graph, self._stream, refusal):
+            self._outputs = self._step(self._inputs)
