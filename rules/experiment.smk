@@ -1,6 +1,26 @@
 # Steps of one experiment.
 
 
+rule init:
+    """Take the weights, statistics and codec of an earlier run."""
+    input:
+        jobs.inputs("init"),
+    output:
+        jobs.receipt("init"),
+    log:
+        jobs.log("init"),
+    conda:
+        jobs.conda("init")
+    threads: jobs.threads("init")
+    resources:
+        **jobs.resources("init"),
+    params:
+        command=jobs.command("init"),
+        spec=jobs.spec("init"),
+    shell:
+        RUN_STEP
+
+
 rule preflight:
     """Check all that can be known before training, and load one batch."""
     input:
@@ -81,6 +101,46 @@ rule rollouts:
         RUN_STEP
 
 
+rule horizon:
+    """Feed a world model its own frames, and score them against the horizon."""
+    input:
+        jobs.inputs("horizon"),
+    output:
+        jobs.receipt("horizon"),
+    log:
+        jobs.log("horizon"),
+    conda:
+        jobs.conda("horizon")
+    threads: jobs.threads("horizon")
+    resources:
+        **jobs.resources("horizon"),
+    params:
+        command=jobs.command("horizon"),
+        spec=jobs.spec("horizon"),
+    shell:
+        RUN_STEP
+
+
+rule dream:
+    """Run the policy in a world model, in closed loop."""
+    input:
+        jobs.inputs("dream"),
+    output:
+        jobs.receipt("dream"),
+    log:
+        jobs.log("dream"),
+    conda:
+        jobs.conda("dream")
+    threads: jobs.threads("dream")
+    resources:
+        **jobs.resources("dream"),
+    params:
+        command=jobs.command("dream"),
+        spec=jobs.spec("dream"),
+    shell:
+        RUN_STEP
+
+
 rule export:
     """Write a model that needs no results folder."""
     input:
@@ -97,6 +157,22 @@ rule export:
     params:
         command=jobs.command("export"),
         spec=jobs.spec("export"),
+    shell:
+        RUN_STEP
+
+
+rule push:
+    """Upload the export to the Hub."""
+    input:
+        jobs.inputs("push"),
+    output:
+        jobs.receipt("push"),
+    log:
+        jobs.log("push"),
+    localrule: True
+    params:
+        command=jobs.command("push"),
+        spec=jobs.spec("push"),
     shell:
         RUN_STEP
 

@@ -19,6 +19,7 @@ STEP_VERSIONS = {
     "descriptions": 1,
     "captions": 1,
     "filter": 5,
+    "init": 1,
     "normalizer": 2,
     "action_tokenizer": 1,
     "text_embeddings": 1,
@@ -28,8 +29,11 @@ STEP_VERSIONS = {
     "train": 2,
     "evaluate": 3,
     "rollouts": 1,
-    "export": 1,
-    "report": 5,
+    "horizon": 1,
+    "dream": 1,
+    "export": 2,
+    "push": 1,
+    "report": 6,
 }
 
 

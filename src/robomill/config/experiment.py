@@ -18,6 +18,8 @@ from robomill.config.data import (
     StateConfig,
     WindowConfig,
 )
+from robomill.config.dreams import DreamConfig, HorizonConfig
+from robomill.config.export import ExportConfig
 from robomill.config.features import CodecConfig, TextConfig
 from robomill.config.filter import FilterConfig, SplitConfig
 from robomill.config.language import LanguageConfig
@@ -59,6 +61,9 @@ class Experiment:
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
     rollouts: RolloutsConfig = field(default_factory=RolloutsConfig)
+    horizon: HorizonConfig = field(default_factory=HorizonConfig)
+    dream: DreamConfig = field(default_factory=DreamConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
 
     # No id depends on these.
     site: SiteConfig = field(default_factory=SiteConfig)

@@ -48,14 +48,14 @@ class TrainLength:
     drop_last: bool = False
     """Drop an epoch's incomplete last batch, in place of filling it."""
     # The target is not part of a run's id, so a higher one continues the run.
-    steps: PositiveInt | None = unhashed(None)
+    steps: NonNegativeInt | None = unhashed(None)
     epochs: PositiveInt | None = unhashed(None)
     checkpoint_every: PositiveInt = unhashed(1000)
     checkpoint_unit: Literal["steps", "epochs"] = unhashed("steps")
 
     @property
     def target(self) -> str:
-        return f"steps-{self.steps}" if self.steps else f"epochs-{self.epochs}"
+        return f"epochs-{self.epochs}" if self.epochs else f"steps-{self.steps}"
 
     def steps_per_epoch(self, items: int) -> int:
         return items // self.batch_size if self.drop_last else -(-items // self.batch_size)

@@ -13,6 +13,8 @@ from robomill.config.validation import MetricsConfig
 from robomill.errors import some
 from robomill.plan.compose import Composed
 from robomill.plan.data_steps import DataSteps
+from robomill.plan.dreams import plan_dream, plan_horizon
+from robomill.plan.export import plan_export, plan_push
 from robomill.plan.report import shown_sources
 from robomill.plan.rollouts import candidates, checked_adapter_version
 from robomill.plan.steps import Inputs
@@ -32,7 +34,8 @@ class Plan:
 
 def plan_experiment(composed: Composed) -> Plan:
     graph = _Graph(composed)
-    targets = graph.evaluate + graph.rollouts + graph.export + graph.report
+    targets = graph.evaluate + graph.rollouts + graph.horizon + graph.dream
+    targets += graph.export + graph.push + graph.report
     # Preflight is otherwise only a gate to training, but a new expectation must be checked.
     if composed.experiment.expect != ExpectConfig():
         targets += graph.preflight
@@ -139,10 +142,21 @@ class _Graph:
         return self.steps.add("rollouts", self._run_label, settings, inputs, after=gate)
 
     @cached_property
+    def horizon(self) -> list[str]:
+        return plan_horizon(self.data, self._run_label, self._inference_inputs)
+
+    @cached_property
+    def dream(self) -> list[str]:
+        return plan_dream(self.data, self._run_label, self._inference_inputs, None)
+
+    @cached_property
     def export(self) -> list[str]:
-        settings = {"sampling": self.config.sampling, "captions": self.config.captions.prompts}
-        inputs = self._inference_inputs | {"validation_prompts": self.data.validation_prompts}
-        return self.steps.add("export", self._run_label, settings, inputs)
+        scores = {"evaluate": self.evaluate, "rollouts": self.rollouts}
+        return plan_export(self.data, self._run_label, self._inference_inputs | scores)
+
+    @cached_property
+    def push(self) -> list[str]:
+        return plan_push(self.data, self._run_label, self.export)
 
     @cached_property
     def report(self) -> list[str]:
@@ -158,6 +172,8 @@ class _Graph:
             "train": self.train,
             "evaluate": self.evaluate,
             "rollouts": self.rollouts,
+            "horizon": self.horizon,
+            "dream": self.dream,
         }
         return self.steps.add("report", self._run_label, settings, inputs)
 

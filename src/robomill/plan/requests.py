@@ -11,8 +11,9 @@ from robomill.config.experiment import Experiment
 Resources = dict[str, int | str]
 # The threads of each step. Those that are not named here, or train, run on the login node.
 ON_DATA = {"stage": 4, "frames": 4, "normalizer": 1, "action_tokenizer": 1}
-ON_MODELS = {"codec": 4, "preflight": 1, "export": 1}
-ON_A_GPU = {"descriptions": 4, "text_embeddings": 4, "latents": 4, "evaluate": 8}
+ON_MODELS = {"codec": 4, "init": 1, "preflight": 1, "export": 1}
+ON_A_GPU = {"descriptions": 4, "text_embeddings": 4, "latents": 4}
+ON_A_GPU |= dict.fromkeys(["evaluate", "horizon", "dream"], 8)
 
 
 @section

@@ -23,6 +23,7 @@ def run(job: Job) -> None:
         sampling=job.config("sampling", SamplingConfig),
         captions=job.config("captions", PromptConfig),
         has_negative=job.has("negative"),
+        fps=job.optional("fps", float),
         precision=read_config(checkpoint).precision,
         prompts=sorted(Captions(job.inputs("captions")).prompts),
     )

@@ -24,8 +24,8 @@ def run(job: Job) -> None:
         experiment=job.config("experiment", str),
         run=job.spec.inputs["train"][0],
         progress=progress,
-        step_seconds=statistics.median(record["step_seconds"] for record in records),
-        curves=plot_curves(records),
+        step_seconds=statistics.median(r["step_seconds"] for r in records) if records else None,
+        curves=plot_curves(records) if records else None,
         sets=read_json(evaluate / "metrics.json")["sets"],
         videos=[
             video | {"url": file_url(evaluate / video["file"])}

@@ -35,7 +35,8 @@ def run(job: Job) -> None:
     with Simulators(config, min(job.threads, config.episodes)) as simulators:
 
         def play(step: int, seeds: range) -> list[Episode]:
-            policy = model_policy(_predictor(job, training.checkpoint(step)), config, simulators)
+            checkpoint = target if step == progress.step else training.checkpoint(step)
+            policy = model_policy(_predictor(job, checkpoint), config, simulators)
             episodes = simulators.play(policy, seeds)
             print(_summary(step, seeds, summarise(episodes)), flush=True)
             return episodes

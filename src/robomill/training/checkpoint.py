@@ -41,8 +41,12 @@ def read_tensors(checkpoint: Path, kind: str) -> dict[str, Pieces]:
 
 def best_weights(checkpoint: Path) -> dict[str, Tensor]:
     """The averaged weights, or the live ones where the run kept no average."""
-    tensors = read_tensors(checkpoint, MODEL if read_config(checkpoint).ema is None else EMA)
-    return {name: joined(pieces) for name, pieces in tensors.items()}
+    return whole_weights(checkpoint, MODEL if read_config(checkpoint).ema is None else EMA)
+
+
+def whole_weights(checkpoint: Path, kind: str) -> dict[str, Tensor]:
+    """MODEL or EMA, as the model of the checkpoint's blueprint takes them."""
+    return {name: joined(pieces) for name, pieces in read_tensors(checkpoint, kind).items()}
 
 
 def read_config(checkpoint: Path) -> TrainConfig:
