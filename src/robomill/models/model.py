@@ -1,6 +1,5 @@
 """What a model gives the trainer."""
 
-import fnmatch
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch.distributed import ProcessGroup
 
 from robomill.config.model import Blueprint
 from robomill.config.sampling import SamplingConfig
-from robomill.errors import ConfigError, RobomillError, some, suggest
+from robomill.errors import RobomillError, some
 
 Batch = dict[str, Tensor]
 """For B samples of V views, whichever of these the model needs:
@@ -157,18 +156,3 @@ def linear_weights(modules: Iterable[nn.Module]) -> set[nn.Parameter]:
         part for module in modules for part in module.modules() if isinstance(part, nn.Linear)
     )
     return {weight for layer in layers for weight in layer.parameters()}
-
-
-def weights_matching(model: Model, patterns: Sequence[str]) -> set[nn.Parameter]:
-    """Those that `parallel.unsharded` names, themselves or by a module around them."""
-    weights = dict(model.named_parameters())
-    found: set[nn.Parameter] = set()
-    for pattern in patterns:
-        names = fnmatch.filter(weights, pattern) + fnmatch.filter(weights, f"{pattern}.*")
-        if not names:
-            modules = (name for name, _ in model.named_modules() if name and name.count(".") < 2)
-            raise ConfigError(
-                f"parallel.unsharded: {pattern} names nothing. {suggest(pattern, modules)}"
-            )
-        found.update(weights[name] for name in names)
-    return found

@@ -25,8 +25,9 @@ from robomill.loading.mixture import shares_of
 from robomill.loading.order import Order, fixed_draws
 from robomill.loading.samples import Samples
 from robomill.loading.survey import survey
-from robomill.models.model import Model, weights_matching
+from robomill.models.model import Model
 from robomill.models.origins import origin_table
+from robomill.models.patterns import weights_matching
 from robomill.scoring.board import Board
 from robomill.scoring.generator import in_raw_frames
 from robomill.scoring.trial import open_lpips, scored_split
@@ -54,7 +55,7 @@ def run(job: Job) -> None:
         table = origin_table(model.published_weights(job.input("weights")).origins)
         write_text(job.out / "weights.txt", table + "\n")
         print(table)
-    weights_matching(model, job.config("unsharded", list[str]))
+    weights_matching(model, job.config("unsharded", list[str]), "parallel.unsharded")
     if mirror := job.optional("mirror", str):
         Mirror(mirror).check()
     if job.config("wandb", bool):

@@ -13,7 +13,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_f
 from torch.nn.parallel import DistributedDataParallel
 
 from robomill.errors import ConfigError, some
-from robomill.models.model import Model, linear_weights, weights_matching
+from robomill.models.model import Model, linear_weights
+from robomill.models.patterns import weights_matching
 from robomill.training.shards import is_sharded, local
 from robomill.training.world import World
 
@@ -134,4 +135,4 @@ def _kept_whole(model: Model, patterns: Sequence[str]) -> set[nn.Parameter]:
     names = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     tied_in_blocks = {weight for weight in blocks if names[weight] > 1}
     scalars = {weight for weight in names if weight.ndim == 0}
-    return small | tied_in_blocks | scalars | weights_matching(model, patterns)
+    return small | tied_in_blocks | scalars | weights_matching(model, patterns, "parallel.unsharded")
