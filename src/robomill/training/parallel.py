@@ -135,4 +135,5 @@ def _kept_whole(model: Model, patterns: Sequence[str]) -> set[nn.Parameter]:
     names = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     tied_in_blocks = {weight for weight in blocks if names[weight] > 1}
     scalars = {weight for weight in names if weight.ndim == 0}
-    return small | tied_in_blocks | scalars | weights_matching(model, patterns, "parallel.unsharded")
+    chosen = weights_matching(model, patterns, "parallel.unsharded")
+    return small | tied_in_blocks | scalars | chosen
