@@ -142,7 +142,8 @@ def test_channel_ranges_follow_from_the_streams():
         return {name: (span.start, span.stop) for name, span in ranges(inputs).items()}
 
     usual = {"video": (0, 16), "video_given": (16, 17), "video_generated": (17, 18)}
-    assert spans(**COSMOS, views=3) == usual
+    assert spans(**COSMOS, views=3) == spans(tasks={"forecast": 1}) == usual
+    assert list(spans(**COSMOS, tasks={"forecast": 1})) == ["video", "video_given"]
     control = usual | {"reference": (18, 34), "control": (34, 50)}
     assert spans(backbone="wan_control", views=11, control="canny") == control
 

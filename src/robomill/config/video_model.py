@@ -54,7 +54,7 @@ class SurgeryConfig:
 @section
 class VideoModelConfig(ModelConfig):
     module: ClassVar[str] = "robomill.models.video.world_model.WorldModel"
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
 
     backbone: Backbone = "wan"
     width: PositiveInt

@@ -34,6 +34,10 @@ def channels_of(blueprint: Blueprint) -> Channels:
             outputs[name] = channels
         if is_generated and config.given_as == "tokens":
             inputs |= {f"{name}_given": 1, f"{name}_generated": 1}
+    if config.backbone == "cosmos" and set(config.tasks.trained) == {"forecast"}:
+        # It generates whatever is not given. Without the second mask it is the published network,
+        # which has no bias that could stand for it.
+        inputs.pop("video_generated", None)
     if config.given_as == "channels":
         inputs["past"] = size * clip.codec.latent_frames(clip.window.given)
     return Channels(inputs, outputs)
