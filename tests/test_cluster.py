@@ -27,7 +27,7 @@ def test_only_steps_that_use_a_gpu_ask_for_one():
     assert not any(request.gpus for request in requests("size=tiny").values())
     asked = {step: r.resources.get("gres") for step, r in requests("size=small").items() if r.gpus}
     steps = ["descriptions", "text_embeddings", "latents", "train", "evaluate", "rollouts"]
-    assert asked == dict.fromkeys(steps, "gpu:1")
+    assert asked == dict.fromkeys([*steps, "horizon", "dream"], "gpu:1")
 
 
 def test_a_site_file_places_the_jobs_and_an_override_wins(tmp_path, monkeypatch):

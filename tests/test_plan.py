@@ -30,7 +30,7 @@ def changed_steps(before, after):
         ("frames.store=jpeg", set()),
         ("dataset.episodes=0:4", set()),
         ("train.checkpoint_every=2", {"preflight"}),
-        ("evaluate.clips=8", {"evaluate", "report"}),
+        ("evaluate.clips=8", LATER),
         ("sampling.guidance=2", {"text_embeddings"} | LATER),
         ("seed=1", {"train"} | LATER),
         ("train.precision=bf16", {"train"} | LATER),

@@ -8,7 +8,6 @@ import zarr
 from safetensors.torch import load_file
 from support import pretrained
 
-from robomill.errors import RobomillError
 from robomill.features.codecs import load_codec
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import Draw
@@ -76,11 +75,3 @@ def test_the_whole_dag_runs_from_published_weights(finished, wan):
     assert table in outcome.output
     assert np.isfinite(finished.figures("val/psnr")).all()
     assert np.isfinite(finished.read("evaluate/metrics.json")["psnr"]["model"])
-
-
-def test_an_export_starts_only_a_run_with_its_own_fitted_codec(finished):
-    weights = f"model.weights.source={(finished.latest / 'export').resolve()}"
-    job = finished.build("preflight", weights, "model.tasks.world_model=0.5")
-    assert " new" not in (job.out / "weights.txt").read_text()
-    with pytest.raises(RobomillError, match="fits another linear codec"):
-        finished.build("preflight", weights, "filter.exclude=[0]")

@@ -20,6 +20,8 @@ from robomill.loading.order import Draw, Order
 from robomill.loading.samples import Samples
 from robomill.plan.compose import compose_experiment
 from robomill.plan.data_steps import DataSteps
+from robomill.plan.start import Start
+from robomill.plan.steps import Steps
 from robomill.steps import text_embeddings
 from robomill.store.prompts import Embeddings
 
@@ -45,6 +47,10 @@ def drives(tmp_path, monkeypatch):
 def verdicts(project, *changes):
     job = project.build("filter", *changes)
     return pd.read_parquet(job.out / "episodes.parquet").set_index("episode")
+
+
+def data_steps(words):
+    return DataSteps(compose_experiment(words), Steps(), Start("random"))
 
 
 def test_values_agree_however_they_are_written():
@@ -153,7 +159,7 @@ def test_only_a_trial_goes_without_the_recipes_attributes(drives):
     )
 
     def planned(*words):
-        data = DataSteps(compose_experiment(drives.overrides(*trial, *words)))
+        data = data_steps(drives.overrides(*trial, *words))
         return data, data.steps.specs[data.filter[0]].config["filter"]
 
     data, rules = planned()
@@ -190,7 +196,7 @@ def test_a_sets_prompt_replaces_the_text_and_leaves_the_run_alone(finished):
     word = "validation.sets.wet.prompt=Rain, at night"
     plan = finished.plan()
     assert finished.plan(word).links["train"] == plan.links["train"]
-    data = DataSteps(compose_experiment(finished.overrides(word)))
+    data = data_steps(finished.overrides(word))
     prompts = Job.read(plan.results.write_spec(data.steps.specs[data.validation_prompts[0]]))
     execute(prompts, text_embeddings.run)
     job = Job.read(plan.results.write_spec(plan.specs[plan.links["train"]]))

@@ -163,12 +163,13 @@ def test_only_fastwam_with_weights_starts_its_expert_so():
         (["model.text=false"], "model.text=false does not fit .* Set model.text=true"),
         (["model.stem_width=8"], "Set model.stem_width=null"),
         (["model.learned_positions=true"], "Set model.learned_positions=false"),
-        (["model=fastwam", "model.weights=null"], "model.expert.init=video needs model.weights"),
+        (["model=fastwam", "init=random"], "model.expert.init=video needs published weights"),
     ],
 )
 def test_planning_refuses_what_cannot_start_from_published_weights(words, message):
     with pytest.raises(ConfigError, match=message):
-        recipe(*words).check(wam_blueprint().samples)
+        start = "random" if "init=random" in words else "published"
+        recipe(*words).check_start(start, wam_blueprint().samples)
 
 
 @pytest.mark.parametrize("layout", ["diffusers", "original"])
@@ -203,8 +204,8 @@ def export(folder, blueprint):
 )
 def test_an_export_loads_whole(tmp_path, keys):
     weights = export(tmp_path, wam_blueprint(**keys))
-    planned = wam_blueprint(**keys, weights={"source": str(tmp_path)})
-    planned.model.check(planned.samples)
+    planned = wam_blueprint(**keys)
+    planned.model.check_start("trained", planned.samples)
     torch.testing.assert_close(started(tmp_path, **keys).state_dict(), weights, atol=0, rtol=0)
     assert {origin.how for origin in origins(tmp_path, **keys)} == {"load"}
 
@@ -214,7 +215,8 @@ def test_an_export_loads_whole(tmp_path, keys):
     [
         ({"expert": {"undo_rope": False}}, "model.expert.undo_rope=False, but"),
         ({"expert": {"flow": {"predict": "clean"}}}, "model.expert.flow.predict=clean"),
-        ({"expert": {"cross_attention": True}}, "is missing"),
+        ({"expert": {"cross_attention": True}}, "Set model.expert.cross_attention=false"),
+        ({"text_channels": 8}, r"proprio.weight is \(10, 2\), not \(8, 2\)"),
         ({"text": False}, "model.text=False"),
         ({"channels": 16}, "was trained on the latents of"),
     ],
@@ -227,5 +229,5 @@ def test_an_export_that_does_not_fit_is_refused(tmp_path, keys, message):
 
 def test_an_export_of_another_family_is_refused(tmp_path):
     export(tmp_path, video_blueprint(48))
-    with pytest.raises(RobomillError, match=r"export of .*VideoModelConfig.* one of .*WamConfig"):
+    with pytest.raises(RobomillError, match=r"model of .*VideoModelConfig.* one of .*WamConfig"):
         origins(tmp_path)

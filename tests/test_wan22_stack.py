@@ -159,6 +159,6 @@ def test_the_whole_dag_runs_from_published_weights(tmp_path, model, cached):
     assert actions.shape == (32, 3)
     assert np.isfinite(actions).all()
 
-    again = [f"model.weights.source={export.resolve()}", "model.weights.folders=[]"]
-    job = project.build("preflight", "experiment=pusht_flashwam", f"model={model}", *again)
+    again = ["experiment=pusht_flashwam", f"model={model}", f"init={export.resolve()}"]
+    job = project.build("preflight", *again)
     assert " new" not in (job.out / "weights.txt").read_text()

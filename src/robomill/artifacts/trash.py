@@ -1,6 +1,7 @@
 """Forcing a step moves what it replaces to `trash/`. Nothing is deleted."""
 
 import shutil
+from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
@@ -36,12 +37,13 @@ def _with_dependents(results: Results, forced: Collection[str]) -> list[str]:
     """A step that is redone may come out otherwise, so what read it must go too, in whatever
     experiment. Only a training is too dear for that: it goes if it is itself forced."""
     folders = set(map(own_folder, forced))
-    doomed: dict[str, None] = {}
-    for artifact in results.artifacts() if forced else []:
-        if own_folder(artifact) in folders:
-            doomed[artifact] = None
-        elif doomed and results.is_finished(artifact) and not artifact.startswith("train/"):
-            upstream = read_manifest(results.folder(artifact)).spec.upstream
-            if any(source in doomed for source in upstream):
-                doomed[artifact] = None
-    return list(doomed)
+    artifacts = list(results.artifacts()) if forced else []
+    doomed = [artifact for artifact in artifacts if own_folder(artifact) in folders]
+    readers: dict[str, list[str]] = defaultdict(list)
+    for artifact in artifacts if doomed else []:
+        if results.is_finished(artifact) and not artifact.startswith("train/"):
+            for source in read_manifest(results.folder(artifact)).spec.upstream:
+                readers[source].append(artifact)
+    for artifact in doomed:  # which grows meanwhile
+        doomed += readers.pop(artifact, [])
+    return list(dict.fromkeys(doomed))

@@ -22,6 +22,7 @@ from robomill.config.dreams import DreamConfig, HorizonConfig
 from robomill.config.export import ExportConfig
 from robomill.config.features import CodecConfig, TextConfig
 from robomill.config.filter import FilterConfig, SplitConfig
+from robomill.config.init import InitConfig
 from robomill.config.language import LanguageConfig
 from robomill.config.model import AnyModelConfig
 from robomill.config.parallel import Layout, ParallelConfig, lay_out
@@ -56,6 +57,7 @@ class Experiment:
     language: LanguageConfig | None = None
     codec: CodecConfig
     model: AnyModelConfig
+    init: InitConfig = field(default_factory=InitConfig)
     train: TrainConfig
     validation: ValidationConfig
     sampling: SamplingConfig = field(default_factory=SamplingConfig)

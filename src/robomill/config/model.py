@@ -9,12 +9,15 @@ from pydantic import PlainValidator
 from robomill.config.base import adapter, section
 from robomill.config.data import MAIN
 from robomill.config.features import Pretrained
+from robomill.config.init import StartKind
 from robomill.config.language import ActionCodes
 from robomill.config.samples import ControlKind, SampleConfig, Tiling
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import ConfigError
 
 BLUEPRINT = "blueprint.json"
+CODEC = "codec"
+"""The folder beside a blueprint that holds its codec."""
 
 
 @section
@@ -49,10 +52,13 @@ class ModelConfig:
     version: ClassVar[int]
     """Raised by hand whenever the same config would train to another result."""
 
+    fixed_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that a run must share with the trained model that it starts from."""
+
     type: str
     """The dotted name of this dataclass."""
     weights: Pretrained | None = None
-    """Published weights to start from; by default, random ones."""
+    """Where its published weights are, if it has any."""
 
     @property
     def label(self) -> str:
@@ -65,6 +71,9 @@ class ModelConfig:
 
     def check(self, samples: SampleConfig) -> None:
         """Raise a ConfigError if the model cannot take such samples."""
+
+    def check_start(self, start: StartKind, samples: SampleConfig) -> None:
+        """Raise a ConfigError if the model cannot start from such weights."""
 
     def check_sampling(self, ways: list[SamplingConfig], samples: SampleConfig) -> None:
         """Raise a ConfigError unless the model can be sampled in all these ways.
@@ -124,8 +133,6 @@ class Blueprint:
     state_stats: ChannelStats | None = None
     """Of the whole column, if the model reads some of it."""
     text_channels: int | None
-    fitted_codec: str | None = None
-    """The id of a codec that was fitted on the data, and so has a latent space of its own."""
     action_codes: ActionCodes | None = None
     source_stats: dict[str, SourceStats] = field(default_factory=dict)
     """Of every source, if there are several. The two above are the first one's."""

@@ -40,7 +40,7 @@ class ActionConfig:
 
 @section
 class SurgeryConfig:
-    """How to start what `model.weights` lacks."""
+    """How to start what the first weights lack."""
 
     views: Literal["previous", "first", "zero"] = "previous"
     copy: dict[Stream, Stream] = field(default_factory=dict)
@@ -55,6 +55,10 @@ class SurgeryConfig:
 class VideoModelConfig(ModelConfig):
     module: ClassVar[str] = "robomill.models.video.world_model.WorldModel"
     version: ClassVar[int] = 3
+    fixed_keys: ClassVar[tuple[str, ...]] = (
+        *("backbone", "width", "layers", "heads", "ffn_width", "adaln_rank", "rope_scale"),
+        *("patch", "residual", "flow.predict"),
+    )
 
     backbone: Backbone = "wan"
     width: PositiveInt

@@ -6,6 +6,7 @@ from typing import ClassVar
 from pydantic import PositiveFloat, PositiveInt
 
 from robomill.config.base import section
+from robomill.config.init import StartKind
 from robomill.config.model import ModelConfig, Needs
 from robomill.config.samples import SampleConfig
 from robomill.config.sampling import SamplingConfig, require_policy_sampling
@@ -46,6 +47,10 @@ class LossWeights:
 class VlaConfig(ModelConfig):
     module: ClassVar[str] = "robomill.models.vla.policy.VisionLanguageActionModel"
     version: ClassVar[int] = 1
+    fixed_keys: ClassVar[tuple[str, ...]] = (
+        *("width", "layers", "heads", "head_size", "ffn_width", "vocabulary", "vision"),
+        *("expert.width", "expert.ffn_width"),
+    )
 
     # The language model. All of a layer's query heads share one key and value.
     width: PositiveInt
@@ -106,17 +111,21 @@ class VlaConfig(ModelConfig):
             )
         language = samples.language
         assert language
-        if self.insulate and not (self.weights or language.recipe or language.codes):
-            raise ConfigError(
-                "model.insulate=true with no language.recipe, language.fast or model.weights: the "
-                "vision-language model would stay at its random start. Set it to false."
-            )
         for loss, key, is_on in [
             ("text", "recipe", language.recipe),
             ("fast", "fast", language.codes),
         ]:
             if (weight := getattr(self.losses, loss)) != 1 and not is_on:
                 raise ConfigError(f"model.losses.{loss}={weight:g} needs language.{key}.")
+
+    def check_start(self, start: StartKind, samples: SampleConfig) -> None:
+        language = samples.language
+        assert language
+        if self.insulate and start == "random" and not (language.recipe or language.codes):
+            raise ConfigError(
+                "model.insulate=true with no language.recipe, language.fast or first weights: the "
+                "vision-language model would stay at its random start. Set it to false."
+            )
 
     def check_sampling(self, ways: list[SamplingConfig], samples: SampleConfig) -> None:
         require_policy_sampling(ways, also=None)

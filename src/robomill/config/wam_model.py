@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterator
 from dataclasses import field
-from pathlib import Path
 from typing import ClassVar, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from robomill.config.base import section
 from robomill.config.flow import FlowConfig
-from robomill.config.model import BLUEPRINT, ModelConfig, Needs
+from robomill.config.init import StartKind
+from robomill.config.model import ModelConfig, Needs
 from robomill.config.samples import SampleConfig, Tiling
 from robomill.config.sampling import SamplingConfig, require_policy_sampling
 from robomill.config.video_model import VideoModelConfig, Widths
@@ -48,7 +48,7 @@ class ActionExpertConfig:
     cross_attention: bool = False
     """Without it, text and proprio arrive only through the video's keys and values."""
     init: Literal["random", "video"] = "random"
-    """With `video` it starts as the published video expert, resized. An export brings its own."""
+    """With `video` it starts as the published video expert, resized."""
     flow: ExpertFlow = field(default_factory=ExpertFlow)
     draws: PositiveInt = 1
     """Noisy chunks for each training sample. They share its pass through the video expert."""
@@ -58,6 +58,11 @@ class ActionExpertConfig:
 class WamConfig(ModelConfig):
     module: ClassVar[str] = "robomill.models.wam.policy.WorldActionModel"
     version: ClassVar[int] = 1
+    fixed_keys: ClassVar[tuple[str, ...]] = (
+        *("width", "layers", "heads", "ffn_width", "patch", "text", "flow.predict"),
+        *("stem_width", "learned_positions", "expert.width", "expert.layers", "expert.ffn_width"),
+        *("expert.reads", "expert.undo_rope", "expert.cross_attention", "expert.flow.predict"),
+    )
 
     # The video expert.
     width: PositiveInt
@@ -128,24 +133,22 @@ class WamConfig(ModelConfig):
             )
         if clip.window.given != 1:
             raise ConfigError(f"window.given={clip.window.given}: this model acts on one frame.")
-        if faults := list(self._weights_faults()):
+
+    def check_start(self, start: StartKind, samples: SampleConfig) -> None:
+        if start == "random" and self.expert.init == "video":
+            raise ConfigError(
+                "model.expert.init=video needs published weights. Set model.expert.init=random."
+            )
+        if start == "published" and (faults := list(self._unlike_wan())):
             raise ConfigError("\n".join(faults))
 
     def check_sampling(self, ways: list[SamplingConfig], samples: SampleConfig) -> None:
         require_policy_sampling(ways, also="forecast")
 
-    def _weights_faults(self) -> Iterator[str]:
-        """Only for planning: a blueprint's config has lost its `weights`."""
-        if not self.weights:
-            if self.expert.init == "video":
-                yield "model.expert.init=video needs model.weights. Set model.expert.init=random."
-            return
-        if Path(self.weights.source, BLUEPRINT).expanduser().exists():
-            return  # an export, which preflight holds to its own blueprint
+    def _unlike_wan(self) -> Iterator[str]:
         for key, needed in AS_PUBLISHED.items():
             if (value := getattr(self, key)) != needed:
                 yield (
-                    f"model.{key}={json.dumps(value)} does not fit the published weights in "
-                    f"{self.weights.source}. Set model.{key}={json.dumps(needed)}, or "
-                    "model.weights to null or to a local export that was trained so."
+                    f"model.{key}={json.dumps(value)} does not fit the published weights. "
+                    f"Set model.{key}={json.dumps(needed)}, or init=random."
                 )

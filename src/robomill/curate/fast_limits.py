@@ -14,7 +14,10 @@ def require_suitable(metrics: dict[str, Any], config: FastFit) -> None:
 
 def _faults(metrics: dict[str, Any], config: FastFit) -> Iterator[str]:
     if not metrics["fitted_chunks"]:
-        finer = shorter = "set language.fast.published=null to fit a tokenizer"
+        finer = shorter = (
+            "set language.fast.published=null to fit a tokenizer, or for that of init, "
+            "init.normalizer=refit"
+        )
     else:
         finer = f"raise language.fast.scale from {config.scale:g}"
         shorter = f"lower language.fast.scale from {config.scale:g}"

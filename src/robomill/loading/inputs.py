@@ -58,7 +58,6 @@ def draw_blueprint(job: Job) -> Blueprint:
         action_stats=stats[MAIN].action,
         state_stats=stats[MAIN].state,
         text_channels=Embeddings(job.input("text_embeddings")).channels if has_text else None,
-        fitted_codec=job.spec.inputs["codec"][0] if samples.clip.codec.kind == "linear" else None,
         action_codes=read_action_codes(codes) if codes else None,
         source_stats=stats if samples.others else {},
     )

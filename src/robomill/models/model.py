@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from robomill.config.model import Blueprint
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError, some
+from robomill.models.inherited import Inherited, inherit, is_trained
 
 Batch = dict[str, Tensor]
 """For B samples of V views, whichever of these the model needs:
@@ -110,11 +111,13 @@ class Model(nn.Module, ABC):
         raise RobomillError(f"{type(self).__name__} writes no text.")
 
     def published_weights(self, folder: Path) -> Published:
-        """What `model.weights` gives, checked against the model's shapes.
+        """What `init` gives, checked against the model's shapes.
 
         The model is on the meta device. Mapped tensors let each rank read just its shard.
         """
-        raise RobomillError(f"{type(self).__name__} has no published weights: unset model.weights.")
+        if not is_trained(folder):
+            raise RobomillError(f"{type(self).__name__} has no published weights. Set init=random.")
+        return as_it_is(inherit(folder, self.blueprint), self.state_dict(), folder)
 
     def split_tokens(self, ranks: ProcessGroup) -> None:
         """From now on these ranks get the same batch, and share its tokens."""
@@ -148,6 +151,12 @@ def require_fit(
             faults.append(f"{name} is {tuple(shape)}, not {tuple(wanted[name].shape)}")
     if faults:
         raise RobomillError(f"{origin} does not fit the model: {some(faults, 5)}.")
+
+
+def as_it_is(inherited: Inherited, wanted: Mapping[str, Tensor], origin: Path) -> Published:
+    _, tensors, sources = inherited
+    require_fit(wanted, {name: tensor.shape for name, tensor in tensors.items()}, origin)
+    return Published(tensors, [Origin(name, "load", sources[name]) for name in wanted])
 
 
 def linear_weights(modules: Iterable[nn.Module]) -> set[nn.Parameter]:

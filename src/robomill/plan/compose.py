@@ -17,8 +17,9 @@ from omegaconf.errors import OmegaConfBaseException
 from robomill.config.base import parse
 from robomill.config.cluster import SiteConfig
 from robomill.config.experiment import Experiment
+from robomill.config.init import PUBLISHED, RANDOM
 from robomill.errors import ConfigError, suggest
-from robomill.plan.overrides import GROUPS, parse_overrides
+from robomill.plan.overrides import BY_SOURCE, GROUPS, parse_overrides
 
 DEFAULT_EXPERIMENT = "demo"
 SITE_VARIABLE = "ROBOMILL_SITE"
@@ -65,6 +66,19 @@ def compose_experiment(words: Sequence[str]) -> Composed:
     return Composed(groups["experiment"], experiment, notes, experiment.size != own_size, typed)
 
 
+def recipe_names() -> list[str]:
+    return _choices("experiment")
+
+
+def _homes() -> tuple[Path, Path]:
+    """Recipes and models are found in robomill's `config/`, and in the working directory's."""
+    return (WORKFLOW / "config").resolve(), Path("config").resolve()
+
+
+def _choices(group: str) -> list[str]:
+    return sorted(path.stem for home in set(_homes()) for path in (home / group).glob("*.yaml"))
+
+
 def _keys(overrides: dict[str, Any]) -> Iterator[str]:
     for key, value in overrides.items():
         yield key
@@ -88,13 +102,11 @@ def _load_at_size(groups: dict[str, str], size: object) -> tuple[DictConfig, str
 
 
 def _load(groups: dict[str, str], preset: Any) -> DictConfig:
-    """Recipes and models are found in robomill's `config/`, and in the working directory's."""
-    built_in, own = (WORKFLOW / "config").resolve(), Path("config").resolve()
+    built_in, own = _homes()
     for group, choice in groups.items():
-        homes = [[path.stem for path in (home / group).glob("*.yaml")] for home in {built_in, own}]
-        found = [name for names in homes for name in names]
+        found = _choices(group)
         if choice not in found:
-            raise ConfigError(f"There is no {group}={choice}. {suggest(choice, sorted(found))}")
+            raise ConfigError(f"There is no {group}={choice}. {suggest(choice, found)}")
         if found.count(choice) > 1:
             raise ConfigError(
                 f"{own / group / choice}.yaml has the name of a built-in {group}. Rename it."
@@ -131,9 +143,21 @@ def _apply(config: DictConfig, overrides: dict[str, Any]) -> list[str]:
     for target, other in [("train.steps", "train.epochs"), ("train.epochs", "train.steps")]:
         if overrides.get(target) is not None:
             OmegaConf.update(config, other, None)
+    for key in BY_SOURCE:
+        _ready_source(config, key, overrides.get(f"{key}.source"))
     for key, value in overrides.items():
         OmegaConf.update(config, key, value)
     return notes
+
+
+def _ready_source(config: DictConfig, key: str, typed: str | None) -> None:
+    """Spell the section out, less what it says of another source than the `typed` one."""
+    section = OmegaConf.select(config, key)
+    if not isinstance(section, DictConfig):
+        OmegaConf.update(config, key, {"source": section}, merge=False)
+    elif typed and section.get("source") not in (None, typed):
+        for name in list(section) if typed in (RANDOM, PUBLISHED) else ["overrides", "revision"]:
+            section.pop(name, None)
 
 
 def _place(source: object) -> Path:

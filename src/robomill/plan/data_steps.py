@@ -22,6 +22,7 @@ from robomill.plan.language import language_input
 from robomill.plan.pretrained import PinnedModel, plan_pretrained
 from robomill.plan.samples import derive_samples, for_all_sources, latent_disk_need
 from robomill.plan.source import Source, plan_sources
+from robomill.plan.start import Start
 from robomill.plan.steps import Inputs, Steps
 
 Settings = dict[str, object]
@@ -30,11 +31,12 @@ Settings = dict[str, object]
 class DataSteps:
     """Each property plans one step when it is first needed, and gives its artifacts' ids."""
 
-    def __init__(self, composed: Composed) -> None:
+    def __init__(self, composed: Composed, steps: Steps, start: Start) -> None:
         self.config = config = composed.experiment
         self.needs = config.model.needs
         self.results = Results(composed.results)
-        self.steps = Steps()
+        self.steps = steps
+        self.start = start
         self.sources = sources = plan_sources(self.steps, self.results, composed)
         self.source = sources[MAIN]
         """Its names for cameras and columns serve for all."""
@@ -56,6 +58,8 @@ class DataSteps:
         first = derive_samples(config, self.source.streams, vae_config, language)
         self.samples = for_all_sources(first, config, sources)
         self.clip = self.samples.clip
+        start.check(config, self.samples)
+        self._kept_statistics = start.statistics(config.init, self.samples)
 
     # Shards
 
@@ -148,8 +152,10 @@ class DataSteps:
             "tolerance": config.normalizer.tolerance,
             "reflections": {"action": mirror.action, "state": mirror.state} if mirror else {},
         }
-        inputs = {"stage": self.stage, "filter": self.filter}
-        return self.steps.add("normalizer", config.actions.mode, settings, inputs)
+        inputs = {"stage": self.stage, "filter": self.filter, "init": self._kept_statistics}
+        # They only decide whether kept statistics are refused.
+        checks = {"checks": config.normalizer, "state": self.samples.state}
+        return self.steps.add("normalizer", config.actions.mode, settings, inputs, unhashed=checks)
 
     @cached_property
     def tokenizer(self) -> list[str]:
@@ -172,6 +178,8 @@ class DataSteps:
         }
         if fast.published:
             inputs["published"] = self._fetch_tokenizer("language.fast.published", fast.published)
+        elif (earlier := self.start.earlier) and earlier.has_action_codes:
+            inputs["init"] = self._kept_statistics
         return self.steps.add("action_tokenizer", "fast", settings, inputs)
 
     @cached_property
@@ -187,7 +195,7 @@ class DataSteps:
         sampling = self.config.sampling
         if sampling.guidance == 1:
             return []
-        if not self.config.train.text_dropout and not self.config.model.weights:
+        if not self.config.train.text_dropout and self.start.kind == "random":
             self.notes.append(
                 "With train.text_dropout=0 the model never learns to do without its prompt, "
                 f"which sampling.guidance={sampling.guidance:g} relies on."
@@ -209,6 +217,13 @@ class DataSteps:
         if self.config.codec.kind == "pixels":
             return []
         linear = self.config.codec.linear
+        label = f"linear-{linear.channels}"
+        if earlier := self.start.earlier:  # another fit would have other latents
+            if idle := {"codec.linear.patches", "codec.linear.whiten"} & self._composed.typed:
+                self.notes.append(
+                    f"The codec is that of {earlier.name}, so {some(sorted(idle))} does nothing."
+                )
+            return self.steps.add("codec", label, {}, {"init": self.start.weights})
         clip = replace(self.clip, window=replace(self.clip.window, given=0, stride=1))
         settings = {"linear": linear, "clip": clip, "source": self.place}
         inputs = {
@@ -217,7 +232,7 @@ class DataSteps:
             "frames": self.frames,
             "videos": self.videos,
         }
-        return self.steps.add("codec", f"linear-{linear.channels}", settings, inputs)
+        return self.steps.add("codec", label, settings, inputs)
 
     # What several steps share
 

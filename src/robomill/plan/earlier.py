@@ -1,9 +1,29 @@
-"""Finds a model that robomill has trained, or will train first."""
+"""Finds a model that robomill has trained, or is to train first."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
 
-from robomill.config.model import ModelConfig
+from robomill.artifacts.manifest import read_manifest
+from robomill.artifacts.results import Results
+from robomill.artifacts.run import CHECKPOINT
+from robomill.artifacts.spec import Spec, own_folder
+from robomill.config.base import parse
+from robomill.config.features import Pretrained
+from robomill.config.init import TrainedSource
+from robomill.config.model import BLUEPRINT, Blueprint, ModelConfig, parse_model
 from robomill.config.samples import SampleConfig
+from robomill.errors import ConfigError, RobomillError, some, suggest
+from robomill.plan.compose import Composed, compose_experiment, recipe_names
+from robomill.plan.pretrained import PinnedModel, plan_pretrained
+from robomill.plan.steps import Plan, Steps
+from robomill.plan.trained_files import export_selection
+
+Step = Literal["train", "export"]
+Planner = Callable[[Composed, Step], Plan]
+"""Plans an experiment, with this step as its one target."""
 
 
 @dataclass(frozen=True)
@@ -13,4 +33,135 @@ class Earlier:
     ids: list[str]
     """Its artifact, as an input."""
     model: ModelConfig
+    model_version: int
     samples: SampleConfig
+
+    @property
+    def has_action_codes(self) -> bool:
+        return bool(self.samples.language and self.samples.language.codes)
+
+    @classmethod
+    def trained_by(cls, name: str, ids: list[str], train: Spec) -> "Earlier":
+        keys = train.config
+        model = parse_model(keys["model"])
+        return cls(name, ids, model, keys["model_version"], parse(SampleConfig, keys["samples"]))
+
+    @classmethod
+    def in_files(cls, name: str, files: PinnedModel) -> "Earlier":
+        try:
+            found = parse(Blueprint, files.config)
+        except ConfigError as error:
+            raise ConfigError(
+                f"{name}: its {BLUEPRINT} is damaged, or from a newer robomill.\n{error}"
+            ) from None
+        return cls(name, files.fetch, found.model, found.model_version, found.samples)
+
+
+class Finder:
+    """Adds the steps that bring such models to an experiment's own."""
+
+    def __init__(self, composed: Composed, steps: Steps, planner: Planner) -> None:
+        self.steps = steps
+        self.results = Results(composed.results)
+        self.plans: list[Plan] = []
+        """Of all experiments that come first."""
+        self._composed = composed
+        self._planner = planner
+
+    def export(self, key: str, config: TrainedSource) -> Earlier:
+        name = f"{key}={config.source}"
+        if plan := self.experiment(key, config, "export"):
+            return Earlier.trained_by(name, plan.targets, plan.specs[plan.links["train"]])
+        place = self.place(key, config)
+        selection = export_selection(key, place)
+        files = plan_pretrained(self.steps, self.results, key, place, selection=selection)
+        return Earlier.in_files(name, files)
+
+    def training(self, key: str, config: TrainedSource) -> Spec | None:
+        """None unless it is an experiment, or a run in these results."""
+        if plan := self.experiment(key, config, "train"):
+            return plan.specs[plan.targets[0]]
+        if not (target := self._target(key, config)):
+            return None
+        spec = read_manifest(self.results.folder(target)).spec
+        self.steps.adopt(f"train-{key}", target, {target: spec})
+        return spec
+
+    def experiment(self, key: str, config: TrainedSource, step: Step) -> Plan | None:
+        name, ours = str(config.source), self._composed.experiment
+        if name not in recipe_names():
+            if config.overrides:
+                raise ConfigError(
+                    f"{key}.overrides is for an experiment, and {name} is none. "
+                    + suggest(name, recipe_names())
+                )
+            return None
+        if Path(name).exists():
+            raise ConfigError(
+                f"{key}={name} is both an experiment and a path. Write ./{name} for the path, "
+                "or rename it."
+            )
+        _require_no_revision(key, config)
+        size = [f"size={ours.size}"] if "size" in self._composed.typed else []
+        try:
+            other = compose_experiment([f"experiment={name}", *size, *config.overrides])
+            keys = replace(other.experiment, results=ours.results, site=ours.site)
+            plan = self._planner(replace(other, experiment=keys), step)
+        except RobomillError as error:
+            raise ConfigError(
+                f"In {key}={name}, whose keys are set by {key}.overrides: {error}"
+            ) from None
+        self.steps.adopt(f"{step}-{key}", plan.targets[0], plan.specs)
+        notes = [f"In {key}={name}: {note}" for note in plan.notes]
+        self.plans += [replace(plan, notes=notes), *(replace(p, notes=[]) for p in plan.earlier)]
+        return plan
+
+    def place(self, key: str, config: TrainedSource) -> Pretrained:
+        """Where its files are."""
+        source = str(config.source)
+        path = self._path(key, source)
+        if path.exists():
+            source = str(path / CHECKPOINT if (path / CHECKPOINT).is_dir() else path)
+        elif "/" not in source and not path.suffix:
+            raise ConfigError(
+                f"{key}={source} is no experiment and no path. {suggest(source, recipe_names())}"
+            )
+        elif not re.fullmatch(r"s3://.+|(hf://)?\w[\w.-]*/[\w.-]+", source):
+            raise ConfigError(f"{key}={source}: there is nothing at {path.absolute()}.")
+        return Pretrained(source=source.removeprefix("hf://"), revision=config.revision)
+
+    def _path(self, key: str, source: str) -> Path:
+        """An artifact's id stands for its folder."""
+        path, root = Path(source).expanduser(), self.results.root
+        if not path.exists() and source.startswith(("train/", "export/")):
+            path = root / source if (root / own_folder(source)).exists() else path
+        links = self.results.experiment(self._composed.name).resolve()
+        if path.exists() and links in (parent.resolve() for parent in path.absolute().parents):
+            raise ConfigError(
+                f"{key}={source} is a link that this very experiment will move, so the same "
+                f"command would then mean another model. Use {key}={path.resolve()}"
+            )
+        return path
+
+    def _target(self, key: str, config: TrainedSource) -> str | None:
+        results, path = self.results, self._path(key, str(config.source)).resolve()
+        targets = [
+            target
+            for target in results.artifacts("train")
+            if path in (results.folder(name).resolve() for name in (target, own_folder(target)))
+        ]
+        finished = list(filter(results.is_finished, targets))
+        if not targets:
+            return None
+        _require_no_revision(key, config)
+        if len(finished) != 1:
+            raise ConfigError(
+                f"{key}={config.source} must be one finished training, and has "
+                f"{some(finished)}. Name one target, or a folder in the run's checkpoints/."
+            )
+        return finished[0]
+
+
+def _require_no_revision(key: str, config: TrainedSource) -> None:
+    if config.revision != TrainedSource().revision:
+        raise ConfigError(f"{key}.revision is for the Hub, not for {config.source}.")

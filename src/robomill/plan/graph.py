@@ -1,59 +1,73 @@
 """The steps of one experiment, and what each one's id depends on."""
 
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from dataclasses import fields, replace
+from functools import cached_property, partial
 
-from robomill.artifacts.results import Results
-from robomill.artifacts.spec import Spec
 from robomill.config.base import plain
 from robomill.config.data import ExpectConfig
+from robomill.config.experiment import Experiment
+from robomill.config.init import TrainedSource
 from robomill.config.rollouts import SelectConfig
 from robomill.config.training import TrainLength
 from robomill.config.validation import MetricsConfig
-from robomill.errors import some
+from robomill.errors import ConfigError, some
 from robomill.plan.compose import Composed
 from robomill.plan.data_steps import DataSteps
 from robomill.plan.dreams import plan_dream, plan_horizon
+from robomill.plan.earlier import Finder, Step
 from robomill.plan.export import plan_export, plan_push
 from robomill.plan.report import shown_sources
 from robomill.plan.rollouts import candidates, checked_adapter_version
-from robomill.plan.steps import Inputs
+from robomill.plan.start import plan_start
+from robomill.plan.steps import Inputs, Plan, Steps
 from robomill.plan.validation import checked_validation
 
 
-@dataclass(frozen=True)
-class Plan:
-    name: str
-    results: Results
-    specs: dict[str, Spec]
-    """By id, each after all that it reads."""
-    links: dict[str, str]
-    targets: list[str]
-    notes: list[str]
-
-
 def plan_experiment(composed: Composed) -> Plan:
-    graph = _Graph(composed)
+    graph = _Graph(composed, [])
     targets = graph.evaluate + graph.rollouts + graph.horizon + graph.dream
     targets += graph.export + graph.push + graph.report
     # Preflight is otherwise only a gate to training, but a new expectation must be checked.
     if composed.experiment.expect != ExpectConfig():
         targets += graph.preflight
-    steps = graph.steps
-    return Plan(composed.name, graph.data.results, steps.specs, steps.links, targets, graph.notes)
+    return graph.plan(targets)
+
+
+def _plan_earlier(waiting: list[Experiment], composed: Composed, step: Step) -> Plan:
+    """`waiting` are the experiments that need this one."""
+    if composed.experiment in waiting:
+        raise ConfigError(f"The experiment {composed.name} would wait for itself.")
+    graph = _Graph(composed, waiting)
+    return graph.plan(graph.train if step == "train" else graph.export)
 
 
 class _Graph:
     """Each property plans one step when it is first needed, and gives its artifacts' ids."""
 
-    def __init__(self, composed: Composed) -> None:
+    def __init__(self, composed: Composed, waiting: list[Experiment]) -> None:
         self.name = composed.name
         self._typed = composed.typed
         self.config = config = composed.experiment
-        self.data = data = DataSteps(composed)
-        self.steps, self.notes = data.steps, data.notes
+        self.steps = Steps()
+        self._finder = Finder(composed, self.steps, partial(_plan_earlier, [*waiting, config]))
+        self.data = data = DataSteps(composed, self.steps, plan_start(config, self._finder))
+        self.notes = data.notes
         config.model.check_context(config.layout.context, data.samples)
         self.validation = checked_validation(composed, data)
+
+    def plan(self, targets: list[str]) -> Plan:
+        steps, earlier = self.steps, self._finder.plans
+        return Plan(
+            name=self.name,
+            config=self.config,
+            results=self.data.results,
+            specs=steps.specs,
+            links=steps.links,
+            targets=targets,
+            notes=[note for plan in earlier for note in plan.notes] + self.notes,
+            borrowed=frozenset(steps.borrowed),
+            earlier=earlier,
+        )
 
     @cached_property
     def preflight(self) -> list[str]:
@@ -85,7 +99,7 @@ class _Graph:
     @cached_property
     def train(self) -> list[str]:
         config, schedule = self.config, self.config.train.schedule
-        if schedule.kind != "constant" and config.train.steps != schedule.length:
+        if schedule.kind != "constant" and config.train.steps not in (0, schedule.length):
             self.notes.append(
                 f"The learning rate follows train.schedule.length={schedule.length}, "
                 f"not the target, {config.train.target}."
@@ -147,7 +161,10 @@ class _Graph:
 
     @cached_property
     def dream(self) -> list[str]:
-        return plan_dream(self.data, self._run_label, self._inference_inputs, None)
+        config = self.config.dream
+        source = TrainedSource(source=config.world, overrides=config.overrides)
+        world = self._finder.export("dream.world", source) if config.world else None
+        return plan_dream(self.data, self._run_label, self._inference_inputs, world)
 
     @cached_property
     def export(self) -> list[str]:
@@ -189,9 +206,7 @@ class _Graph:
             inputs |= {"latents": self.data.latents, "control_latents": self.data.control_latents}
         else:
             inputs |= self.data.pixels | {"codec": self.data.codec}
-        if self.config.model.weights:
-            inputs["weights"] = self.data.pin("model.weights", self.config.model.weights).fetch
-        return inputs
+        return inputs | {"weights": self.data.start.weights}
 
     @property
     def _negative(self) -> list[str]:

@@ -3,6 +3,7 @@
 import shlex
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,25 +28,22 @@ class Jobs:
         self.requests = requests
         self._workflow = workflow
 
-    def command(self, step: str) -> str:
+    def command(self, step: str) -> Any:
         """A shell's words that run a spec."""
-        words = [sys.executable, "-m", "robomill.steps"]
-        if step in self.requests and self._uses_conda:
-            words[0] = "python"
-            words = ["env", f"PYTHONPATH={self._code_folder()}", *words]
-        if self._workflow.remote_exec and not self.requests.get(step, Request()).gpus:
-            # Not every cluster hides the GPUs of other jobs.
-            return 'CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES-}" ' + shlex.join(words)
-        return shlex.join(words)
+        return self._for_each_job(step, partial(self._command, step))
 
-    def threads(self, step: str) -> int:
-        return self.requests[step].threads
+    def threads(self, step: str) -> Any:
+        return self._for_each_job(step, lambda request: request.threads)
 
-    def resources(self, step: str) -> dict[str, int | str]:
-        return self.requests[step].resources
+    def resources(self, step: str) -> dict[str, Any]:
+        names = {name: None for request in self._requests_for(step) for name in request.resources}
+        return {name: self._for_each_job(step, partial(_resource, name)) for name in names}
 
-    def conda(self, step: str) -> str:
-        return str(WORKFLOW / "envs" / ("cuda.yaml" if self.requests[step].gpus else "cpu.yaml"))
+    def conda(self, step: str) -> Any:
+        return self._for_each_job(step, _environment)
+
+    def request(self, artifact: str) -> Request:
+        return self.requests.get(artifact) or self.requests[artifact.partition("/")[0]]
 
     def receipt(self, step: str) -> Any:
         # Without the flag Snakemake deletes the receipt as the job starts, under the feet of
@@ -74,6 +72,27 @@ class Jobs:
         """The main process has waited for them."""
         return []
 
+    def _requests_for(self, step: str) -> list[Request]:
+        found = [own for name, own in self.requests.items() if name.partition("/")[0] == step]
+        return found or [Request()]  # on the login node
+
+    def _for_each_job(self, step: str, value_of: Callable[[Request], object]) -> object:
+        """The value itself where all jobs agree on it, and else a function of the wildcards."""
+        first, *others = map(value_of, self._requests_for(step))
+        if all(value == first for value in others):
+            return first
+        return lambda wildcards: value_of(self.request(f"{step}/{wildcards.artifact}"))
+
+    def _command(self, step: str, request: Request) -> str:
+        words = [sys.executable, "-m", "robomill.steps"]
+        if step in self.requests and self._uses_conda:
+            words[0] = "python"
+            words = ["env", f"PYTHONPATH={self._code_folder()}", *words]
+        if self._workflow.remote_exec and not request.gpus:
+            # Not every cluster hides the GPUs of other jobs.
+            return 'CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES-}" ' + shlex.join(words)
+        return shlex.join(words)
+
     @property
     def _uses_conda(self) -> bool:
         return DeploymentMethod.CONDA in self._workflow.deployment_settings.deployment_method
@@ -84,3 +103,11 @@ class Jobs:
         folder = self.results.planner_file(f"code/{digest(str(package))}").resolve()
         write_link(folder / package.name, package)
         return folder
+
+
+def _environment(request: Request) -> str:
+    return str(WORKFLOW / "envs" / ("cuda.yaml" if request.gpus else "cpu.yaml"))
+
+
+def _resource(name: str, request: Request) -> int | str | None:
+    return request.resources.get(name)

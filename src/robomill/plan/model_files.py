@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
+from typing import NamedTuple, Protocol
 
 from robomill.artifacts.manifest import MANIFEST, RECEIPT
 from robomill.config.features import Pretrained
@@ -12,8 +13,17 @@ from robomill.errors import ConfigError, some, suggest
 FOLDER_SUFFIXES = (".json", ".model", ".safetensors", ".jinja", "merges.txt")
 """No torch files: Cosmos keeps a VAE in the folder of its T5 tokenizer."""
 
-Lister = Callable[[PurePosixPath], Iterable[str]]
-"""Gives the names of the files that lie directly in a folder of the source."""
+
+class Lister(Protocol):
+    def __call__(self, folder: PurePosixPath, deep: bool = False) -> Iterable[str]:
+        """The files directly in a folder of the source, or with `deep` the paths of all below."""
+
+
+class Selection(NamedTuple):
+    """Other files than a pretrained model's. They keep their folders."""
+
+    name: str
+    choose: Callable[[Lister], list[str]]
 
 
 def choose_files(key: str, model: Pretrained, lister: Lister) -> list[str]:
@@ -50,7 +60,7 @@ def require_no_choice(key: str, model: Pretrained) -> None:
 
 def _of_folder(key: str, model: Pretrained, folder: str, lister: Lister) -> list[PurePosixPath]:
     path = _within(f"{key}.folders", folder)
-    names = _visible(lister(path))
+    names = visible(lister(path))
     if taken := [path / name for name in names if name.lower().endswith(FOLDER_SUFFIXES)]:
         return taken
     raise ConfigError(
@@ -61,7 +71,7 @@ def _of_folder(key: str, model: Pretrained, folder: str, lister: Lister) -> list
 
 def _matching(key: str, model: Pretrained, pattern: str, lister: Lister) -> list[PurePosixPath]:
     path = _within(f"{key}.files", pattern)
-    names = _visible(lister(path.parent))
+    names = visible(lister(path.parent))
     if path.name in names:  # which may have brackets in it
         return [path]
     if taken := [path.parent / name for name in names if fnmatchcase(name, path.name)]:
@@ -77,6 +87,6 @@ def _within(key: str, name: str) -> PurePosixPath:
     return path
 
 
-def _visible(names: Iterable[str]) -> list[str]:
+def visible(names: Iterable[str]) -> list[str]:
     """An export's own manifest and receipt would pass for those of the fetch."""
-    return sorted(n for n in names if not n.startswith(".") and n not in (MANIFEST, RECEIPT))
+    return sorted(n for n in names if "/." not in f"/{n}" and n not in (MANIFEST, RECEIPT))

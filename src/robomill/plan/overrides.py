@@ -16,6 +16,8 @@ from robomill.errors import ConfigError, suggest
 
 GROUPS = ("experiment", "model")
 """Keys that choose a file in `config/`."""
+BY_SOURCE = ("init",)
+"""Sections that can be written as their `source` alone."""
 IDS_OR_FILE = ("filter.include", "filter.exclude")
 
 
@@ -29,10 +31,7 @@ def words_from_snakemake(config: Mapping[str, Any], arguments: Iterable[str]) ->
         # Snakemake reads a value as YAML, which splits text at ": " and " #" and drops quotes.
         typed = dict(argument.split("=", 1) for argument in arguments)
         text = typed.get("overrides", str(overrides))
-        try:
-            overrides = shlex.split(text.strip('"') if re.fullmatch('"[^"]*"', text) else text)
-        except ValueError as error:
-            raise ConfigError(f"overrides={text}: {error}.") from None
+        overrides = _split("overrides", text)
     chosen = [f"experiment={config['experiment']}"] if "experiment" in config else []
     return chosen + [str(word) for word in overrides]
 
@@ -44,14 +43,26 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         key, equals, text = word.lstrip("+").partition("=")
         if not equals:
             raise ConfigError(f"{word!r} is not of the form KEY=VALUE.")
+        if key in BY_SOURCE and not text.startswith("{"):
+            key += ".source"
         values.pop(key, None)
         if key in GROUPS:
             values[key] = text
+        elif key.endswith(".overrides") and not text.startswith("["):
+            _declared_type(key)
+            values[key] = list(map(_verbatim, _split(key, text)))
         elif _is_text(key, text):
             values[key] = _verbatim(text)
         else:
             values[key] = _parse_value(key, text)
     return values
+
+
+def _split(key: str, text: str) -> list[str]:
+    try:
+        return shlex.split(text.strip('"') if re.fullmatch('"[^"]*"', text) else text)
+    except ValueError as error:
+        raise ConfigError(f"{key}={text}: {error}.") from None
 
 
 def _is_text(key: str, text: str) -> bool:

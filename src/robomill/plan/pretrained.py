@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
@@ -12,11 +13,21 @@ from robomill.artifacts.results import Results
 from robomill.config.base import parse, plain, section
 from robomill.config.features import Pretrained
 from robomill.config.fetch import MODEL_CONFIG, HubFiles, LocalFiles, S3Files, is_weights
+from robomill.config.model import BLUEPRINT
 from robomill.errors import ConfigError
 from robomill.files import read_json, write_json
-from robomill.plan.model_files import choose_files, require_no_choice, require_weights
+from robomill.plan.model_files import (
+    Lister,
+    Selection,
+    choose_files,
+    require_no_choice,
+    require_weights,
+)
 from robomill.plan.steps import Steps
 from robomill.sources.fingerprint import fingerprints
+
+_Chooser = Callable[[Lister], list[str]]
+_FLAT = {"Delimiter": "/"}
 
 
 @dataclass(frozen=True)
@@ -24,7 +35,7 @@ class PinnedModel:
     label: str
     fetch: list[str]
     config: dict[str, Any] | None
-    """Its `config.json`, if it has one."""
+    """Its blueprint, or else its `config.json`, if it has either."""
     files: list[str]
 
 
@@ -36,7 +47,13 @@ class _Pin:
 
 
 def plan_pretrained(
-    steps: Steps, results: Results, key: str, model: Pretrained, *, has_weights: bool = True
+    steps: Steps,
+    results: Results,
+    key: str,
+    model: Pretrained,
+    *,
+    has_weights: bool = True,
+    selection: Selection | None = None,
 ) -> PinnedModel:
     """`key` is where the config names the model. A tokenizer has no weights.
 
@@ -52,13 +69,14 @@ def plan_pretrained(
             f"Set {key}.revision=main."
         )
     context = {"key": key}
-    saved = results.pin(model)
+    saved = results.pin([model, selection.name] if selection else model)
+    choose = selection.choose if selection else partial(choose_files, key, model)
     if is_local:
-        pin = _pin_local(results, key, model, path.absolute())
+        pin = _pin_local(results, key, model, choose, path.absolute())
     elif saved.exists():
         pin = parse(_Pin, read_json(saved))
     else:
-        pin = _pin_s3(key, model) if is_s3 else _pin_hub(key, model)
+        pin = (_pin_s3 if is_s3 else _pin_hub)(key, model, choose)
     if has_weights:
         require_weights(key, model, _names(pin.files))
     if not is_local:
@@ -66,16 +84,18 @@ def plan_pretrained(
         if not saved.exists():
             write_json(saved, plain(pin))
     label = _label(pin.files)
-    fetch = steps.add(f"fetch/{key}", label, {"files": pin.files}, {}, unhashed=context)
+    settings = {"files": pin.files} | ({"keeps_folders": True} if selection else {})
+    fetch = steps.add(f"fetch/{key}", label, settings, {}, unhashed=context)
     return PinnedModel(label, fetch, pin.config, _names(pin.files))
 
 
-def _pin_local(results: Results, key: str, model: Pretrained, path: Path) -> _Pin:
+def _pin_local(results: Results, key: str, model: Pretrained, choose: _Chooser, path: Path) -> _Pin:
+    def lister(folder: PurePosixPath, deep: bool = False) -> list[str]:
+        found = (path / folder).glob("**/*" if deep else "*")
+        return [p.relative_to(path / folder).as_posix() for p in found if not p.is_dir()]
+
     if path.is_dir():
-        root = path
-        names = choose_files(
-            key, model, lambda folder: (p.name for p in (root / folder).glob("*") if not p.is_dir())
-        )
+        root, names = path, choose(lister)
     elif path.exists() and is_weights(path.name):
         require_no_choice(key, model)
         root, names = path.parent, [path.name]
@@ -91,15 +111,19 @@ def _pin_local(results: Results, key: str, model: Pretrained, path: Path) -> _Pi
     return _Pin(files=LocalFiles(root=str(root), fingerprints=found), config=config)
 
 
-def _pin_hub(key: str, model: Pretrained) -> _Pin:
+def _pin_hub(key: str, model: Pretrained, choose: _Chooser) -> _Pin:
     from huggingface_hub import HfApi, get_hf_file_metadata, hf_hub_download, hf_hub_url
+
+    def lister(folder: PurePosixPath, deep: bool = False) -> list[str]:
+        within = (p for p in paths if folder in (p.parents if deep else [p.parent]))
+        return [str(path.relative_to(folder)) for path in within]
 
     repository = model.source
     with asking_hub(key, repository, model.revision):
         info = HfApi().model_info(repository, revision=model.revision)
         commit = str(info.sha)
         paths = [PurePosixPath(file.rfilename) for file in info.siblings or []]
-        names = choose_files(key, model, lambda at: (p.name for p in paths if p.parent == at))
+        names = choose(lister)
         # A gated repository shows its list of files to anyone.
         get_hf_file_metadata(hf_hub_url(repository, _main(names).as_posix(), revision=commit))
         config = _config(
@@ -108,25 +132,25 @@ def _pin_hub(key: str, model: Pretrained) -> _Pin:
     return _Pin(files=HubFiles(repository=repository, commit=commit, names=names), config=config)
 
 
-def _pin_s3(key: str, model: Pretrained) -> _Pin:
+def _pin_s3(key: str, model: Pretrained, choose: _Chooser) -> _Pin:
     bucket, _, path = model.source.removeprefix("s3://").partition("/")
     last = path.rpartition("/")[2]
     with asking_s3(key, model.source):
         client = s3_client()
 
-        def lister(folder: PurePosixPath) -> list[str]:
+        def lister(folder: PurePosixPath, deep: bool = False) -> list[str]:
             start = prefix + "".join(f"{part}/" for part in folder.parts)
             paginator = client.get_paginator("list_objects_v2")
-            pages = paginator.paginate(Bucket=bucket, Prefix=start, Delimiter="/")
+            pages = paginator.paginate(Bucket=bucket, Prefix=start, **({} if deep else _FLAT))
             keys = (item["Key"] for page in pages for item in page.get("Contents", []))
-            return [found.removeprefix(start) for found in keys if found != start]
+            return [found.removeprefix(start) for found in keys if not found.endswith("/")]
 
         if is_weights(last):
             require_no_choice(key, model)
             prefix, names = path.removesuffix(last), [last]
         else:
             prefix = f"{path}/" if last else path
-            names = choose_files(key, model, lister)
+            names = choose(lister)
         objects = {}
         for name in names:
             if not (found := describe_object(client, bucket, prefix + name)):
@@ -139,7 +163,8 @@ def _pin_s3(key: str, model: Pretrained) -> _Pin:
 
 
 def _config(key: str, names: list[str], read: Callable[[str], bytes]) -> dict[str, Any] | None:
-    name = next((name for name in names if PurePosixPath(name).name == MODEL_CONFIG), None)
+    configs = (name for name in names if PurePosixPath(name).name == MODEL_CONFIG)
+    name = BLUEPRINT if BLUEPRINT in names else next(configs, None)
     if name is None:
         return None
     content = read(name)

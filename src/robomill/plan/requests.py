@@ -7,6 +7,7 @@ from dataclasses import field
 from robomill.config.base import section
 from robomill.config.cluster import SiteConfig, minutes
 from robomill.config.experiment import Experiment
+from robomill.plan.steps import Plan
 
 Resources = dict[str, int | str]
 # The threads of each step. Those that are not named here, or train, run on the login node.
@@ -24,6 +25,18 @@ class Request:
     """What is left out here comes from the profile's `default-resources`."""
 
 
+def requests_of(plan: Plan) -> dict[str, Request]:
+    """By step, and by id where an earlier experiment asks for something else."""
+    requests = plan_requests(plan.config)
+    for earlier in plan.earlier:
+        theirs = plan_requests(earlier.config)
+        for artifact in plan.borrowed:
+            step = plan.specs[artifact].step
+            if plan.owner(artifact) is earlier and theirs.get(step) != requests.get(step):
+                requests[artifact] = theirs[step]
+    return requests
+
+
 def plan_requests(config: Experiment) -> dict[str, Request]:
     site, wanted = config.site, config.resources
     requests = {"train": _train(config)}
@@ -37,6 +50,8 @@ def plan_requests(config: Experiment) -> dict[str, Request]:
         if gpus:
             resources |= {"nodes": 1} | _gpus(site, gpus, nodes=1)
         requests[step] = Request(threads=threads, gpus=gpus, resources=resources)
+    if config.train.steps == 0:  # which only writes the first weights
+        requests["train"] = requests["export"]
     return requests
 
 

@@ -1,13 +1,42 @@
-"""A growing set of steps."""
+"""A growing set of steps, and the plan that it becomes."""
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+from robomill.artifacts.results import Results
 from robomill.artifacts.spec import Spec, identify
+from robomill.config.experiment import Experiment
 
 Inputs = dict[str, list[str]]
 """Artifact ids by their role. An empty list is no input."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    config: Experiment
+    results: Results
+    specs: dict[str, Spec]
+    """By id, each after all that it reads."""
+    links: dict[str, str]
+    targets: list[str]
+    notes: list[str]
+    borrowed: frozenset[str]
+    """The steps that only earlier experiments and runs have."""
+    earlier: list["Plan"]
+    """Of the experiments that it starts from or plays in, and of theirs."""
+
+    def owner(self, artifact: str) -> "Plan":
+        """Whose keys say how the step is run."""
+        return self._owners.get(artifact, self)
+
+    @cached_property
+    def _owners(self) -> dict[str, "Plan"]:
+        own = ((plan, plan.specs.keys() - plan.borrowed) for plan in self.earlier)
+        return {artifact: plan for plan, ids in own for artifact in ids & self.borrowed}
 
 
 class Steps:
@@ -16,6 +45,18 @@ class Steps:
         """By id, each after all that it reads."""
         self.links: dict[str, str] = {}
         """Ids by their name in the experiment's folder."""
+        self.borrowed: set[str] = set()
+
+    def adopt(self, link: str, target: str, specs: Mapping[str, Spec]) -> None:
+        """Another experiment's step, and those of `specs` that lead to it."""
+        needed = {target}
+        for artifact, spec in reversed(list(specs.items())):
+            if artifact in needed:
+                needed.update(spec.upstream)
+        new = {a: spec for a, spec in specs.items() if a in needed and a not in self.specs}
+        self.specs |= new
+        self.borrowed.update(new)
+        self.links[link] = target
 
     def add(
         self,
@@ -42,5 +83,6 @@ class Steps:
             unhashed_inputs=unhashed_inputs,
         )
         self.specs[spec.id] = spec
+        self.borrowed.discard(spec.id)
         self.links[link] = spec.id
         return [spec.id]

@@ -18,7 +18,6 @@ from robomill.artifacts.spec import own_folder
 from robomill.cluster.queue import QueuedJob, job_prefix, queued_jobs
 from robomill.cluster.slurm import SlurmError, configured_seconds, is_in_the_way, requeue
 from robomill.errors import ConfigError, RobomillError, some
-from robomill.plan.graph import Plan
 
 LONGEST_PAUSE = 30  # seconds between two looks at the queue
 PLUGINS_LONGEST_PAUSE = 200
@@ -68,10 +67,9 @@ def _check_paths(*paths: Path) -> None:
             raise ConfigError(f"{path}: on Slurm, a folder's path cannot have ', \\ or % in it.")
 
 
-def sole_submitter(plan: Plan) -> AbstractContextManager[None]:
+def sole_submitter(results: Results, run: str) -> AbstractContextManager[None]:
     """A second Snakemake for the same run waits here until the first has ended."""
-    run = Path(own_folder(plan.links["train"])).name
-    return lock(plan.results.planner_file(f"submitters/{run}"), holder="Snakemake")
+    return lock(results.planner_file(f"submitters/{Path(run).name}"), holder="Snakemake")
 
 
 def await_earlier_jobs(results: Results, wanted: Collection[str], forced: Collection[str]) -> None:

@@ -14,7 +14,7 @@ from robomill.artifacts.links import link_experiment
 from robomill.artifacts.results import Results
 from robomill.artifacts.retention import kept_candidates
 from robomill.artifacts.run import Run, read_progress
-from robomill.artifacts.spec import digest
+from robomill.artifacts.spec import digest, own_folder
 from robomill.artifacts.startup import collect_garbage_rarely, making_lasting_objects
 from robomill.artifacts.trash import discard
 from robomill.cluster.slurm import JOB_VARIABLE
@@ -24,10 +24,11 @@ from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError, exiting_on_errors
 from robomill.files import read_json, write_json
 from robomill.plan.compose import compose_experiment
-from robomill.plan.graph import Plan, plan_experiment
+from robomill.plan.graph import plan_experiment
 from robomill.plan.jobs import Jobs
 from robomill.plan.overrides import words_from_snakemake
-from robomill.plan.requests import Request, plan_requests
+from robomill.plan.requests import Request, requests_of
+from robomill.plan.steps import Plan
 from robomill.plan.submitting import adapt_plugin, await_earlier_jobs, sole_submitter
 
 JOBS_VARIABLE = "ROBOMILL_JOBS"
@@ -58,7 +59,8 @@ class PlannedJobs(Jobs):
         """
         self._prepare()
         with exiting_on_errors():
-            self._check_training()
+            for train in self._trainings:
+                self._check_training(train)
             self._check_candidates()
             if self._workflow.executor_plugin is not None and not self._workflow.dryrun:
                 link_experiment(self.results, self._plan.name, self._plan.links)
@@ -72,13 +74,14 @@ class PlannedJobs(Jobs):
             return
         scheduled = {str(file) for job in self._workflow.dag.needrun_jobs() for file in job.output}
         forced = [a for a in self._forced if self._receipts[a] in scheduled]
-        train, nodes = self._plan.links["train"], self.requests["train"].resources["nodes"]
         with exiting_on_errors():
-            if self._receipts[train] in scheduled and nodes != 1 and not self._submits:
-                raise ConfigError(f"resources.nodes={nodes} needs --profile slurm.")
+            for train in self._trainings:
+                nodes = self.request(train).resources.get("nodes", 1)
+                if self._receipts[train] in scheduled and nodes != 1 and not self._submits:
+                    raise ConfigError(f"resources.nodes={nodes} needs --profile slurm.")
             if trash := discard(self.results, forced):
                 logger.warning(f"Moved what is forced, and what was made from it, to {trash}")
-        if train in forced:  # or it would resume from its mirror
+        for train in set(self._trainings).intersection(forced):  # or it would resume its mirror
             Run(self.results.folder(train).parent).set_origin()
 
     def announce(self) -> None:
@@ -94,12 +97,24 @@ class PlannedJobs(Jobs):
             sys.exit(f"{artifact} is no step of the experiment {self._plan.name} as configured.")
         self._prepare()
         spec = self._plan.specs[artifact]
-        upstream = spec.upstream
+        upstream = [a for a in spec.upstream if a not in self._hidden]
         if artifact in self._finished and artifact not in self._forced:
             return [ancient(self._receipts[a]) for a in upstream if a in self._finished]
         if spec.step in AFTER_FILTER:
-            upstream.append(self._plan.links["filter"])
+            upstream.append(self._plan.owner(artifact).links["filter"])
         return [self._receipts[a] for a in upstream]
+
+    @cached_property
+    def _trainings(self) -> list[str]:
+        """Those that are planned from a recipe, this experiment's last."""
+        plans = [*reversed(self._plan.earlier), self._plan]
+        return list(dict.fromkeys(plan.links["train"] for plan in plans))
+
+    @cached_property
+    def _hidden(self) -> set[str]:
+        """Snakemake would force the jobs of an earlier experiment along with their rule."""
+        spared = (self._plan.borrowed & self._finished) - self._forced
+        return set(spared) if self._forced else set()
 
     @property
     def _submits(self) -> bool:
@@ -113,8 +128,10 @@ class PlannedJobs(Jobs):
         wanted = self._wanted()
         with exiting_on_errors():
             adapt_plugin(self._workflow, self.results)
-            if self._plan.links["train"] in wanted:
-                self._held.enter_context(sole_submitter(self._plan))
+            done = self._plan.borrowed & self._finished
+            trainings = [t for t in self._trainings if t in wanted and t not in done]
+            for run in dict.fromkeys(map(own_folder, trainings)):
+                self._held.enter_context(sole_submitter(self.results, run))
             await_earlier_jobs(self.results, wanted, self._forced)
         unfinished = set(self._plan.specs) - self._finished
         self._finished.update(filter(self.results.settle_receipt, unfinished))
@@ -132,12 +149,13 @@ class PlannedJobs(Jobs):
     def _forced(self) -> set[str]:
         """What is forced, and all downstream. Snakemake knows only after parsing the rules."""
         settings = self._workflow.dag_settings
-        if settings.forceall:
-            return set(self._plan.specs)
         named = [*settings.forcerun, *(settings.targets if settings.forcetargets else [])]
-        forced = set(self._named(named))
+        borrowed = self._plan.borrowed  # these only by their files
+        forced = set(self._plan.specs if settings.forceall else self._named(named)) - borrowed
+        forced.update(self._named([name for name in named if "/" in str(name)]))
         for artifact, spec in self._plan.specs.items():
-            if forced.intersection(spec.upstream):
+            is_spared = artifact in borrowed and spec.step == "train"
+            if forced.intersection(spec.upstream) and not is_spared:
                 forced.add(artifact)
         return forced
 
@@ -150,13 +168,13 @@ class PlannedJobs(Jobs):
             or (files and self.results.receipt(artifact).resolve() in files)
         ]
 
-    def _check_training(self) -> None:
+    def _check_training(self, train: str) -> None:
         """Refuse a target that its run has passed with no checkpoint."""
-        train = self._plan.links["train"]
         if train in self._finished | self._forced:
             return
         config = parse(TrainConfig, self._plan.specs[train].config["train"])
-        Run(self.results.folder(train).parent).reached(config)
+        if config.steps != 0:  # the start can always be made again
+            Run(self.results.folder(train).parent).reached(config)
         if self._finished.issuperset(self._plan.targets):
             logger.warning(f"Note: {train} is gone, but not needed. --forcerun train redoes it.")
 
@@ -189,7 +207,7 @@ def connect(workflow: Any, config: dict[str, Any]) -> Jobs:
         if {"{", "}"} & set(str(composed.results)):
             raise ConfigError(f"results={composed.results}: Snakemake takes braces for wildcards.")
         plan = plan_experiment(composed)
-        jobs = PlannedJobs(workflow, plan, plan_requests(composed.experiment))
+        jobs = PlannedJobs(workflow, plan, requests_of(plan))
     for note in plan.notes:
         logger.warning(f"Note: {note}")
     listed = {

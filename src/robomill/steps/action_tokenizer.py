@@ -1,16 +1,18 @@
-"""Fits FAST to the training chunks, or takes a published one, and measures it on other chunks."""
+"""Fits FAST to the training chunks, or takes a given one, and measures it on other chunks."""
 
 from typing import Any
 
 import numpy as np
 
 from robomill.artifacts.job import Job
+from robomill.config.base import parse
 from robomill.config.data import WindowConfig
-from robomill.config.language import FastFit
+from robomill.config.language import ActionCodes, FastFit
+from robomill.config.model import BLUEPRINT, Blueprint
 from robomill.config.samples import ActionInput
 from robomill.curate.fast_limits import require_suitable
-from robomill.errors import RobomillError
-from robomill.files import write_json
+from robomill.errors import ConfigError, RobomillError
+from robomill.files import read_json, write_json
 from robomill.loading.columns import read_actions
 from robomill.loading.motion import chunks_at, first_rows
 from robomill.loading.windows import Windows
@@ -25,9 +27,8 @@ from robomill.transforms.fast import Chunks, Fast, fit_codes
 def run(job: Job) -> None:
     config, staged = job.config("fit", FastFit), Staged(job.inputs("stage"))
     training = _chunks(job, staged, "train", 2 * config.chunks)
-    if job.has("published"):
+    if codes := _given_codes(job):
         fitted, measured = training[:0], training
-        codes = read_published_codes(job.input("published"))
     else:
         fitted, measured = training[::2], training[1::2]
         codes = fit_codes(fitted, scale=config.scale, vocabulary=config.vocabulary)
@@ -43,6 +44,18 @@ def run(job: Job) -> None:
     require_suitable(metrics, config)
     write_action_codes(job.out, codes)
     write_json(job.out / "metrics.json", metrics)
+
+
+def _given_codes(job: Job) -> ActionCodes | None:
+    if job.has("init"):
+        codes = parse(Blueprint, read_json(job.input("init") / BLUEPRINT)).action_codes
+        if codes and codes.vocabulary > job.config("fit", FastFit).vocabulary:
+            raise ConfigError(
+                f"The FAST tokenizer of init has {codes.vocabulary} codes. Raise "
+                "language.fast.vocabulary to that, or set init.normalizer=refit."
+            )
+        return codes
+    return read_published_codes(job.input("published")) if job.has("published") else None
 
 
 def _chunks(job: Job, staged: Staged, split: Split, count: int) -> Chunks:

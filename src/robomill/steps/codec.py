@@ -1,4 +1,4 @@
-"""Fits the linear codec to training windows."""
+"""Fits the linear codec to training windows, or takes that of the first weights."""
 
 import math
 
@@ -7,9 +7,11 @@ import torch
 
 from robomill.artifacts.job import Job
 from robomill.config.features import LinearCodecConfig
+from robomill.config.model import CODEC
 from robomill.config.samples import ClipConfig
-from robomill.features.linear_codec import LinearCodec
+from robomill.features.linear_codec import WEIGHTS, LinearCodec
 from robomill.features.tiles import tiled
+from robomill.files import share
 from robomill.loading.batches import in_lots
 from robomill.loading.inputs import open_frames
 from robomill.loading.windows import Windows
@@ -20,6 +22,9 @@ PATCHES_AT_ONCE = 4096
 
 
 def run(job: Job) -> None:
+    if job.has("init"):
+        share(job.input("init") / CODEC / WEIGHTS, job.out / WEIGHTS)
+        return
     clip, config = job.config("clip", ClipConfig), job.config("linear", LinearCodecConfig)
     staged = Staged(job.inputs("stage"))
     frames = open_frames(job, staged, clip)
@@ -31,6 +36,6 @@ def run(job: Job) -> None:
         for lot in in_lots(chosen, math.ceil(PATCHES_AT_ONCE / patches))
     )
     clips = (tiled(torch.from_numpy(batch), clip).flatten(0, 1) for batch in batches)
-    codec, share = LinearCodec.fit(clip.codec, clips, whiten=config.whiten)
+    codec, kept = LinearCodec.fit(clip.codec, clips, whiten=config.whiten)
     codec.save(job.out)
-    print(f"{config.channels} channels keep {share:.2%} of the variance of {len(chosen)} windows")
+    print(f"{config.channels} channels keep {kept:.2%} of the variance of {len(chosen)} windows")

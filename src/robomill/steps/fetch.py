@@ -39,7 +39,7 @@ def run(job: Job) -> None:
             _from_s3(files, job)
         case LocalFiles(root=root, fingerprints=fingerprints):
             for name in fingerprints:  # copied, since their owner may write to them again
-                shutil.copyfile(Path(root, name), job.out / Path(name).name)
+                shutil.copyfile(Path(root, name), _place(job, name))
             require_unchanged(job.results, Path(root), fingerprints)
         case ShardFiles(files=own):
             wanted = job.config("metadata", dict[str, RemoteFile]) | own
@@ -53,6 +53,12 @@ def run(job: Job) -> None:
         case DemoRecording() as recording:
             _record(recording, job.out, job.threads)
     _check(job.spec.config.get("key"), job.out)
+
+
+def _place(job: Job, name: str) -> Path:
+    path = job.out / (name if job.spec.config.get("keeps_folders") else Path(name).name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
 
 
 def _check(key: str | None, folder: Path) -> None:
@@ -80,8 +86,8 @@ def _from_hub(files: HubFiles, job: Job) -> None:
     key = job.config("key", str)
     with asking_hub(key, files.repository, files.commit), ThreadPoolExecutor(job.threads) as pool:
         paths = [Path(path) for path in pool.map(download, files.names)]
-    for path in paths:
-        share(path, job.out / path.name)
+    for name, path in zip(files.names, paths, strict=True):
+        share(path, _place(job, name))
 
 
 def _from_s3(files: S3Files, job: Job) -> None:
@@ -96,7 +102,7 @@ def _from_s3(files: S3Files, job: Job) -> None:
         for name in files.objects:
             require_as_pinned(name)
         for name in files.objects:
-            client.download_file(files.bucket, files.prefix + name, str(job.out / Path(name).name))
+            client.download_file(files.bucket, files.prefix + name, str(_place(job, name)))
             require_as_pinned(name)
 
 

@@ -7,16 +7,20 @@ import numpy as np
 
 from robomill.artifacts.job import Job
 from robomill.config.augment import Affine
-from robomill.config.data import Anchors, WindowConfig
+from robomill.config.base import parse
+from robomill.config.data import MAIN, Anchors, NormalizerConfig, WindowConfig
 from robomill.config.layout import ActionLayout
-from robomill.config.samples import Streams
+from robomill.config.model import BLUEPRINT, Blueprint, ChannelStats
+from robomill.config.samples import StateInput, Streams
 from robomill.curate.statistics import describe
 from robomill.errors import ConfigError
+from robomill.files import read_json
 from robomill.loading.columns import read_actions
 from robomill.store.selection import Verdict, read_verdicts
 from robomill.store.staged import Staged
 from robomill.store.stats import ABSOLUTE, write_stats
 from robomill.transforms.actions import Values, origins
+from robomill.transforms.kept import reach
 from robomill.transforms.mirror import reflect
 
 
@@ -48,8 +52,29 @@ def run(job: Job) -> None:
             )
         channels = _channels(job, streams, training + _mirrored(job, training), owner)
         stats = {name: describe(values, tolerance) for name, values in channels.items()}
+        if job.has("init"):
+            stats |= _kept(job, streams, stats, owner)
         for source in members:
             write_stats(job.out, source, stats)
+
+
+def _kept(
+    job: Job, streams: Streams, own: dict[str, ChannelStats], source: str
+) -> dict[str, ChannelStats]:
+    """Those that the earlier model has for a source of this name."""
+    blueprint = parse(Blueprint, read_json(job.input("init") / BLUEPRINT))
+    if source not in (MAIN, *blueprint.samples.others):
+        print(f"{source}: init knows no such source, so its statistics are its own")
+        return {}
+    earlier, state, kept = blueprint.of(source), job.optional("state", StateInput), {}
+    for column, stats in own.items():
+        is_action = column == streams.action
+        if theirs := earlier.action_stats if is_action else state and earlier.state_stats:
+            channels = state.channels if state and not is_action else None
+            peak = reach(column, theirs, stats, job.config("checks", NormalizerConfig), channels)
+            print(f"{source}: with the statistics of init, {column} reaches {peak:.3g}")
+            kept[column] = theirs
+    return kept
 
 
 def _read(job: Job, staged: Staged, source: str, verdicts: list[Verdict]) -> Iterator[Recording]:

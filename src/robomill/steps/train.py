@@ -11,6 +11,9 @@ from robomill.launch.supervisor import train_to_target
 
 def run(job: Job) -> None:
     config, training = job.config("train", TrainConfig), Run(job.out.parent)
+    if config.steps == 0:
+        _take_the_start(job)
+        return
     # The live figures can be watched from here, until those of the target replace them.
     write_link(job.out / METRICS, training.metrics)
     write_link(job.out / training.tensorboard.name, training.tensorboard)
@@ -24,3 +27,12 @@ def run(job: Job) -> None:
     assert step is not None
     write_text(job.out / METRICS, training.metrics_until(step))
     write_link(job.out / CHECKPOINT, training.checkpoint(step))
+
+
+def _take_the_start(job: Job) -> None:
+    """Its checkpoint lies in the target's own folder, where no training resumes from it."""
+    from robomill.training.untrained import write_untrained  # a supervisor must not load torch
+
+    write_text(job.out / METRICS, "")
+    if not (job.out / CHECKPOINT).exists():
+        write_untrained(job, job.out / CHECKPOINT)

@@ -1,20 +1,19 @@
-"""Reads a checkpoint strictly, into our names: a published one, or an export of our own."""
+"""Reads a checkpoint strictly, into our names: a published one, or one of our own."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatch
-from operator import attrgetter
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from robomill.config.base import parse
-from robomill.config.model import BLUEPRINT, Blueprint
+from robomill.config.model import Blueprint
 from robomill.config.video_model import VideoModelConfig
 from robomill.errors import RobomillError
 from robomill.files import read_json
+from robomill.models.inherited import Axis, inherit, is_trained
 from robomill.models.layers.transformer import Transformer
 from robomill.models.model import require_fit
 from robomill.models.video.streams import Channels, channels_of, published_channels
@@ -68,8 +67,6 @@ COSMOS = {
 } | ATTENTION
 NO_WEIGHTS = re.compile(r"^(?:net\.)?(?:accum_|pos_embedder\.)|_extra_state$")
 """Counters, rotation tables and Transformer Engine's state, in NVIDIA's files."""
-UNSEEN_KEYS = ("backbone", "heads", "rope_scale", "patch", "residual", "flow.predict")
-"""What decides the function, and no tensor's shape need give away."""
 
 
 @dataclass(frozen=True)
@@ -87,15 +84,15 @@ class Checkpoint:
 def read_checkpoint(folder: Path, blueprint: Blueprint) -> Checkpoint:
     config = blueprint.model
     assert isinstance(config, VideoModelConfig)
+    own = inherit(folder, blueprint, _action_axes) if is_trained(folder) else None
     tensors, unused = {}, {}
-    for name, tensor in read_weights(folder).items():
+    for name, tensor in (own.tensors if own else read_weights(folder)).items():
         if any(fnmatch(name, p) or fnmatch(name, f"{p}.*") for p in config.surgery.unused):
             unused[name] = "listed in model.surgery.unused"
         elif not NO_WEIGHTS.search(name):
             tensors[name] = tensor
-    if (folder / BLUEPRINT).exists():
-        channels = channels_of(export_blueprint(folder, blueprint, UNSEEN_KEYS))
-        return Checkpoint(folder, tensors, {name: name for name in tensors}, channels, unused)
+    if own:
+        return Checkpoint(folder, tensors, own.sources, channels_of(own.blueprint), unused)
 
     ours, names = as_transformer(tensors, folder, config, published_outline(blueprint))
     for name in [name for name in names if ".image_key" in name]:
@@ -162,26 +159,22 @@ def _check_settings(folder: Path, config: VideoModelConfig) -> None:
             raise RobomillError(f"model.{key}={ours}, but {path} has {theirs}.")
 
 
-def export_blueprint(folder: Path, blueprint: Blueprint, unseen_keys: Iterable[str]) -> Blueprint:
-    """That of an export, which must share the run's family, latents and `unseen_keys`."""
-    theirs, family = parse(Blueprint, read_json(folder / BLUEPRINT)), type(blueprint.model)
-    if not isinstance(theirs.model, family) or theirs.model_version != family.version:
-        raise RobomillError(
-            f"{folder} is an export of {theirs.model.type}, version {theirs.model_version}. "
-            f"model.weights needs one of {blueprint.model.type}, version {family.version}."
-        )
-    if theirs.samples.clip.codec != blueprint.samples.clip.codec:
-        raise RobomillError(
-            f"{folder} was trained on the latents of {theirs.samples.clip.codec}, "
-            f"not of {blueprint.samples.clip.codec}."
-        )
-    if theirs.fitted_codec != blueprint.fitted_codec:
-        raise RobomillError(
-            f"{folder} was trained on the latents of {theirs.fitted_codec}, and this run fits "
-            "another linear codec. Only codec.kind=wan_vae is the same for all data and views."
-        )
-    for key in unseen_keys:
-        ours, other = map(attrgetter(key), (blueprint.model, theirs.model))
-        if ours != other:
-            raise RobomillError(f"model.{key}={ours}, but {folder} has {other}.")
-    return theirs
+def _action_axes(blueprint: Blueprint) -> dict[str, Axis]:
+    config, clip, channels = blueprint.model, blueprint.samples.clip, blueprint.action_channels
+    assert isinstance(config, VideoModelConfig)
+    if not channels:
+        return {}
+    actions, window = config.actions, clip.window
+    steps = window.frame_step * clip.codec.time_stride
+    return {
+        "action_embedding.hidden.weight": Axis(
+            1,
+            actions.pad_to or channels,
+            runs=(1, actions.octaves, actions.octaves),
+            others=1,
+            repeats=window.action_steps if actions.span == "chunk" else steps,
+        ),
+        "action_tokens.input.weight": Axis(1, channels, others=2),
+        "transformer.extra_head.linear.weight": Axis(0, channels),
+        "transformer.extra_head.linear.bias": Axis(0, channels),
+    }

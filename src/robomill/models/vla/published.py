@@ -1,4 +1,4 @@
-"""Starts pi0.5 from a checkpoint in LeRobot's layout, or from an export of our own."""
+"""Starts pi0.5 from a checkpoint in LeRobot's layout, or from one of our own."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from robomill.config.model import BLUEPRINT, Blueprint
+from robomill.config.model import Blueprint
 from robomill.config.vla_model import VlaConfig
 from robomill.errors import ConfigError, RobomillError
-from robomill.models.model import Origin, Published, require_fit
-from robomill.models.video.published import export_blueprint
+from robomill.models.inherited import Axis, inherit, is_trained
+from robomill.models.model import Origin, Published, as_it_is, require_fit
 from robomill.tensors import read_weights, renamed
 
 EMBEDDING, HEAD = "vlm.embedding.weight", "head"
@@ -35,16 +35,14 @@ def starting_weights(
     folder: Path, blueprint: Blueprint, wanted: Mapping[str, Tensor], uses_head: bool
 ) -> Published:
     """`wanted` are the model's tensors, which need only their shapes. All must be there."""
+    if is_trained(folder):
+        return as_it_is(inherit(folder, blueprint, _action_axes), wanted, folder)
     config, files = blueprint.model, read_weights(folder)
     assert isinstance(config, VlaConfig)
-    names = {name: name for name in files}
-    if (folder / BLUEPRINT).exists():
-        export_blueprint(folder, blueprint, ["vision.heads"])
-    else:
-        names = renamed(names, RENAMES)
-        heads = SIGLIP_HEADS.get(config.vision.width, config.vision.heads)
-        if heads != config.vision.heads:
-            raise ConfigError(f"model.vision.heads={config.vision.heads}, but SigLIP has {heads}.")
+    names = renamed({name: name for name in files}, RENAMES)
+    heads = SIGLIP_HEADS.get(config.vision.width, config.vision.heads)
+    if heads != config.vision.heads:
+        raise ConfigError(f"model.vision.heads={config.vision.heads}, but SigLIP has {heads}.")
     if HEAD in names and EMBEDDING not in names:
         names[EMBEDDING] = names.pop(HEAD)
     if uses_head and HEAD in names and not torch.equal(files[names[HEAD]], files[names[EMBEDDING]]):
@@ -57,3 +55,13 @@ def starting_weights(
     require_fit(wanted, {name: tensor.shape for name, tensor in tensors.items()}, folder)
     origins = [Origin(name, "load", names[name]) for name in wanted]
     return Published(tensors, origins + [Origin(name, "unused", "") for name in unused])
+
+
+def _action_axes(blueprint: Blueprint) -> dict[str, Axis]:
+    assert isinstance(blueprint.model, VlaConfig)
+    channels = blueprint.model.expert.channels or blueprint.action_channels or 0
+    return {
+        "expert.action_in_proj.weight": Axis(1, channels),
+        "expert.action_out_proj.weight": Axis(0, channels),
+        "expert.action_out_proj.bias": Axis(0, channels),
+    }

@@ -1,4 +1,4 @@
-"""Starts a world-action model from a published Wan transformer, or from an export of our own."""
+"""Starts a world-action model from a published Wan transformer, or from one of our own."""
 
 import math
 from collections.abc import Mapping
@@ -8,30 +8,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robomill.config.model import BLUEPRINT, Blueprint
+from robomill.config.model import Blueprint
 from robomill.config.wam_model import WamConfig
-from robomill.models.model import Origin, Published, require_fit
-from robomill.models.video.published import as_transformer, export_blueprint
+from robomill.models.inherited import Axis, inherit, is_trained
+from robomill.models.model import Origin, Published, as_it_is
+from robomill.models.video.published import as_transformer
 from robomill.tensors import read_weights, renamed
 
-UNSEEN_KEYS = (
-    *("heads", "patch", "text", "flow.predict"),
-    *("expert.reads", "expert.undo_rope", "expert.flow.predict"),
-)
-"""What decides the function, and no tensor's shape need give away."""
+PLACES = "video.places"
 COUNTERPARTS = {r"^expert\.time\.": "times.0.", r"^expert\.(blocks|text_embedding)\.": r"\1."}
 """From the action expert's names to the video expert's. Its input, head and fusion have none."""
 
 
 def starting_weights(folder: Path, blueprint: Blueprint, wanted: Mapping[str, Tensor]) -> Published:
     """`wanted` are the model's tensors, which need only their shapes."""
+    if is_trained(folder):
+        return _inherited(folder, blueprint, wanted)
     config, files = blueprint.model, read_weights(folder)
     assert isinstance(config, WamConfig)
-    if (folder / BLUEPRINT).exists():
-        export_blueprint(folder, blueprint, UNSEEN_KEYS)
-        require_fit(wanted, {name: tensor.shape for name, tensor in files.items()}, folder)
-        return Published(files, [Origin(name, "load", name) for name in wanted])
-
     outline = {n.removeprefix("video."): t for n, t in wanted.items() if n.startswith("video.")}
     video, names = as_transformer(files, folder, config.video_expert, outline)
     tensors = {f"video.{name}": video[name] for name in outline}
@@ -46,6 +40,31 @@ def starting_weights(folder: Path, blueprint: Blueprint, wanted: Mapping[str, Te
         else:
             origins.append(Origin(name, "new", ""))
     return Published(tensors, origins)
+
+
+def _inherited(folder: Path, blueprint: Blueprint, wanted: Mapping[str, Tensor]) -> Published:
+    """Only learned positions depend on the cameras. A new one's repeat those that there are."""
+    own = inherit(folder, blueprint, _channel_axes)
+    old, new = (each.samples.clip for each in (own.blueprint, blueprint))
+    if PLACES in own.tensors and old.frames == new.frames and old.canvas != new.canvas:
+        assert isinstance(blueprint.model, WamConfig)
+        patch, frames = blueprint.model.patch, old.latent_shape[1]
+        height, width = (side // patch for side in old.latent_shape[2:])
+        rows, columns = (torch.arange(side // patch) for side in new.latent_shape[2:])
+        grid = own.tensors[PLACES].view(frames, height, width, -1)
+        own.tensors[PLACES] = grid[:, rows % height][:, :, columns % width].flatten(0, 2)
+        own.sources[PLACES] += f", from {len(old.cameras)} to {len(new.cameras)} cameras"
+    return as_it_is(own, wanted, folder)
+
+
+def _channel_axes(blueprint: Blueprint) -> dict[str, Axis]:
+    actions = blueprint.action_channels or 0
+    return {
+        "proprio.weight": Axis(1, blueprint.state_channels or 0),
+        "expert.input.weight": Axis(1, actions),
+        "expert.head.weight": Axis(0, actions),
+        "expert.head.bias": Axis(0, actions),
+    }
 
 
 def resized(tensor: Tensor, shape: torch.Size) -> Tensor:

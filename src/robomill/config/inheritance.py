@@ -1,0 +1,76 @@
+"""What a run must share with the trained model that it starts from."""
+
+import json
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Protocol
+
+from robomill.config.base import plain
+from robomill.config.model import ModelConfig
+from robomill.config.samples import SampleConfig
+from robomill.errors import ConfigError, some
+
+
+class Design(Protocol):
+    """A blueprint, or what the planner knows of one."""
+
+    @property
+    def model(self) -> ModelConfig: ...
+
+    @property
+    def model_version(self) -> int: ...
+
+    @property
+    def samples(self) -> SampleConfig: ...
+
+
+def require_heir(model: ModelConfig, samples: SampleConfig, theirs: Design, name: str) -> None:
+    if not isinstance(theirs.model, type(model)) or theirs.model_version != model.version:
+        raise ConfigError(
+            f"{name} is a model of {theirs.model.type}, version {theirs.model_version}. "
+            f"This run needs one of {model.type}, version {model.version}."
+        )
+    if faults := [*_key_faults(model, theirs.model, name), *_clip_faults(samples, theirs, name)]:
+        raise ConfigError("\n".join(faults))
+
+
+def require_same_units(samples: SampleConfig, theirs: SampleConfig, name: str) -> None:
+    """For keeping its statistics."""
+    for source in samples.staged_actions.keys() & theirs.staged_actions.keys():
+        ours, other = samples.staged_actions[source], theirs.staged_actions[source]
+        for key, differs in {
+            "normalizer.mode": ours.normalizer != other.normalizer,
+            "actions.mode": bool(ours.state) != bool(other.state),
+            "actions.anchors": ours.anchors != other.anchors,
+            "dataset.layout": bool(ours.layout) != bool(other.layout),
+        }.items():
+            if differs:
+                raise ConfigError(
+                    f"{name} has another {key}, so its statistics do not serve this run. "
+                    "Set that key as it was, or init.normalizer=refit."
+                )
+
+
+def _key_faults(model: ModelConfig, theirs: ModelConfig, name: str) -> Iterator[str]:
+    for key in model.fixed_keys:
+        ours, other = map(attrgetter(key), (model, theirs))
+        if ours != other:
+            typed = other if isinstance(other, str) else json.dumps(plain(other)).replace(" ", "")
+            yield f"model.{key}={ours}, but {name} has {other}. Set model.{key}={typed}."
+
+
+def _clip_faults(samples: SampleConfig, theirs: Design, name: str) -> Iterator[str]:
+    ours, other = samples.clip, theirs.samples.clip
+    if ours.codec != other.codec:
+        yield (
+            f"{name} was trained on the latents of {other.codec}, not of {ours.codec}. "
+            "Set the `codec` keys as they were."
+        )
+    kept = {p: c for p, c in enumerate(other.cameras[: len(ours.cameras)]) if c in ours.cameras}
+    if moved := [camera for place, camera in kept.items() if ours.cameras[place] != camera]:
+        rest = (camera for camera in ours.cameras if camera not in kept.values())
+        order = [kept.get(place) or next(rest) for place in range(len(ours.cameras))]
+        yield (
+            f"{name} saw {some(moved)} in another place among its views, and weights go by "
+            f"place. Set dataset.cameras=[{','.join(order)}]."
+        )

@@ -1,0 +1,28 @@
+"""Takes one set of weights from a run, a checkpoint or an export, with what explains them."""
+
+import shutil
+
+from safetensors.torch import save_file
+
+from robomill.artifacts.job import Job
+from robomill.artifacts.run import CHECKPOINT, PROGRESS
+from robomill.config.model import BLUEPRINT, CODEC
+from robomill.features.codecs import load_codec
+from robomill.files import share
+from robomill.models.model import require_fit
+from robomill.training.checkpoint import MODEL, map_file, read_blueprint, tensor_file, whole_weights
+from robomill.training.first_weights import hollow_model
+
+
+def run(job: Job) -> None:
+    source = job.optional_input("files") or job.input("train") / CHECKPOINT
+    blueprint, file = read_blueprint(source), tensor_file(MODEL)
+    if (source / PROGRESS).exists():
+        save_file(whole_weights(source, job.config("tensors", str)), job.out / file)
+    else:
+        share(source / file, job.out / file)
+    shapes = {name: tensor.shape for name, tensor in map_file(job.out / file).items()}
+    require_fit(hollow_model(blueprint).state_dict(), shapes, source)
+    shutil.copyfile(source / BLUEPRINT, job.out / BLUEPRINT)
+    if (codec := blueprint.samples.clip.codec).kind == "linear":
+        load_codec(codec, source / CODEC).save(job.out / CODEC)

@@ -1,0 +1,40 @@
+"""The checkpoint of train.steps=0: the first weights, with no optimiser."""
+
+from pathlib import Path
+
+from safetensors.torch import save_file
+
+from robomill.artifacts.job import Job
+from robomill.artifacts.run import PROGRESS, Progress
+from robomill.config.base import plain
+from robomill.config.model import BLUEPRINT, CODEC
+from robomill.config.training import TrainConfig
+from robomill.features.codecs import load_codec
+from robomill.files import fresh_draft, publish, share, write_json
+from robomill.loading.inputs import draw_blueprint
+from robomill.loading.order import Order
+from robomill.loading.samples import Samples
+from robomill.training.checkpoint import EMA, MODEL, SPEC, tensor_file
+from robomill.training.first_weights import first_weights, hollow_model
+
+
+def write_untrained(job: Job, checkpoint: Path) -> None:
+    blueprint, config = draw_blueprint(job), job.config("train", TrainConfig)
+    model, draft = hollow_model(blueprint), fresh_draft(checkpoint)
+    first = first_weights(blueprint, job.config("seed", int), job.optional_input("weights"))
+    weights = {  # copies, since surgery gives one tensor several names
+        name: first[name].to(like.dtype, copy=True).contiguous()
+        for name, like in model.state_dict().items()
+    }
+    save_file(weights, draft / tensor_file(MODEL))
+    if config.ema is not None:
+        share(draft / tensor_file(MODEL), draft / tensor_file(EMA))
+    if (codec := blueprint.samples.clip.codec).kind == "linear":
+        load_codec(codec, job.input("codec")).save(draft / CODEC)
+    order = Order(Samples(job, blueprint, "train").windows.counts, config, 0, 0)
+    parameters = sum(weight.numel() for weight in model.parameters())
+    progress = Progress(step=0, steps_per_epoch=order.steps_per_epoch, parameters=parameters)
+    write_json(draft / BLUEPRINT, plain(blueprint))
+    write_json(draft / SPEC, plain(job.spec))
+    write_json(draft / PROGRESS, plain(progress))
+    publish(draft, checkpoint)
