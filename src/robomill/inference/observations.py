@@ -1,16 +1,18 @@
 """Between an observation, under the dataset's own keys and in its units, and a batch of one."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from robomill.config.data import CannyConfig
 from robomill.errors import RobomillError, some
 from robomill.scoring.generator import Generator
 from robomill.sources.episode import CALIBRATION, CALIBRATION_VALUES
 from robomill.transforms.actions import ActionTransform, Values
-from robomill.transforms.edges import edges
+from robomill.transforms.edges import EDGES, edges, sized_edges
 from robomill.transforms.images import resize
 from robomill.transforms.layout import lay_out, robots_own
 from robomill.transforms.rays import rays
@@ -18,6 +20,16 @@ from robomill.transforms.states import StateTransform
 
 Observation = Mapping[str, Any]
 Sample = dict[str, NDArray[Any]]
+Counts = list[tuple[str, int]]
+"""For each view, a key and how many of its frames are read."""
+
+
+class Input(NamedTuple):
+    """An entry that an observation must have."""
+
+    kind: Literal["camera", "control", "calibration", "actions", "state"]
+    shape: tuple[int, ...]
+    """Pictures may have another size. A state that only anchors actions may be wider."""
 
 
 class Translator:
@@ -25,7 +37,8 @@ class Translator:
 
     def __init__(self, generator: Generator, source: str) -> None:
         blueprint = generator.blueprint.of(source)
-        self._joined = blueprint.samples.joined
+        self.samples = blueprint.samples
+        """Under the source's own names."""
         self._generator = generator
         self._clip, self._control = blueprint.samples.clip, blueprint.samples.control
         self._action_channels = blueprint.action_channels or 0
@@ -34,29 +47,54 @@ class Translator:
             ActionTransform(actions, stats, self._action_channels) if actions and stats else None
         )
         state, stats = blueprint.samples.state, blueprint.state_stats
+        self._state_channels = len(stats.mean) if stats else 0
         self._proprio = (
             StateTransform(state, stats, blueprint.state_channels) if state and stats else None
         )
 
+    @cached_property
+    def inputs(self) -> dict[str, Input]:
+        """By key. Where edges are made from a camera, that is its whole clip."""
+        size, roles = self._clip.frames, self._generator.roles
+        picture = (size.height, size.width, 3)
+        found = {key: Input("camera", (n, *picture)) for key, n in self._cameras({}) if n}
+        found |= {key: Input("control", (n, *picture)) for key, n in self._controls() if n}
+        if rows := self._calibration_rows():
+            shape = Input("calibration", (rows, CALIBRATION_VALUES))
+            found |= {CALIBRATION.format(camera=camera): shape for camera in self._clip.cameras}
+        if transform := self._transform:
+            config = transform.config
+            if roles["actions"].given:
+                found[config.column] = Input("actions", self.actions_shape)
+            if config.state and any(roles["actions"]):
+                read = [anchor + 1 for anchor in config.anchors or [] if anchor is not None]
+                width = max(read, default=1) if config.anchors else len(transform.stats.mean)
+                found[config.state] = Input("state", (width,))
+        if self._proprio:
+            found[self._proprio.config.column] = Input("state", (self._state_channels,))
+        return found
+
+    @property
+    def actions_shape(self) -> tuple[int, int]:
+        """A window's steps, and the robot's own channels."""
+        assert self._transform
+        layout, stats = self._transform.config.layout, self._transform.stats
+        return self._clip.window.action_steps, layout.channels if layout else len(stats.mean)
+
     def sample(self, observation: Observation) -> Sample:
-        roles, control, cameras = self._generator.roles, self._control, self._clip.cameras
-        seen = self._generator.sees("video")
+        roles, control = self._generator.roles, self._control
+        sample: Sample = {"video": self._views(observation, self._cameras(observation))}
         if control and control.canny:
-            seen = seen | roles["control_video"].given
-        sample: Sample = {"video": self._views(observation, cameras, seen.sum(1).tolist())}
-        if control and control.canny:
-            maps = [[edges(frame, control.canny) for frame in view] for view in sample["video"]]
-            sample["control_video"] = np.array(maps)
+            sample["control_video"] = self._edges(observation, sample["video"], control.canny)
         elif control and control.cameras:
-            counts = roles["control_video"].given.sum(1).tolist()
-            sample["control_video"] = self._views(observation, control.cameras, counts)
+            sample["control_video"] = self._views(observation, self._controls())
         if "rays" in roles:
             sample["rays"] = self._rays(observation)
         if self._transform:
             sample["actions"] = self._actions(observation, self._transform)
         if self._proprio:
             sample["state"] = self._proprio(self._row(observation, self._proprio.config.column))
-        for key in sample.keys() & {"actions", "state"}:
+        for key in sample.keys() & {"actions", "state", "rays"}:
             if not np.isfinite(sample[key]).all():
                 raise RobomillError(f"The observation's {key}: not all values are finite.")
         return sample
@@ -66,7 +104,8 @@ class Translator:
         answer: Sample = {}
         keys = {
             "video": cameras,
-            "control_video": (control and control.cameras) or [f"{c}.edges" for c in cameras],
+            "control_video": (control and control.cameras)
+            or [EDGES.format(camera=c) for c in cameras],
         }
         for key, values in generated.items():
             if key in keys:
@@ -77,41 +116,73 @@ class Translator:
                 answer |= {f"{c}.rays": view for c, view in zip(cameras, values, strict=True)}
             elif transform := self._transform:
                 state = self._state(observation, transform)
-                answer[transform.config.column] = robots_own(
-                    transform.restore(values, state), transform.config.layout
-                )
+                actions = transform.restore(values, state)
+                if not np.isfinite(actions).all():
+                    raise RobomillError("The observation's state: not all values are finite.")
+                answer[transform.config.column] = robots_own(actions, transform.config.layout)
         return answer
 
-    def _views(
-        self, observation: Observation, cameras: list[str], counts: list[int]
-    ) -> NDArray[Any]:
+    def _cameras(self, observation: Observation) -> Counts:
+        """Frames are read for the model, and for edges that are not ready."""
+        seen = self._generator.sees("video").clone()
+        if self._control and self._control.canny:
+            for view, camera in enumerate(self._clip.cameras):
+                if EDGES.format(camera=camera) not in observation:
+                    seen[view] |= self._generator.roles["control_video"].given[view]
+        return list(zip(self._clip.cameras, seen.sum(1).tolist(), strict=True))
+
+    def _controls(self) -> Counts:
+        if not (self._control and self._control.cameras):
+            return []
+        counts = self._generator.roles["control_video"].given.sum(1).tolist()
+        return list(zip(self._control.cameras, counts, strict=True))
+
+    def _calibration_rows(self) -> int:
+        role, window = self._generator.roles.get("rays"), self._clip.window
+        if role is None or not role.given.any():
+            return 0
+        return window.frames if role.given.all() else window.given
+
+    def _edges(
+        self, observation: Observation, video: NDArray[np.uint8], canny: CannyConfig
+    ) -> NDArray[np.uint8]:
+        maps = np.zeros_like(video)
+        counts = self._generator.roles["control_video"].given.sum(1).tolist()
+        for view, (camera, count) in enumerate(zip(self._clip.cameras, counts, strict=True)):
+            if (key := EDGES.format(camera=camera)) not in observation:
+                maps[view] = [edges(frame, canny) for frame in video[view]]
+            elif count:
+                ready = _clip(observation, key, count)
+                maps[view, :count] = [sized_edges(own, self._clip.frames, key) for own in ready]
+        return maps
+
+    def _views(self, observation: Observation, counts: Counts) -> NDArray[Any]:
         size = self._clip.frames
-        shape = (len(cameras), self._generator.frames, size.height, size.width, 3)
+        shape = (len(counts), self._generator.frames, size.height, size.width, 3)
         views = np.zeros(shape, np.uint8)
-        for view, camera, count in zip(views, cameras, counts, strict=True):
-            if not count:
-                continue
-            frames = _entry(observation, camera)
-            clip = frames[None] if frames.ndim == 3 else frames
-            if clip.dtype != np.uint8 or clip.ndim != 4 or (len(clip), clip.shape[3]) != (count, 3):
-                raise RobomillError(
-                    f"{camera} is {frames.dtype} {frames.shape}, not uint8 ({count}, H, W, 3)."
-                )
-            view[:count] = [resize(picture, size) for picture in clip]
+        for view, (camera, count) in zip(views, counts, strict=True):
+            if count:
+                view[:count] = [resize(own, size) for own in _clip(observation, camera, count)]
         return views
 
     def _rays(self, observation: Observation) -> NDArray[np.float32]:
-        clip, given = self._clip, self._generator.roles["rays"].given
-        if not given.any():
+        clip, shape = self._clip, (self._calibration_rows(), CALIBRATION_VALUES)
+        if not shape[0]:
             return np.zeros((len(clip.cameras), 6, *clip.latent_shape[1:]), np.float32)
-        shape = (clip.window.frames if given.all() else clip.window.given, CALIBRATION_VALUES)
         views = []
         for key in (CALIBRATION.format(camera=camera) for camera in clip.cameras):
-            values = _entry(observation, key).astype(np.float64)
+            values = _numbers(observation, key)
             if values.shape != shape:
                 raise RobomillError(f"{key} is {values.shape}, not {shape}.")
             views.append(np.pad(values, [(0, clip.window.frames - shape[0]), (0, 0)], mode="edge"))
-        return rays(np.stack(views), clip)
+        try:
+            with np.errstate(all="ignore"):  # `sample` refuses what is not finite
+                return rays(np.stack(views), clip)
+        except (ValueError, OverflowError):
+            raise RobomillError(
+                "The observation's calibration describes no camera. A row has the height, the "
+                "width, 3 x 3 intrinsics and a 4 x 4 pose, and both matrices need an inverse."
+            ) from None
 
     def _actions(self, observation: Observation, transform: ActionTransform) -> NDArray[np.float32]:
         column, steps = transform.config.column, self._clip.window.action_steps
@@ -127,7 +198,12 @@ class Translator:
 
     def _state(self, observation: Observation, transform: ActionTransform) -> Values | None:
         column = transform.config.state
-        return self._row(observation, column) if column else None
+        if not column:
+            return None
+        row, (width,) = self._row(observation, column), self.inputs[column].shape
+        if len(row) < width or (len(row) > width and not transform.config.anchors):
+            raise RobomillError(f"{column} has {len(row)} channels, and the model reads {width}.")
+        return row
 
     def _row(self, observation: Observation, column: str) -> Values:
         parts = self._parts(observation, column)
@@ -138,13 +214,31 @@ class Translator:
 
     def _parts(self, observation: Observation, column: str) -> dict[str, Values]:
         """A column that was joined from several may be given as those, or whole."""
-        names = self._joined.get(column, [column])
+        names = self.samples.joined.get(column, [column])
         if column in observation and not all(name in observation for name in names):
             names = [column]
-        return {name: _entry(observation, name).astype(np.float64) for name in names}
+        return {name: _numbers(observation, name) for name in names}
 
 
-def _entry(observation: Observation, key: str) -> NDArray[Any]:
+def _clip(observation: Observation, key: str, count: int) -> NDArray[np.uint8]:
+    frames = np.asarray(_entry(observation, key))
+    clip = frames[None] if frames.ndim == 3 else frames
+    fits = clip.ndim == 4 and clip.size and (len(clip), clip.shape[3]) == (count, 3)
+    if clip.dtype != np.uint8 or not fits:
+        raise RobomillError(
+            f"{key} is {frames.dtype} {frames.shape}, not uint8 ({count}, H, W, 3)."
+        )
+    return clip
+
+
+def _numbers(observation: Observation, key: str) -> Values:
+    try:
+        return np.asarray(_entry(observation, key), np.float64)
+    except (ValueError, TypeError):
+        raise RobomillError(f"{key} is no array of numbers.") from None
+
+
+def _entry(observation: Observation, key: str) -> Any:
     if key not in observation:
         raise RobomillError(f"The observation has no {key!r}. It has: {some(observation)}.")
-    return np.asarray(observation[key])
+    return observation[key]

@@ -16,12 +16,14 @@ from robomill.scoring.generator import Generator
 from robomill.scoring.speaker import Cue
 from robomill.transforms.prompts import prompt_for
 
+SEEDS = 2**63
+
 
 class Predictor:
     def __init__(self, generator: Generator, prompts: Prompts | None, source: str = MAIN) -> None:
         self.generator = generator
         self.prompts = prompts
-        self._translator = Translator(generator, source)
+        self.translator = Translator(generator, source)
 
     def predict(self, observation: Observation, *, seed: int = 0) -> dict[str, Any]:
         """What the model generates: frames by camera (T x H x W x 3, at training size), actions.
@@ -46,7 +48,7 @@ class Predictor:
             raise RobomillError("The observation has a subtask, and this model acts without one.")
         generated = {key: values.cpu().numpy() for key, values in generator(batch, cues).items()}
         return [
-            self._translator.answer({key: values[at] for key, values in generated.items()}, seen)
+            self.translator.answer({key: values[at] for key, values in generated.items()}, seen)
             | ({SUBTASK: cue[SUBTASK]} if SUBTASK in cue else {})
             for at, (seen, cue) in enumerate(zip(observations, cues, strict=True))
         ]
@@ -60,13 +62,16 @@ class Predictor:
         return self.generator.write(batch, [self._cue(observation)], branch)[0]
 
     def _batch(self, observations: Sequence[Observation], seeds: Sequence[int]) -> Batch:
+        for seed in seeds:
+            if not isinstance(seed, int | np.integer) or not -SEEDS <= int(seed) < SEEDS:
+                raise RobomillError(f"The seed {seed!r:.40} is no whole number of 64 bits.")
         samples = [
-            {"seed": np.array(seed)} | self._translator.sample(observation)
+            {"seed": np.array(seed, np.int64)} | self.translator.sample(observation)
             for observation, seed in zip(observations, seeds, strict=True)
         ]
         batch = {key: torch.from_numpy(np.stack([s[key] for s in samples])) for key in samples[0]}
         if isinstance(self.prompts, EmbeddedPrompts):
-            batch["text"] = self._text(self.prompts, [o.get("task", "") for o in observations])
+            batch["text"] = self._text(self.prompts, list(map(_task, observations)))
         return batch
 
     def _cue(self, observation: Observation) -> Cue:
@@ -80,3 +85,9 @@ class Predictor:
         places = {task: place for place, task in enumerate(dict.fromkeys(tasks))}
         distinct = torch.from_numpy(np.stack([prompts[task] for task in places]))
         return distinct.to(self.generator.device)[[places[task] for task in tasks]]
+
+
+def _task(observation: Observation) -> str:
+    if not isinstance(task := observation.get("task"), str | None):
+        raise RobomillError(f"The observation's task is {type(task).__name__}, not str.")
+    return task or ""
