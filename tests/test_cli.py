@@ -1,7 +1,9 @@
 import json
+import os
 import shutil
 
 from support import datasets
+from support.project import PROGRAMS
 
 from robomill.artifacts.locks import lock
 
@@ -56,3 +58,11 @@ def test_show_takes_an_id_a_part_of_one_or_a_path(original):
 def test_run_refuses_a_config_that_would_drop_its_overrides(project):
     outcome = project.robomill("run", "seed=1", "--", "--config", "experiment=demo", succeeds=False)
     assert "would replace all overrides" in outcome.output
+
+
+def test_help_imports_no_model(project):
+    profiled = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    outcome = project.call([PROGRAMS / "robomill", "--help"], env=profiled)
+    assert "serve" in outcome.stdout and "generate" in outcome.stdout
+    imported = {line.rpartition("|")[2].strip() for line in outcome.output.splitlines()}
+    assert imported & {"typer", "torch", "numpy", "websockets"} == {"typer"}

@@ -1,6 +1,7 @@
 """The `robomill` command."""
 
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,6 +17,14 @@ app = typer.Typer(
 )
 Where = Annotated[str, typer.Argument(metavar="[results=DIR]", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+FILE = "[CAMERA=]FILE"
+Export = Annotated[str, typer.Argument(metavar="EXPORT")]
+Device = Annotated[
+    str | None, typer.Option(metavar="cuda:0", help="By default a GPU, if there is one.")
+]
+Dataset = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of a mixture: whose keys and units to use.")
+]
 
 
 @app.command()
@@ -76,6 +85,89 @@ def show(
     from robomill.cli.inspect import open_results, show_artifact
 
     show_artifact(open_results(where), artifact, as_json=as_json)
+
+
+@app.command()
+def serve(
+    export: Export,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")
+    ] = 8000,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    key: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="CLIENT[,CLIENT]=DATASET",
+            help="Read the client's key as the dataset's, or join several. Repeat it for each.",
+        ),
+    ] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="For requests that have none.")
+    ] = None,
+    max_mib: Annotated[
+        int, typer.Option(min=1, max=4096, metavar="N", help="The largest request.")
+    ] = 64,
+    device: Device = None,
+    dataset: Dataset = None,
+) -> None:
+    """Serve a policy to robots, by openpi's websocket protocol.
+
+    If ROBOMILL_API_KEY is set, clients must send that key.
+    """
+    from robomill.cli.serve import serve_export
+
+    serve_export(export, device, dataset, host, port, key or [], prompt, max_mib)
+
+
+@app.command()
+def generate(
+    export: Export,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar=FILE, help="An image or clip to start from, for each camera."),
+    ] = None,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="The task.")] = None,
+    actions: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Rows in the robot's units.")
+    ] = None,
+    state: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Where actions are relative to it.")
+    ] = None,
+    source: Annotated[
+        list[str] | None, typer.Option(metavar=FILE, help="A clip to make edges or noise from.")
+    ] = None,
+    edges: Annotated[
+        list[str] | None, typer.Option(metavar=FILE, help="Ready edge maps, white on black.")
+    ] = None,
+    control: Annotated[
+        list[str] | None, typer.Option(metavar=FILE, help="A control camera's clip.")
+    ] = None,
+    calibration: Annotated[
+        list[str] | None, typer.Option(metavar=FILE, help="A row for each frame, or one for all.")
+    ] = None,
+    frames: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="New ones; by default as far as the inputs reach."),
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N")] = 0,
+    out: Annotated[Path, typer.Option(metavar="FILE.mp4")] = Path("generated.mp4"),
+    device: Device = None,
+    dataset: Dataset = None,
+) -> None:
+    """Generate a video with a world model. Given only EXPORT, it says what the model needs.
+
+    A clip is a video or a folder of images. Numbers are .npy, .csv or .json.
+    """
+    from robomill.cli.generate import generate_video
+
+    options = {"--image": image, "--source": source, "--edges": edges, "--control": control}
+    options |= {"--calibration": calibration, "--actions": _all(actions), "--state": _all(state)}
+    given = {option: words for option, words in options.items() if words}
+    generate_video(export, device, dataset, given, prompt, frames, seed, out)
+
+
+def _all(word: str | None) -> list[str]:
+    return [] if word is None else [word]
 
 
 def main() -> None:

@@ -1,0 +1,87 @@
+"""`robomill serve`: its address, its key and its signals."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from contextlib import AbstractAsyncContextManager, ExitStack
+from ipaddress import ip_address
+
+from robomill.config.data import MAIN
+from robomill.errors import RobomillError
+
+KEY_VARIABLE = "ROBOMILL_API_KEY"
+log = logging.getLogger("robomill.serving")
+
+
+def serve_export(
+    export: str,
+    device: str | None,
+    dataset: str | None,
+    host: str,
+    port: int,
+    keys: list[str],
+    prompt: str | None,
+    most_mib: int,
+) -> None:
+    key = api_key()
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    log.setLevel(logging.INFO)
+    with bound(host, port) as place:
+        # Only now, so that a port that is taken shows before torch and the weights are read.
+        from robomill.cli.exports import open_export
+        from robomill.serving.policy import ServedPolicy
+        from robomill.serving.server import serving
+
+        model, fps = open_export(export, device, dataset or MAIN)
+        policy = ServedPolicy(model, keys, prompt, fps)
+        server = serving(policy, place, key=key, most_bytes=most_mib * 2**20)
+        address, port = place.getsockname()[:2]
+        if warning := exposure(address, key):
+            log.warning(warning)
+        for name, own in policy.metadata["inputs"].items():
+            log.info("%s: %s %s, from %s", name, own["dtype"], own["shape"], ",".join(own["keys"]))
+        address = f"[{address}]" if ":" in address else address
+        asyncio.run(_until_signalled(server, f"ws://{address}:{port}"))
+
+
+def api_key() -> str | None:
+    key = os.environ.get(KEY_VARIABLE)
+    if key is not None and not (key and key.isascii() and key.isprintable() and " " not in key):
+        raise RobomillError(
+            f"{KEY_VARIABLE} is empty, or has spaces or characters that are not ASCII. "
+            "Set it to a key without them, or unset it to serve with none."
+        )
+    return key
+
+
+def exposure(address: str, key: str | None) -> str | None:
+    if key or ip_address(address).is_loopback:
+        return None
+    return f"Warning: anyone who can reach {address} can use this model. Set {KEY_VARIABLE}."
+
+
+def bound(host: str, port: int) -> socket.socket:
+    """It does not listen yet. Of a name's addresses, it has an IPv4 one if there is any."""
+    with ExitStack() as on_failure:
+        try:
+            *kind, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+            place = on_failure.enter_context(socket.socket(*kind))
+            place.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            place.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise RobomillError(
+                f"Cannot listen on --host {host} --port {port}: {error}. Choose another."
+            ) from None
+        on_failure.pop_all()
+    return place
+
+
+async def _until_signalled(server: AbstractAsyncContextManager[None], url: str) -> None:
+    stop = asyncio.Event()
+    async with server:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        print(f"Listening on {url}", flush=True)
+        await stop.wait()
