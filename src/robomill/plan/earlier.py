@@ -83,7 +83,8 @@ class Finder:
             return plan.specs[plan.targets[0]]
         if not (target := self._target(key, config)):
             return None
-        spec = read_manifest(self.results.folder(target)).spec
+        # It is finished, and only its own experiment can build it again.
+        spec = replace(read_manifest(self.results.folder(target)).spec, inputs={}, after=[])
         self.steps.adopt(f"train-{key}", target, {target: spec})
         return spec
 

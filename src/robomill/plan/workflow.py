@@ -21,7 +21,7 @@ from robomill.cluster.slurm import JOB_VARIABLE
 from robomill.config.base import parse, plain
 from robomill.config.rollouts import Candidates
 from robomill.config.training import TrainConfig
-from robomill.errors import ConfigError, exiting_on_errors
+from robomill.errors import ConfigError, exiting_on_errors, some
 from robomill.files import read_json, write_json
 from robomill.plan.compose import compose_experiment
 from robomill.plan.graph import plan_experiment
@@ -79,6 +79,8 @@ class PlannedJobs(Jobs):
                 nodes = self.request(train).resources.get("nodes", 1)
                 if self._receipts[train] in scheduled and nodes != 1 and not self._submits:
                     raise ConfigError(f"resources.nodes={nodes} needs --profile slurm.")
+            if lost := {a for a in forced if a.startswith("train/")} - set(self._trainings):
+                raise ConfigError(f"{some(lost)} can be forced only by its own experiment.")
             if trash := discard(self.results, forced):
                 logger.warning(f"Moved what is forced, and what was made from it, to {trash}")
         for train in set(self._trainings).intersection(forced):  # or it would resume its mirror
