@@ -153,6 +153,25 @@ def test_a_thin_edge_stays_thin_and_white_when_it_shrinks(row):
     np.testing.assert_array_equal(sized_edges(large, SMALL, ""), expected, strict=True)
 
 
+def test_a_model_of_stills_takes_its_noise_and_edges_from_five_sources(film):
+    keys = {"control": "canny", "structured_noise": {"channels": 2}, "tasks": {"forecast": 1}}
+    world, views = random_world(views=5, frames=1, given=0, **keys), pictures(5)
+    words = [word for n, p in enumerate(views) for word in ("--source", saved(f"view{n}", [p]))]
+    (still,) = film(world, *words)
+    answer = world.predict({f"camera {n}": picture for n, picture in enumerate(views)})
+    assert still.shape == (2 * 16, 3 * 16, 3)
+    np.testing.assert_equal(still[16:, 16:32], answer["camera 4"][0])
+    with pytest.raises(RobomillError, match="would ignore --image"):
+        film(world, *words, "--image", "view0")
+
+
+def test_edges_alone_give_a_window_where_no_frame_is_given(film):
+    world = random_world(control="canny", tasks={"forecast": 0, "cross_modal": 1})
+    maps = [edges(picture, CannyConfig()) for picture in pictures(5)]
+    video = film(world, "--edges", saved("edges", maps))
+    np.testing.assert_equal(video, world.predict({FIRST: pictures(5)})[FIRST])
+
+
 def test_a_control_cameras_clip_sets_the_length(film):
     world = random_world(control="cameras", tasks={"forecast": 1})
     first, depth = pictures(1), pictures(6)[::-1]
@@ -182,7 +201,7 @@ def test_what_is_lacking_or_would_be_ignored_is_refused(film, tmp_path):
     for words, message in [
         (
             [],
-            "needs --actions.\nIt reads:\n  --image: an image for camera 0\n  --actions: rows of 2",
+            "needs --actions.\nIt reads:\n  --image for camera 0: an image\n.*: rows of 2",
         ),
         ([*whole, "--edges", "first"], "would ignore --edges"),
         ([*whole, "--prompt", "wave"], "would ignore --prompt"),

@@ -89,6 +89,22 @@ def test_noise_differs_between_requests_and_a_reply_names_its_seed(port):
     np.testing.assert_equal(again["actions"], one["actions"])
 
 
+def test_a_joined_column_is_taken_whole_or_in_parts():
+    model = random_world(relative=True, tasks={"forecast": 0, "policy": 1})
+    model.translator.samples.joined[STATE] = ["arm", "hand"]
+    expected = model.predict({"camera 0": FRONT, STATE: [0.25, -0.5]})[ACTION]
+    for keys, entries in [
+        ([], {STATE: [0.25, -0.5]}),
+        ([], {"arm": [0.25], "hand": -0.5}),
+        (["grip=hand"], {"arm": 0.25, "grip": -0.5, STATE: [9, 9]}),
+        ([f"all={STATE}"], {"all": [0.25, -0.5], "arm": 9, "hand": 9}),
+    ]:
+        reply = ServedPolicy(model, keys).answer({"camera 0": FRONT, "seed": 0} | entries)
+        np.testing.assert_equal(reply["actions"], expected)
+    with pytest.raises(RobomillError, match=r"has no 'state'.*--key CLIENT_KEY=state"):
+        ServedPolicy(model).answer({"camera 0": FRONT})
+
+
 def lying(**changes):
     entries = packed(FRONT) | {key.encode(): value for key, value in changes.items()}
     return REQUEST | {"observation/image": entries}

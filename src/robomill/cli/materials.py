@@ -51,6 +51,7 @@ class Materials:
         self._given = {camera: count for camera, count in counts if count}
         self._takes_edges = bool(control and control.canny and roles["control_video"].given.any())
         self._takes_noise = "noise" in model.generator.from_target
+        self._takes_text = bool(model.prompts)
         self._offers = self._offered()
         self._require_fit(set(options))
         self._files = {option: self._assigned(option, own) for option, own in options.items()}
@@ -99,7 +100,7 @@ class Materials:
             ),
         }
         for key in keys("actions"):
-            what = f"rows of {width(key)} values, {window.frame_step} for each new frame,"
+            what = f"rows of {width(key)} values, {window.frame_step} for each new frame"
             offers["--actions"] = Offer([key], what)
         for key in keys("state"):
             offers["--state"] = Offer([key], f"rows of {width(key)} values")
@@ -119,9 +120,10 @@ class Materials:
                 faults.append(f"This model needs {option}{' or --edges' * has_choice}.")
         if faults:
             lines = [
-                f"  {option}: {what} for {some(keys, 24)}"
+                f"  {option} for {some(keys, 24)}: {what}"
                 for option, (keys, what) in self._offers.items()
             ]
+            lines += ["  --prompt, if you give one"] * self._takes_text
             raise RobomillError("\n".join([*faults, "It reads:", *(lines or ["  no files"])]))
 
     def _assigned(self, option: str, words: list[str]) -> dict[str, Path]:

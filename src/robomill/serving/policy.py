@@ -129,10 +129,9 @@ class ServedPolicy:
     def _observation(self, request: Request) -> dict[str, Any]:
         observation: dict[str, Any] = {}
         for key, parts in self._parts.items():
-            is_whole = key in self._renamed or (
-                key in request and not self._renamed.keys() & set(parts)
-            )
-            for name in parts if parts and not is_whole else [key]:
+            has_parts = key not in request and any(part in request for part in parts)
+            in_parts = key not in self._renamed and (has_parts or self._renamed.keys() & set(parts))
+            for name in parts if in_parts else [key]:
                 observation[name] = self._values(name, request)
         for name in self._texts:
             observation[name] = self._task(request) if name == TASK else self._text(name, request)
