@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.adapted import KINDS, keys_for, take_steps
 from support.alone import new_learner, world_of_one
 from support.families import FAMILIES, SPEAKS, Family, random_batch, video_blueprint, wam_blueprint
 from support.parity import random_model
@@ -170,6 +171,24 @@ def test_a_cuda_graph_takes_the_same_steps(name, level):
             figures.append(learner.optimise(step, halves))
         with torch.no_grad(), learner.ema.swapped_in():
             found.append([*figures, learner.losses(family.batch)])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("kind", ["video", "WAM"])
+def test_adapters_learn_alike_in_a_compiled_graph_and_what_is_frozen_stays(kind):
+    family, found = KINDS[kind], []
+    adapting = keys_for(family, "LoRA")
+    keys = {"precision": "fp32", "recompute": "selective", "schedule": ScheduleConfig(warmup=500)}
+    first = random_model(family, **adapting).cuda().state_dict()
+    for is_fast in (False, True):
+        learner = new_learner(family, world_of_one("cuda"), cuda_graph=is_fast, **keys, **adapting)
+        learner.model.load_state_dict(first)
+        for block in learner.model.blocks if is_fast else []:
+            compile_block(block)
+        found.append(take_steps(learner, family.batch, range(1, 7)))
+        for name, weight in learner.model.named_parameters():
+            assert weight.requires_grad or torch.equal(weight, first[name])
+            assert "lora_" not in name or not torch.equal(weight, first[name])
     torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
 

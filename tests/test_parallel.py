@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.adapted import KINDS, assert_frozen_kept, keys_for, merged_model
 from support.families import FAMILIES, ODD, SPEAKS
-from support.parity import LAYOUTS, random_model, write
+from support.parity import ADAPTED, LAYOUTS, random_model, write
 
 from robomill.plan.compose import compose_experiment
 
@@ -25,9 +26,9 @@ def run_ranks(folder, *layouts, ranks=4):
     ]
 
 
-def one_process(family, samples_a_pass=None):
-    family = FAMILIES.get(family, ODD)
-    model, batch = random_model(family), family.batch
+def one_process(family, samples_a_pass=None, way=None):
+    family = (FAMILIES | KINDS)[family]
+    model, batch = random_model(family, **keys_for(family, way)), family.batch
     lots = torch.arange(len(batch["seed"])).split(samples_a_pass or len(batch["seed"]))
     losses = []
     for lot in lots:
@@ -53,6 +54,26 @@ def assert_same_text(ranks):
         whole = write(model, rank)["whole"]
         assert torch.equal(written["whole"], whole)
         assert torch.equal(written["ended"], whole if rank else whole[:, :1].expand(1, 5))
+
+
+def assert_adapted_alike(measured, kind, layout):
+    in_bf16 = "bf16" in layout
+    ranks = measured(kind, layout)
+    expected = one_process(kind, 1 if in_bf16 else None, ADAPTED[layout]["way"])
+    assert set(ranks[0]) == {*expected, "sharded"}
+    assert_same(ranks, expected)
+
+
+def assert_resumes_and_merges(folder, family):
+    ours, resumed = (
+        {path.name: path.read_bytes() for path in (folder / name).glob("*.safetensors")}
+        for name in ("2", "resumed")
+    )
+    assert len(ours) == 6 and ours == resumed
+    assert_frozen_kept(family, folder / "0", folder / "2")
+    merged = merged_model(family, folder / "2").loss(family.batch)
+    for rank in range(4):
+        torch.testing.assert_close(merged, load_file(folder / f"losses {rank}"))
 
 
 @pytest.mark.slow
@@ -92,6 +113,12 @@ def test_layouts_give_the_loss_and_gradients_of_one_process(tmp_path, subtests):
             ranks, expected = measured("odd", f"shards of {size}"), one_process("odd")
             assert_same(ranks, expected)
             assert set(ranks[0]) == {*expected, "sharded"}
+    for kind, family in KINDS.items():
+        with subtests.test(f"{kind}: sharded LoRA resumes, keeps what is frozen, and merges"):
+            assert_resumes_and_merges(tmp_path / kind, family)
+        for layout in ADAPTED if family is not ODD else []:
+            with subtests.test(f"{kind}: {layout}"):
+                assert_adapted_alike(measured, kind, layout)
     assert "A pass did not use layers.0.odd.weight" in (tmp_path / "refusal 0").read_text()
 
 

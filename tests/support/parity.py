@@ -13,10 +13,12 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from robomill.artifacts.startup import collect_garbage_rarely
+from robomill.config.adapting import Adapting
 from robomill.config.parallel import Layout
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError
 from robomill.models.model import build_model
+from robomill.training.adapting import adapt
 from robomill.training.compiling import compile_block
 from robomill.training.flops import FlopCount
 from robomill.training.learner import Learner
@@ -24,6 +26,7 @@ from robomill.training.probe import Probe
 from robomill.training.recompute import recompute
 from robomill.training.shards import fill, is_sharded
 from robomill.training.world import World
+from support.adapted import KINDS, keys_for, save, take_steps
 from support.families import FAMILIES, ODD, SAMPLES, SPEAKS
 
 LAYOUTS = {
@@ -38,12 +41,34 @@ LAYOUTS = {
     "FSDP in bf16": {"shard_size": 4, "precision": "bf16"},
 }
 COMPILED = {"shard_size": 2, "context": 2, "recompute": "selective", "compiles": True}
+# Each has a way of `support.adapted` to learn less than all.
+ADAPTED = {
+    "DDP, LoRA": {"way": "LoRA"},
+    "FSDP, only adapters": {"way": "only adapters", "shard_size": 4},
+    "HSDP, context 2, LoRA, probed": {"way": "LoRA", "shard_size": 2, "context": 2, "probes": True},
+    "HSDP, frozen, full recompute": {"way": "frozen", "shard_size": 2, "recompute": "full"},
+    "FSDP in bf16, only adapters": {"way": "only adapters", "shard_size": 4, "precision": "bf16"},
+}
+GROUPS = {}
 
 
-def random_model(family):
+class ThriftyWorld(World):
+    """Layouts share their groups. Each has threads, and hundreds of them slow all down."""
+
+    def host_group(self):
+        return dist.group.WORLD
+
+    def group_among(self, rows):
+        if (key := str(rows.tolist())) not in GROUPS:
+            GROUPS[key] = super().group_among(rows)
+        return GROUPS[key]
+
+
+def random_model(family, **adapting):
     """All weights are random, since a gate that starts at zero hides every mistake behind it."""
     torch.manual_seed(0)
     model = build_model(family.blueprint)
+    adapt(model, Adapting(**adapting))
     for weight in model.parameters():
         torch.nn.init.normal_(weight, std=0.2)
     return model
@@ -54,11 +79,12 @@ def begin(family, shard_size=1, context=1, unsharded=False, compiles=False, prob
     layout = Layout(
         nodes=1, ranks=ranks, shard_size=shard_size, context=context, cpus=1, memory_gb=1
     )
-    world = World(dist.get_rank(), torch.device("cpu"), layout, timedelta(minutes=5))
-    config = TrainConfig(batch_size=SAMPLES, steps=1, lr=1, **{"precision": "fp32"} | keys)
+    world = ThriftyWorld(dist.get_rank(), torch.device("cpu"), layout, timedelta(minutes=5))
+    config = TrainConfig(batch_size=SAMPLES, steps=1, **{"lr": 1, "precision": "fp32"} | keys)
     learner = Learner(family.blueprint, config, world, family.unsharded if unsharded else [])
     learner.begin(seed=0)
-    for name, values in random_model(family).state_dict().items():
+    adapting = {"freeze": config.freeze, "lora": config.lora}
+    for name, values in random_model(family, **adapting).state_dict().items():
         fill(learner.model.state_dict()[name], [values])
     if probes:
         probe(learner, world, family.batch)
@@ -95,8 +121,8 @@ def write(model, row):
     return {"whole": whole, "ended": model.write(batch, -1 if row else whole[0, 0].item(), most=5)}
 
 
-def measure(family, **layout):
-    learner, world = begin(family, **layout)
+def measure(family, way=None, **layout):
+    learner, world = begin(family, **layout, **keys_for(family, way))
     rows = torch.arange(SAMPLES)[world.reader :: world.layout.readers].chunk(2)
     losses = learner.accumulate([{k: v[lot] for k, v in family.batch.items()} for lot in rows])
     weights = {name: w for name, w in learner.model.named_parameters() if w.requires_grad}
@@ -110,6 +136,23 @@ def measure(family, **layout):
             if w.grad is not None
         },
     }
+
+
+def train_and_resume(family, folder):
+    """Leaves the checkpoints `0`, `2`, and `resumed`, which is that of step 2 by way of `1`."""
+    keys = keys_for(family, "LoRA") | {"shard_size": 2, "unsharded": family is ODD, "lr": 0.01}
+    learner, world = begin(family, **keys)
+    batch = {key: values[world.rank :: world.size] for key, values in family.batch.items()}
+    save(learner, world, folder / "0")
+    for step in (1, 2):
+        take_steps(learner, batch, [step])
+        save(learner, world, folder / str(step))
+    resumed = Learner(family.blueprint, learner.config, world, ODD.unsharded * (family is ODD))
+    resumed.resume(folder / "1")
+    take_steps(resumed, batch, [2])
+    save(resumed, world, folder / "resumed")
+    with torch.no_grad(), resumed.ema.swapped_in():
+        save_file(resumed.losses(family.batch), folder / f"losses {world.rank}")
 
 
 if __name__ == "__main__":
@@ -128,6 +171,11 @@ if __name__ == "__main__":
     if dist.get_rank() == 0:  # whole weights wait for no other rank
         write(random_model(FAMILIES[SPEAKS]), 0)
     if layouts is LAYOUTS:
+        for kind, family in KINDS.items():
+            train_and_resume(family, Path(sys.argv[1], kind))
+            for layout_name, layout in ADAPTED.items() if family is not ODD else []:
+                name = f"{kind} {layout_name} {dist.get_rank()}"
+                save_file(measure(family, **layout), Path(sys.argv[1], name))
         for size in (1, 2, 4):
             name = f"odd shards of {size} {dist.get_rank()}"
             save_file(measure(ODD, shard_size=size, unsharded=True), Path(sys.argv[1], name))

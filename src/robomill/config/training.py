@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from robomill.config.adapting import Adapting
 from robomill.config.augment import AugmentConfig
 from robomill.config.base import Fraction, section, unhashed
 
@@ -68,7 +69,7 @@ class TrainLength:
 
 
 @section
-class TrainConfig(TrainLength):
+class TrainConfig(TrainLength, Adapting):
     lr: PositiveFloat
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)

@@ -10,7 +10,7 @@ from robomill.errors import ConfigError, suggest
 
 def weights_matching(model: nn.Module, patterns: Sequence[str], key: str) -> set[nn.Parameter]:
     """Those that the patterns of config `key` name, themselves or by a module around them."""
-    weights = dict(model.named_parameters())
+    weights = dict(model.named_parameters(remove_duplicate=False))
     found: set[nn.Parameter] = set()
     for pattern in patterns:
         names = fnmatch.filter(weights, pattern) + fnmatch.filter(weights, f"{pattern}.*")

@@ -19,6 +19,7 @@ from robomill.config.samples import CodecShape
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError
 from robomill.files import read_json
+from robomill.training.lora import merged
 from robomill.training.shards import Pieces, joined
 
 SPEC = "spec.json"
@@ -45,8 +46,10 @@ def best_weights(checkpoint: Path) -> dict[str, Tensor]:
 
 
 def whole_weights(checkpoint: Path, kind: str) -> dict[str, Tensor]:
-    """MODEL or EMA, as the model of the checkpoint's blueprint takes them."""
-    return {name: joined(pieces) for name, pieces in read_tensors(checkpoint, kind).items()}
+    """MODEL or EMA, as the model of the checkpoint's blueprint takes them: adapters are merged."""
+    weights = {name: joined(pieces) for name, pieces in read_tensors(checkpoint, kind).items()}
+    lora = read_config(checkpoint).lora
+    return merged(weights, lora) if lora else weights
 
 
 def read_config(checkpoint: Path) -> TrainConfig:

@@ -1,4 +1,4 @@
-"""A moving average of a model's weights, sharded as they are."""
+"""A moving average of the weights that learn, sharded as they are."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,13 +30,20 @@ def _power_of(width: float) -> float:
 class Ema:
     def __init__(self, model: nn.Module, config: TrainConfig) -> None:
         self._config = config
-        self._weights = dict(model.named_parameters())
+        self._model = model
+        self._weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
         self.averages = {name: weight.detach().clone() for name, weight in self._weights.items()}
 
     @cached_property
     def _parts(self) -> tuple[list[Tensor], list[Tensor]]:
         """Not before the first pass, at which FSDP may move a shard to pad it."""
         return list(map(local, self.averages.values())), list(map(local, self._weights.values()))
+
+    def by_every_name(self) -> dict[str, Tensor]:
+        """A tied weight has several."""
+        averages = dict(zip(self._weights.values(), self.averages.values(), strict=True))
+        aliases = self._model.named_parameters(remove_duplicate=False)
+        return {alias: averages[weight] for alias, weight in aliases if weight.requires_grad}
 
     def update(self, step: int) -> None:
         torch._foreach_lerp_(*self._parts, 1 - decay_at(step, self._config))

@@ -2,13 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode, sdpa_flop_count
 
 from robomill.training.blocks import Shapes, buffers_restored, cut_off, shapes_in, tensors_in
+from robomill.training.lora import linear_layers, own_weight
 
 PEAK_TFLOPS = {
     "H100 PCIe": 756,
@@ -29,7 +31,8 @@ def peak_tflops(gpu: str) -> int | None:
 
 
 class FlopCount:
-    """A backward pass counts as two forward ones, and what is recomputed as nothing."""
+    """A backward pass counts as two forward ones, or as one through a frozen linear layer, whose
+    weight gets no gradient. What is recomputed counts as nothing."""
 
     def __init__(self, blocks: Sequence[nn.Module]) -> None:
         self._of_call: dict[tuple[nn.Module, Shapes], int] = {}
@@ -58,6 +61,15 @@ def _flops(block: nn.Module, args: Any, kwargs: Any) -> int:
     }
     counter = FlopCounterMode(display=False, custom_mapping=on_cpu)
     learns = any(t.requires_grad for t in [*block.parameters(), *tensors_in((args, kwargs))])
-    with buffers_restored(block), torch.no_grad(), counter:
+    frozen: list[int] = []
+
+    def note(layer: nn.Linear, _: Any, output: Tensor) -> None:
+        frozen.append(2 * layer.in_features * output.numel())
+
+    with buffers_restored(block), torch.no_grad(), counter, ExitStack() as hooks:
+        for layer in linear_layers(block):
+            if not own_weight(layer).requires_grad:
+                hooks.enter_context(layer.register_forward_hook(note))
         type(block).forward(block, *args, **kwargs)  # neither compiled nor recomputed
-    return counter.get_total_flops() * (3 if learns else 1)
+    forward = counter.get_total_flops()
+    return 3 * forward - sum(frozen) if learns else forward

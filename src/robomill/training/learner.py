@@ -9,14 +9,17 @@ from torch import Tensor, nn
 
 from robomill.config.model import Blueprint
 from robomill.config.training import TrainConfig
+from robomill.errors import ConfigError
 from robomill.features.codec import Codec
 from robomill.loading.resident import ResidentFrames
 from robomill.models.model import Batch, Model, require_fit
+from robomill.training.adapting import adapt
 from robomill.training.augment import augment
 from robomill.training.checkpoint import EMA, MODEL, OPTIMIZER, read_tensors
 from robomill.training.ema import Ema
 from robomill.training.first_weights import first_weights, hollow_model
 from robomill.training.graph import GraphedStep
+from robomill.training.lora import DOWN, UP, first_adapters
 from robomill.training.parallel import Parallel
 from robomill.training.recompute import recompute
 from robomill.training.schedule import rate_factor
@@ -40,10 +43,11 @@ class Learner:
         self.codec = codec
         in_graph = config.cuda_graph and self.device.type == "cuda"
         self.model = hollow_model(blueprint)
+        rate_scales = adapt(self.model, config)
         for block in self.model.blocks if config.recompute != "auto" else []:  # which is probed
             recompute(block, config.recompute, in_graph=in_graph)
         self.parallel = Parallel(self.model, world, unsharded, bf16=config.precision == "bf16")
-        self.optimizer = _adamw(self.model, config)
+        self.optimizer = _adamw(self.model, config, rate_scales)
         self.ema: Ema | None = None
         self.frames: ResidentFrames | None = None
         """Where training batches have only the numbers of their frames."""
@@ -55,12 +59,14 @@ class Learner:
 
     def begin(self, seed: int, published: Path | None = None) -> None:
         weights = first_weights(self.model.blueprint, seed, published)
+        weights |= first_adapters(self.model, seed)
         self._take({name: [tensor] for name, tensor in weights.items()}, published or Path())
 
     def resume(self, checkpoint: Path) -> None:
         self._take(read_tensors(checkpoint, MODEL), checkpoint)
         if self.ema:
-            _fill_all(self._averaged(self.ema), read_tensors(checkpoint, EMA), checkpoint)
+            averaged = self.model.state_dict() | self.ema.by_every_name()
+            _fill_all(averaged, read_tensors(checkpoint, EMA), checkpoint)
         weights = dict(self.model.named_parameters())
         for path, pieces in read_tensors(checkpoint, OPTIMIZER).items():
             name, key = path.split("/")
@@ -72,14 +78,15 @@ class Learner:
             self.optimizer.state[weight][key] = room
 
     def tensors(self) -> dict[str, dict[str, Tensor]]:
-        """All that a checkpoint holds, by file."""
+        """All that a checkpoint holds, by file. Buffers and frozen weights are in two of them."""
         moments = {
             f"{name}/{key}": value
             for name, weight in self.model.named_parameters()
             for key, value in self.optimizer.state.get(weight, {}).items()
         }
-        averaged = {EMA: self._averaged(self.ema)} if self.ema else {}
-        return {MODEL: self.model.state_dict(), OPTIMIZER: moments} | averaged
+        live = self.model.state_dict()
+        averaged = {EMA: live | self.ema.by_every_name()} if self.ema else {}
+        return {MODEL: live, OPTIMIZER: moments} | averaged
 
     def losses(self, batch: Batch, module: nn.Module | None = None) -> dict[str, Tensor]:
         batch = self._on_device(batch)
@@ -100,6 +107,11 @@ class Learner:
         for number, batch in enumerate(micro_batches, start=1):
             with self.parallel.accumulating(is_last=number == len(micro_batches)):
                 losses = self.losses(self._for_training(batch), self.parallel.module)
+                if not losses["loss"].requires_grad:
+                    raise ConfigError(
+                        "The loss of a pass depends on no weight that learns. "
+                        "See train.freeze and train.lora."
+                    )
                 (losses["loss"] / len(micro_batches)).backward()
             for name, value in losses.items():
                 figures[name] = figures.get(name, 0) + value.detach() / len(micro_batches)
@@ -141,12 +153,6 @@ class Learner:
         if self.config.ema is not None:
             self.ema = Ema(self.model, self.config)
 
-    def _averaged(self, ema: Ema) -> dict[str, Tensor]:
-        """With the model's buffers, and under every name of a tied weight."""
-        names = {weight: name for name, weight in self.model.named_parameters()}
-        aliases = self.model.named_parameters(remove_duplicate=False)
-        return self.model.state_dict() | {alias: ema.averages[names[w]] for alias, w in aliases}
-
 
 def _fill_all(tensors: Mapping[str, Tensor], values: Mapping[str, Pieces], origin: Path) -> None:
     require_fit(tensors, {name: shape_of(pieces) for name, pieces in values.items()}, origin)
@@ -154,12 +160,13 @@ def _fill_all(tensors: Mapping[str, Tensor], values: Mapping[str, Pieces], origi
         fill(tensor, values[name])
 
 
-def _adamw(model: Model, config: TrainConfig) -> torch.optim.AdamW:
+def _adamw(model: Model, config: TrainConfig, scales: Mapping[str, float]) -> torch.optim.AdamW:
     """Only the matrices of layers decay. A fused step cannot mix sharded and whole weights."""
     kinds: dict[tuple[bool, float, bool], list[Tensor]] = defaultdict(list)
     for name, weight in model.named_parameters():
-        decays = name.endswith("weight") and weight.ndim > 1
-        kinds[decays, model.rate_scales.get(name, 1), is_sharded(weight)].append(weight)
+        if weight.requires_grad:
+            decays = name.endswith(("weight", DOWN, UP)) and weight.ndim > 1
+            kinds[decays, scales[name], is_sharded(weight)].append(weight)
     groups = [
         {
             "params": weights,

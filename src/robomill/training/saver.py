@@ -1,6 +1,7 @@
 """Writes checkpoints while training goes on. Each is whole or invisible."""
 
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
 from pathlib import Path
 
 import torch.distributed as dist
@@ -57,9 +58,14 @@ class Saver:
         rank, shards = self._world.rank, self._world.layout.shard_size
         if rank >= shards:
             return {}
+
+        @cache  # what two files hold under one name, such as a frozen weight, is copied once
+        def on_host(name: str, tensor: Tensor) -> Tensor:
+            return local(tensor).to("cpu", copy=True).contiguous()
+
         return {
             tensor_file(kind, rank, shards): {
-                name: local(tensor).to("cpu", copy=True).contiguous()
+                name: on_host(name, tensor)
                 for name, tensor in tensors.items()
                 if is_sharded(tensor) or rank == 0
             }

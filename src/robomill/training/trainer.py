@@ -18,6 +18,7 @@ from robomill.loading.mixture import shares_of
 from robomill.loading.order import Order
 from robomill.loading.samples import Samples
 from robomill.models.model import Batch
+from robomill.training.adapting import own_parameters, summary
 from robomill.training.blocks import beat_in_passes
 from robomill.training.compiling import compile_block, compiled
 from robomill.training.diagnostics import Diagnostics
@@ -182,6 +183,7 @@ class Trainer:
             self.saved_step and f"resuming after step {self.saved_step}",
         ]
         print(", ".join(str(fact) for fact in facts if fact), flush=True)
+        print(summary(self.learner.model), flush=True)
         return Journal(self.job, self.run, self.saved_step, self.last_step)
 
     def _save(self, step: int, is_scheduled: bool) -> None:
@@ -189,7 +191,7 @@ class Trainer:
         progress = Progress(
             step=step,
             steps_per_epoch=self.order.steps_per_epoch,
-            parameters=sum(weight.numel() for weight in self.learner.model.parameters()),
+            parameters=own_parameters(self.learner.model),
             shards=self.world.layout.shard_size,
             scheduled=is_scheduled,
         )
