@@ -106,7 +106,6 @@ def test_an_export_alone_predicts_what_was_scored(finished):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"task": "juggle"}, "no embedding of the prompt 'juggle'"),
         ({"action": np.zeros((3, 3))}, "not 4 steps"),
         ({"action": np.zeros((4, 2))}, "do not have the 3 channels"),
         ({CAMERA: np.zeros((8, 8, 3))}, "is float64"),

@@ -1,5 +1,6 @@
 """A stand-in for the Hub on loopback, with the routes and headers that huggingface_hub expects."""
 
+import base64
 import hashlib
 import json
 import re
@@ -14,6 +15,10 @@ PLAIN_SUFFIXES = (".json", ".jsonl", ".csv", ".txt", ".md")  # all else is in Gi
 ROUTE = re.compile(
     r"(?:/api)?(?:/(?P<kind>models|datasets))?/(?P<name>[^/]+/[^/]+)"
     r"/(?P<verb>revision|tree|paths-info|resolve|storage)/(?P<revision>[^/]+)/?(?P<path>.*)"
+)
+REPOSITORY = re.compile(r"/api/models/[^/]+/[^/]+")
+UPLOAD = re.compile(
+    r"(?:/api/models)?/(?P<name>[^/]+/[^/]+?)(?:\.git/info)?/(?P<verb>preupload|commit|lfs)/.*"
 )
 
 
@@ -31,6 +36,8 @@ def serving(monkeypatch, cache):
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
         monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(cache / "token"))
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)  # it speaks only Git LFS
+        monkeypatch.setenv("HF_HUB_DISABLE_XET", "1")
         monkeypatch.setenv("HF_ENDPOINT", hub.url)
         monkeypatch.setenv("HF_HOME", str(cache))
         monkeypatch.delenv("HF_TOKEN", raising=False)
@@ -48,6 +55,10 @@ class Hub(ThreadingHTTPServer):
         self.repositories = {}
         """The commit and its files, by `models/OWNER/NAME` or `datasets/...`, and by revision."""
         self.gated, self.private, self.token = False, False, "hf_dummy"
+        self.user, self.role = "maker", "write"
+        """Whose the token is, and what it may do."""
+        self.stored = {}
+        """What was uploaded to Git LFS, by its hash."""
         self.page_size, self.heeds_ranges = 7, True
         self.requests, self.downloads, self.starts = 0, [], []
         self.tamper = lambda name, body: body
@@ -65,12 +76,17 @@ class Hub(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    @property
+    def is_known(self):
+        return self.headers["Authorization"] == f"Bearer {self.server.token}"
+
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         hub.requests += 1
-        asked = ROUTE.fullmatch(url.path)
+        asked = ROUTE.fullmatch(url.path + "/revision/main" * bool(REPOSITORY.fullmatch(url.path)))
         revisions = asked and hub.repositories.get(f"{asked['kind'] or 'models'}/{asked['name']}")
-        self.is_known = self.headers["Authorization"] == f"Bearer {hub.token}"
+        if url.path == "/api/whoami-v2" and self.is_known:
+            return self._json({"name": hub.user, "auth": {"accessToken": {"role": hub.role}}})
         if not revisions or (hub.private and not self.is_known):
             # It tells strangers nothing of whether a repository exists.
             return self._refuse(404, "RepoNotFound") if self.is_known else self._answer(401, {})
@@ -81,9 +97,10 @@ class _Handler(BaseHTTPRequestHandler):
         if asked["verb"] == "revision":
             siblings = [{"rfilename": name} for name in self.files]
             extra = {} if "expand" in self.query else {"siblings": siblings}
-            return self._json({"id": asked["name"], "sha": self.commit} | extra)
+            facts = {"id": asked["name"], "sha": self.commit, "private": hub.private}
+            return self._json(facts | extra)
         if asked["verb"] == "paths-info":
-            form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
+            form = parse_qs(self._body().decode())
             return self._json([self._item(name) for name in self._paths() if name in form["paths"]])
         if asked["verb"] == "tree":
             return self._tree(url.path, path)
@@ -93,7 +110,59 @@ class _Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def do_POST(self):
-        self.do_GET()
+        hub, upload = self.server, UPLOAD.fullmatch(self.path)
+        if not upload and self.path not in ("/api/repos/create", "/api/validate-yaml"):
+            return self.do_GET()
+        hub.requests += 1
+        lines = list(map(json.loads, self._body().splitlines()))
+        if self.path == "/api/validate-yaml":
+            return self._json({})
+        name = upload["name"] if upload else "{organization}/{name}".format(**lines[0])
+        if not self.is_known:
+            return self._answer(401, {})
+        if hub.role == "read" or not name.startswith(f"{hub.user}/"):
+            return self._answer(403, {})
+        if not upload:
+            hub.private = lines[0].get("private") or lines[0].get("visibility") == "private"
+            hub.commit(f"models/{name}", {".gitattributes": b""})
+            return self._json({"url": f"{hub.url}/{name}"})
+        return getattr(self, f"_{upload['verb']}")(name, *lines)
+
+    def do_PUT(self):
+        body = self._body()
+        self.server.stored[hashlib.sha256(body).hexdigest()] = body
+        self._answer(200, {})
+
+    def _body(self):
+        return self.rfile.read(int(self.headers["Content-Length"]))
+
+    def _preupload(self, name, asked):
+        modes = {
+            file["path"]: "regular" if file["path"].endswith(PLAIN_SUFFIXES) else "lfs"
+            for file in asked["files"]
+        }
+        files = [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]
+        self._json({"files": files})
+
+    def _lfs(self, name, asked):
+        action = {"actions": {"upload": {"href": f"{self.server.url}/stored"}}}
+        self._json({"objects": [item | action for item in asked["objects"]]})
+
+    def _commit(self, name, header, *changes):
+        hub = self.server
+        head, files = hub.repositories[f"models/{name}"]["main"]
+        if header["value"].get("parentCommit", head) != head:
+            return self._answer(412, {})
+        files = dict(files)
+        for kind, value in ((change["key"], change["value"]) for change in changes):
+            if kind == "deletedFile":
+                del files[value["path"]]
+            elif kind == "lfsFile":
+                files[value["path"]] = hub.stored[value["oid"]]
+            else:
+                files[value["path"]] = base64.b64decode(value["content"])
+        commit = hub.commit(f"models/{name}", files)
+        return self._json({"commitUrl": f"{hub.url}/{name}/commit/{commit}", "commitOid": commit})
 
     def log_message(self, *_):
         pass

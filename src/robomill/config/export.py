@@ -1,8 +1,95 @@
-"""Keys for what else is made of an export."""
+"""Keys for what else is made of an export, and the form of an export's folder."""
 
-from robomill.config.base import section
+import re
+from dataclasses import field
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from robomill.config.base import section, unhashed
+from robomill.config.captions import PromptConfig
+from robomill.config.fetch import HubFiles, LocalFiles, S3Files
+from robomill.config.model import BLUEPRINT, CODEC
+from robomill.config.sampling import SamplingConfig
+
+FORMAT = 2
+SETTINGS = "export.json"
+WEIGHTS = "model.safetensors"
+PROMPTS = "prompts"
+NEGATIVE = "negative_prompt"
+SET_PROMPTS = "validation_prompts"
+TOKENIZER = "tokenizer"
+CARD = "README.md"
+DIFFUSERS = "diffusers"
+LOADED = (SETTINGS, BLUEPRINT, WEIGHTS, CODEC, PROMPTS, NEGATIVE, SET_PROMPTS, TOKENIZER)
+"""The files and folders that `robomill.load` reads, if they are there."""
+CONTENTS = (*LOADED, CARD, DIFFUSERS)
+
+_WORD = r"\w(?:[\w.-]{0,94}\w)?"
+PinnedFiles = HubFiles | S3Files | LocalFiles
+
+
+def is_hub_id(text: str) -> bool:
+    is_reserved = "--" in text or ".." in text or text.endswith(".git")
+    return bool(re.fullmatch(f"{_WORD}/{_WORD}", text, re.ASCII)) and not is_reserved
 
 
 @section
 class ExportConfig:
-    pass
+    hub: str | None = None
+    """The repository to push it to, as owner/name."""
+    private: bool = True
+    diffusers: bool = False
+    """Also write the model in diffusers' format."""
+
+    def __post_init__(self) -> None:
+        if self.hub is not None and not is_hub_id(self.hub):
+            raise ValueError(
+                f"export.hub={self.hub!r} is no name of a repository. Write owner/name, each of "
+                "at most 96 letters, digits and single - _ . between them."
+            )
+
+
+@section
+class TextSettings:
+    """How a prompt was embedded for training, and so how a new one is."""
+
+    encoder: PinnedFiles
+    length: PositiveInt
+    overflow: Literal["error", "truncate"]
+
+
+@section
+class ExportSettings:
+    format: Literal[1, 2] = 2
+    sampling: SamplingConfig
+    captions: PromptConfig
+    has_negative: bool
+    fps: float | None
+    """Rows of the dataset in a second."""
+    precision: Literal["bf16", "fp32"]
+    """That of training. It is used on a GPU."""
+    prompts: list[str] = field(default_factory=list)
+    """The dataset's, where the model reads tokens."""
+    text: TextSettings | None = None
+    """Where it reads embeddings. Format 1 does not have it."""
+
+
+@section
+class CardSource:
+    """What the model card says of a dataset."""
+
+    name: str
+    format: str
+    fps: float | None
+    repository: str | None = unhashed(None)
+    """If it is on the Hub. Any other place stays unnamed."""
+
+
+@section
+class StartingWeights:
+    """What the model card says of those that a training started from, unless they were random."""
+
+    is_trained: bool
+    """By robomill. The others are published ones."""
+    hub: HubFiles | None

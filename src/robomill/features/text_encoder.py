@@ -29,10 +29,10 @@ def check_text_encoder(folder: Path) -> None:
 
 
 class TextEncoder:
-    def __init__(self, folder: Path, length: int) -> None:
+    def __init__(self, folder: Path, length: int, device: torch.device | None = None) -> None:
         self._length = length
         self._tokenizer, model, weights = _open(folder)
-        device = best_device()
+        device = device or best_device()
         # From the mapped file straight to the device, and the table once for both its names.
         loaded = {tensor: tensor.to(device).float() for tensor in dict.fromkeys(weights.values())}
         model.load_state_dict({name: loaded[t] for name, t in weights.items()}, assign=True)
@@ -73,7 +73,9 @@ def _open(folder: Path) -> tuple[Any, Any, dict[str, Tensor]]:
     if tables := [weights[name] for name in TABLE if name in weights]:
         weights |= dict.fromkeys(TABLE, tables[0])
     with torch.device("meta"):
-        model = AutoModelForTextEncoding.from_config(config, dtype=torch.float32)
+        model = AutoModelForTextEncoding.from_config(
+            config, dtype=torch.float32, trust_remote_code=False
+        )
     require_fit(model, weights, f"text.encoder is not a whole {config.model_type} encoder.")
     return _read_tokenizer(folder, config), model, weights
 
@@ -85,7 +87,8 @@ def _read_config(folder: Path, weights: dict[str, Tensor]) -> PreTrainedConfig:
             f"text.encoder holds {some(weights, 3)}, with model_type={config.get('model_type')}. "
             f"Name Wan's original UMT5 file, or a T5 or UMT5 with its {MODEL_CONFIG}."
         )
-    return AutoConfig.for_model(**config)
+    # Such keys can name a kernel on the Hub, which transformers would download and run.
+    return AutoConfig.for_model(**{k: v for k, v in config.items() if "implementation" not in k})
 
 
 def _read_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
@@ -94,7 +97,9 @@ def _read_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
     if not any((folder / name).exists() for name in ("tokenizer.json", "spiece.model")):
         raise RobomillError(f"text.encoder has no tokenizer.json or spiece.model. {advice}")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, local_files_only=True)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, config=config, local_files_only=True, trust_remote_code=False
+        )
     except Exception as error:  # the tokenizers library raises the bare class
         raise RobomillError(f"text.encoder's tokenizer is damaged ({error}). {advice}") from None
     if abs(config.vocab_size - len(tokenizer)) > SPARE_TOKENS:

@@ -3,47 +3,45 @@
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import field
 from pathlib import Path
-from typing import Literal
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from robomill.artifacts.manifest import MANIFEST, RECEIPT
-from robomill.config.base import parse, plain, section
-from robomill.config.captions import PromptConfig
+from robomill.config.base import parse, plain
 from robomill.config.data import MAIN
+from robomill.config.export import (
+    NEGATIVE,
+    PROMPTS,
+    SET_PROMPTS,
+    SETTINGS,
+    TOKENIZER,
+    WEIGHTS,
+    ExportSettings,
+)
 from robomill.config.model import BLUEPRINT
-from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError, suggest
 from robomill.features.device import best_device
 from robomill.files import read_json, write_json
+from robomill.inference.finding import (
+    downloaded_export,
+    local_export,
+    names_repository,
+    read_settings,
+    require_known_model,
+)
+from robomill.inference.new_prompts import NewPrompts
 from robomill.inference.predictor import Predictor
 from robomill.inference.prompts import EmbeddedPrompts, Prompts
 from robomill.inference.trained import trained_generator
 from robomill.training.checkpoint import CODEC, best_weights, map_file, read_blueprint
 
-SETTINGS = "export.json"
-WEIGHTS = "model.safetensors"
-PROMPTS = "prompts"
-NEGATIVE = "negative_prompt"
-SET_PROMPTS = "validation_prompts"
-TOKENIZER = "tokenizer"
+__all__ = ["SETTINGS", "ExportSettings", "ExportedModel", "load", "write_export"]
 
-
-@section
-class ExportSettings:
-    format: Literal[1] = 1
-    sampling: SamplingConfig
-    captions: PromptConfig
-    has_negative: bool
-    fps: float | None
-    """Rows of the dataset in a second."""
-    precision: Literal["bf16", "fp32"]
-    """That of training. It is used on a GPU."""
-    prompts: list[str] = field(default_factory=list)
-    """The dataset's, where the model reads tokens."""
+PLACE_KEYS = {"_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file"}
+"""In which diffusers and transformers note where a model once lay."""
 
 
 def write_export(
@@ -54,22 +52,40 @@ def write_export(
     shutil.copyfile(checkpoint / BLUEPRINT, out / BLUEPRINT)
     write_json(out / SETTINGS, plain(settings))
     for name, folder in folders.items():
-        shutil.copytree(folder, out / name, ignore=shutil.ignore_patterns(MANIFEST, RECEIPT))
+        copy_placeless(folder, out / name)
+
+
+def copy_placeless(artifact: Path, out: Path) -> None:
+    """Without what tells of the machines and folders that it was made in."""
+    shutil.copytree(artifact, out, ignore=shutil.ignore_patterns(MANIFEST, RECEIPT))
+    for path in out.glob("*config.json"):
+        if (config := read_json(path)).keys() & PLACE_KEYS:
+            write_json(path, {key: config[key] for key in config if key not in PLACE_KEYS})
 
 
 class ExportedModel(Predictor):
-    def __init__(self, folder: Path, device: torch.device, source: str) -> None:
-        if not (folder / SETTINGS).is_file():
-            raise RobomillError(f"{folder} is no export: it has no {SETTINGS}.")
-        settings = parse(ExportSettings, read_json(folder / SETTINGS))
+    def __init__(
+        self,
+        folder: Path,
+        settings: ExportSettings,
+        device: torch.device,
+        source: str,
+        text_encoder: Path | None,
+    ) -> None:
+        self.settings = settings
+        require_known_model(folder)
         blueprint = read_blueprint(folder)
         if source not in (sources := [MAIN, *blueprint.samples.others]):
             raise RobomillError(f"{folder} knows no dataset {source!r}. {suggest(source, sources)}")
+        if text_encoder and not settings.text:
+            raise RobomillError(f"text_encoder={text_encoder}: {folder} uses none. Leave it out.")
         prompts: Prompts | None = None
         tokenizer = folder / TOKENIZER if blueprint.samples.language else None
         if blueprint.text_channels:
             of_sets = folder / SET_PROMPTS if (folder / SET_PROMPTS).exists() else None
-            prompts = EmbeddedPrompts(settings.captions, folder / PROMPTS, of_sets)
+            text, cached = settings.text, folder / PROMPTS
+            new = NewPrompts(text, cached, text_encoder, device) if text else None
+            prompts = EmbeddedPrompts(settings.captions, cached, of_sets, new)
         elif tokenizer:
             prompts = Prompts(settings.captions, settings.prompts)
         weights, negative = folder / WEIGHTS, folder / NEGATIVE if settings.has_negative else None
@@ -80,10 +96,33 @@ class ExportedModel(Predictor):
 
 
 def load(
-    export: str | os.PathLike[str], *, device: str | None = None, dataset: str = MAIN
+    export: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    device: str | None = None,
+    dataset: str = MAIN,
+    text_encoder: str | os.PathLike[str] | None = None,
 ) -> ExportedModel:
-    """The model in an export's folder: on a GPU if there is one, unless `device` names another.
+    """The model in an export's folder, or in a Hub repository (owner/name) at `revision`.
 
+    It is on a GPU if there is one, unless `device` names another.
     After training on a mixture, `dataset` names the source whose keys and units it is to use.
+    A new prompt needs the text encoder of training. `text_encoder` names a folder that holds it.
     """
-    return ExportedModel(Path(export), torch.device(device) if device else best_device(), dataset)
+    copy = None if text_encoder is None else Path(text_encoder).expanduser().absolute()
+    if copy and not copy.is_dir():
+        raise RobomillError(f"text_encoder={text_encoder} is no folder.")
+    if names_repository(export):
+        folder = downloaded_export(str(export), revision)
+        # Whoever wrote it has no say in which of this site's folders and buckets are read.
+        settings = parse(ExportSettings, plain(read_settings(folder), hashed_only=True))
+    else:
+        folder = local_export(export)
+        settings = read_settings(folder)
+        if revision is not None:
+            raise RobomillError(f"revision={revision} is for the Hub, and {folder} is a folder.")
+    place = torch.device(device) if device else best_device()
+    try:
+        return ExportedModel(folder, settings, place, dataset, copy)
+    except (OSError, ValueError, SafetensorError) as error:
+        raise RobomillError(f"{folder} is incomplete or damaged: {error}") from error

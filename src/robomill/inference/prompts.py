@@ -1,6 +1,6 @@
 """The texts that a trained model can be given."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,8 @@ from robomill.artifacts.job import Job
 from robomill.config.captions import PromptConfig
 from robomill.store.prompts import Captions, Embeddings
 from robomill.transforms.prompts import prompt_for
+
+Embedder = Callable[[str], NDArray[np.float16]]
 
 
 class Prompts:
@@ -29,17 +31,27 @@ class Prompts:
 
 
 class EmbeddedPrompts(Prompts):
-    """Of a model that takes only those that have an embedding."""
+    """Of a model that takes embeddings. Without `embed_new`, it takes only those that it has."""
 
-    def __init__(self, config: PromptConfig, dataset: Path, of_sets: Path | None = None) -> None:
+    def __init__(
+        self,
+        config: PromptConfig,
+        dataset: Path,
+        of_sets: Path | None = None,
+        embed_new: Embedder | None = None,
+    ) -> None:
         self._dataset = Embeddings(dataset)
         self._of_sets = Embeddings(of_sets) if of_sets else None
+        self._embed_new = embed_new
         super().__init__(config, self._dataset.tokens)
 
     def __getitem__(self, task: str) -> NDArray[np.float16]:
         if self._of_sets and task in self._of_sets.tokens:
             return self._of_sets[task]
-        return self._dataset[prompt_for(task, self.config)]
+        prompt = prompt_for(task, self.config)
+        if self._embed_new and prompt not in self._dataset.tokens:
+            return self._embed_new(prompt)
+        return self._dataset[prompt]
 
 
 def open_prompts(job: Job) -> Prompts | None:

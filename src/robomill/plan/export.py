@@ -1,20 +1,90 @@
 """Plans the export, and its upload."""
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from robomill.artifacts.destination import Destination, UnansweredError
+from robomill.artifacts.spec import Spec
+from robomill.config.base import parse
+from robomill.config.diffusers_fit import require_expressible
+from robomill.config.export import CardSource, PinnedFiles, StartingWeights, TextSettings
+from robomill.config.fetch import HubFiles
 from robomill.plan.data_steps import DataSteps
 from robomill.plan.steps import Inputs
+from robomill.sources.remote.snapshot import is_remote, parse_address
 
 
 def plan_export(data: DataSteps, label: str, inputs: Inputs) -> list[str]:
     """`inputs` are the trained model's, and the steps that score it."""
     config = data.config
+    if config.export.diffusers:
+        require_expressible(config.model, config.text.length)
     settings = {
         "sampling": config.sampling,
         "captions": config.captions.prompts,
         "fps": data.source.fps,
+        "text": _text(data),
+        "diffusers": config.export.diffusers,
+        "sources": list(_sources(data)),
+        "start": _start(data.steps.specs, inputs["train"][0]),
     }
-    inputs = inputs | {"validation_prompts": data.validation_prompts}
+    inputs = inputs | {"validation_prompts": data.validation_prompts, "filter": data.filter}
     return data.steps.add("export", label, settings, inputs)
 
 
 def plan_push(data: DataSteps, label: str, export: list[str]) -> list[str]:
-    return []
+    config = data.config.export
+    if not config.hub:
+        if not config.private:
+            data.notes.append("Without export.hub, export.private does nothing.")
+        return []
+    settings = {"repository": config.hub, "private": config.private}
+    push = data.steps.add("push", label, settings, {"export": export})
+    if data.results.is_finished(push[0]):
+        return push
+    try:
+        Destination(config.hub, private=config.private).check()
+    except UnansweredError as error:  # planning works offline, and the job asks again
+        data.notes.append(f"{error} So your right to push there is not checked yet.")
+    if (text := _text(data)) and not isinstance(text.encoder, HubFiles):
+        data.notes.append(
+            f"text.encoder is not on the Hub, so {config.hub} will not say where it is. "
+            "For new prompts, its users need a copy."
+        )
+    return push
+
+
+def _text(data: DataSteps) -> TextSettings | None:
+    if not data.text_embeddings:
+        return None
+    specs, text = data.steps.specs, data.config.text
+    (fetch,) = specs[data.text_embeddings[0]].inputs["encoder"]
+    return TextSettings(encoder=_files(specs[fetch]), length=text.length, overflow=text.overflow)
+
+
+def _sources(data: DataSteps) -> Iterator[CardSource]:
+    for name, config in data.config.dataset.sources.items():
+        source = data.sources[name]
+        place = parse_address(config.source).location if is_remote(config.source) else None
+        repository = place.home if place and place.scheme == "hf" else None
+        yield CardSource(
+            name=name, format=source.listing.format, fps=source.fps, repository=repository
+        )
+
+
+def _start(specs: Mapping[str, Spec], train: str) -> StartingWeights | None:
+    """Only what the run's id depends on is told: a place counts only on the Hub."""
+    if not (weights := specs[train].inputs.get("weights")):
+        return None
+    start = specs[weights[0]]
+    is_trained = start.step == "init"
+    fetches = start.inputs.get("files", []) if is_trained else weights
+    files = _files(specs[fetches[0]]) if fetches else None
+    return StartingWeights(
+        is_trained=is_trained, hub=files if isinstance(files, HubFiles) else None
+    )
+
+
+def _files(fetch: Spec) -> PinnedFiles:
+    any_kind: Any = PinnedFiles
+    return parse(any_kind, fetch.config["files"])

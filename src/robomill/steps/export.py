@@ -1,19 +1,25 @@
 """Writes the trained model as a folder that stands alone."""
 
 from robomill.artifacts.job import Job
-from robomill.artifacts.run import CHECKPOINT
+from robomill.artifacts.run import CHECKPOINT, read_progress
 from robomill.config.captions import PromptConfig
-from robomill.config.sampling import SamplingConfig
-from robomill.inference.exported import (
+from robomill.config.export import (
+    CARD,
     NEGATIVE,
     PROMPTS,
     SET_PROMPTS,
     TOKENIZER,
+    CardSource,
     ExportSettings,
-    load,
-    write_export,
+    StartingWeights,
+    TextSettings,
 )
+from robomill.config.sampling import SamplingConfig
+from robomill.evaluation.card import History, model_card
+from robomill.files import read_json, write_text
+from robomill.inference.exported import load, write_export
 from robomill.store.prompts import Captions
+from robomill.store.selection import read_verdicts
 from robomill.training.checkpoint import CODEC, codec_folder, read_blueprint, read_config
 
 
@@ -26,6 +32,7 @@ def run(job: Job) -> None:
         fps=job.optional("fps", float),
         precision=read_config(checkpoint).precision,
         prompts=sorted(Captions(job.inputs("captions")).prompts),
+        text=job.optional("text", TextSettings),
     )
     folders = {
         CODEC: codec_folder(job, read_blueprint(checkpoint).samples.clip.codec, checkpoint),
@@ -35,4 +42,22 @@ def run(job: Job) -> None:
         TOKENIZER: job.optional_input("tokenizer"),
     }
     write_export(job.out, checkpoint, settings, {k: v for k, v in folders.items() if v})
-    load(job.out, device="cpu")  # an export that does not load must not look finished
+    if has_diffusers := job.config("diffusers", bool):
+        from robomill.inference.diffusers_copy import write_diffusers  # slow to import
+
+        write_diffusers(job.out, settings.sampling)
+    model = load(job.out, device="cpu")  # an export that does not load must not look finished
+    write_text(job.out / CARD, model_card(model, _history(job), has_diffusers=has_diffusers))
+
+
+def _history(job: Job) -> History:
+    checkpoint, rollouts = job.input("train") / CHECKPOINT, job.optional_input("rollouts")
+    return History(
+        sources=job.config("sources", list[CardSource]),
+        verdicts=read_verdicts(job.input("filter")),
+        start=job.optional("start", StartingWeights),
+        train=read_config(checkpoint),
+        progress=read_progress(checkpoint),
+        scores=read_json(job.input("evaluate") / "metrics.json")["sets"],
+        rollouts=read_json(rollouts / "metrics.json") if rollouts else None,
+    )

@@ -1,0 +1,34 @@
+"""Uploads the export to a repository on the Hub."""
+
+import json
+import warnings
+from pathlib import Path
+
+from robomill.artifacts.destination import Destination
+from robomill.artifacts.job import Job
+from robomill.config.base import parse, plain
+from robomill.config.export import CONTENTS, SETTINGS, ExportSettings
+from robomill.files import read_json, write_json
+
+
+def run(job: Job) -> None:
+    repository, private = job.config("repository", str), job.config("private", bool)
+    warnings.filterwarnings("ignore", ".*about to commit a data file")  # the table of prompts
+    commit = Destination(repository, private=private).replace(
+        uploads(job.input("export")), f"Add {job.spec.inputs['export'][0]}"
+    )
+    record = {"format": 1, "repository": repository, "commit": commit, "private": private}
+    write_json(job.out / "push.json", record)
+    print(f"Pushed. To load it: robomill.load({repository!r}, revision={commit!r})")
+
+
+def uploads(export: Path) -> dict[str, Path | bytes]:
+    """Not the manifest, nor the text encoder's folder or bucket: they tell of this site."""
+    paths = {path.relative_to(export).as_posix(): path for path in sorted(export.rglob("*"))}
+    files: dict[str, Path | bytes] = {
+        name: path
+        for name, path in paths.items()
+        if path.is_file() and name.partition("/")[0] in CONTENTS
+    }
+    placeless = plain(parse(ExportSettings, read_json(export / SETTINGS)), hashed_only=True)
+    return files | {SETTINGS: (json.dumps(placeless, indent=1) + "\n").encode()}

@@ -1,0 +1,371 @@
+"""An export by itself: new prompts, its card, and the way to the Hub and back."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import test_mirror
+from huggingface_hub import ModelCard, constants
+from markdown_it import MarkdownIt
+from support import datasets, exports
+from support.datasets import CAMERA
+from support.hub import files_in, serving
+
+import robomill
+from robomill import RobomillError
+from robomill.artifacts.destination import Destination
+from robomill.artifacts.job import Job
+from robomill.config.export import CardSource, StartingWeights
+from robomill.config.fetch import HubFiles
+from robomill.errors import ConfigError
+from robomill.evaluation.card import model_card
+from robomill.features.text_encoder import TextEncoder
+from robomill.features.wan_vae import WanVae
+from robomill.inference.exported import copy_placeless
+from robomill.inference.new_prompts import REMEMBERED
+from robomill.inference.prompts import open_prompts
+from robomill.steps.push import uploads
+from robomill.store.prompts import Embeddings
+
+bucket = test_mirror.bucket
+NAME, PUSH = "maker/cups", "export.hub=maker/cups"
+OBSERVATION = {CAMERA: datasets.picture(0, 0), "action": np.zeros((4, 3))}
+NEW = "pull the cup"
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with serving(monkeypatch, tmp_path / "hub") as hub:
+        yield hub
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return exports.save_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory, encoder):
+    return exports.random_export(tmp_path_factory.mktemp("tiny"), encoder, rays=True)
+
+
+@pytest.fixture
+def export(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "export")
+
+
+def edit(path, change):
+    stored = json.loads(path.read_text())
+    change(stored)
+    path.write_text(json.dumps(stored))
+
+
+def with_text(export, **keys):
+    edit(export / "export.json", lambda settings: settings["text"].update(keys))
+    return export
+
+
+def embedding(encoder, task):
+    return TextEncoder(encoder, exports.LENGTH).encode(f"robot {task}")
+
+
+# New prompts
+
+
+def test_a_new_prompt_has_the_bits_that_the_step_gives(finished):
+    model = robomill.load(finished.latest / "export", device="cpu")
+    assert model.settings.text.encoder.repository == "google-t5/t5-small"
+    answer = model.predict(OBSERVATION | {"task": "juggle"})[CAMERA]
+    assert answer.shape == (4, 16, 16, 3)
+    job = finished.build("text_embeddings", "captions.default=juggle")
+    assert np.array_equal(model.prompts["juggle"], Embeddings(job.out)["juggle"])
+
+    plan = finished.plan()
+    job = Job.read(plan.results.write_spec(plan.specs[plan.links["export"]]))
+    with pytest.raises(RobomillError, match="no embedding of the prompt 'juggle'"):
+        open_prompts(job)["juggle"]
+
+
+def test_the_encoder_is_fetched_for_the_first_new_prompt_and_few_are_kept(
+    export, encoder, hub, monkeypatch
+):
+    files = {f"text/{name}": body for name, body in files_in(encoder).items()}
+    commit = hub.commit("models/maker/t5", files)
+    hub.commit("models/maker/t5", {})
+    pinned = {"kind": "hub", "repository": "maker/t5", "commit": commit, "names": list(files)}
+    prompts = robomill.load(with_text(export, encoder=pinned), device="cpu").prompts
+    assert prompts[exports.TASK].any()
+    assert prompts[""].any()
+    assert not hub.requests
+    assert np.array_equal(prompts[NEW], embedding(encoder, NEW))
+
+    encode, encoded = TextEncoder.encode, []
+    monkeypatch.delattr(TextEncoder, "__init__")
+    monkeypatch.setattr(TextEncoder, "encode", lambda *call: encoded.append(1) or encode(*call))
+    others = [f"pull{' ' * gap}cup" for gap in range(1, REMEMBERED + 1)]
+    for task in [NEW, *others, others[-1], NEW]:
+        prompts[task]
+    assert len(encoded) == REMEMBERED + 1
+
+
+def test_a_copy_of_the_encoder_serves_and_another_is_refused(export, encoder, tmp_path):
+    def embed(**keys):
+        return robomill.load(export, device="cpu", **keys).prompts[NEW]
+
+    other = exports.save_encoder(tmp_path / "other", seed=1)
+    assert np.array_equal(embed(), embedding(encoder, NEW))
+    with pytest.raises(RobomillError, match=r"has another model\.safetensors than training had"):
+        embed(text_encoder=other)
+    with pytest.raises(RobomillError, match="gone is no folder"):
+        embed(text_encoder=tmp_path / "gone")
+
+    names = list(files_in(encoder))
+    pinned = {"kind": "hub", "repository": "maker/t5", "commit": "0" * 40, "names": names}
+    with_text(export, encoder=pinned)
+    assert np.array_equal(embed(text_encoder=encoder), embedding(encoder, NEW))
+    with pytest.raises(RobomillError, match="other is not the encoder of training"):
+        embed(text_encoder=other)
+    with pytest.raises(RobomillError, match=r"has no config\.json.*text_encoder=FOLDER"):
+        embed(text_encoder=tmp_path)
+    with_text(export, encoder=pinned | {"names": ["../other/config.json"]})
+    with pytest.raises(RobomillError, match="outside its text encoder's source"):
+        embed(text_encoder=encoder)
+
+
+def test_a_long_prompt_is_cut_or_refused_as_in_training(export, encoder, capsys):
+    prompts, long = robomill.load(export, device="cpu").prompts, "push " * 9
+    for task, message in [
+        (long, "has 11 tokens, and the model reads 8"),
+        ("a" * 10**6, "the limit is 100,000"),
+        ("cup \ud800", "not valid Unicode"),
+    ]:
+        with pytest.raises(RobomillError, match=message):
+            prompts[task]
+    prompts = robomill.load(with_text(export, overflow="truncate"), device="cpu").prompts
+    assert np.array_equal(prompts[long], embedding(encoder, long))
+    assert "It is cut" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_an_encoder_in_s3_is_fetched_unless_it_has_changed(export, encoder, bucket):
+    objects = {}
+    for name, body in files_in(encoder).items():
+        etag = bucket.put_object(Key=f"t5/{name}", Body=body).e_tag.strip('"')
+        objects[name] = {"size": len(body), "etag": etag}
+    place = {"kind": "s3", "bucket": bucket.name, "prefix": "t5/"}
+    with_text(export, encoder=place | {"objects": objects})
+    assert np.array_equal(robomill.load(export, device="cpu").prompts[NEW], embedding(encoder, NEW))
+    bucket.put_object(Key="t5/config.json", Body=b"{}")
+    with pytest.raises(RobomillError, match=r"t5/config\.json has changed"):
+        robomill.load(export).prompts[NEW]
+
+
+def test_the_id_does_not_depend_on_where_things_lie_or_go(project, encoder, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    first = project.plan(f"text.encoder.source={encoder}")
+    moved = [
+        f"text.encoder.source={shutil.copytree(encoder, project.folder / 't5')}",
+        f"dataset.source={shutil.copytree(project.data, project.folder / 'moved')}",
+    ]
+    assert ("push" not in first.links, hub.requests) == (True, 0)
+    second = project.plan(*moved, PUSH)
+    assert second.specs.keys() - first.specs.keys() == {second.links["push"]}
+    assert any("its users need a copy" in note for note in second.notes)
+
+
+# The card
+
+
+def test_the_card_is_told_of_data_and_weights_on_the_hub(project, encoder, hub):
+    hub.commit("datasets/maker/recordings", files_in(project.data))
+    commit = hub.commit("models/maker/base", {"model.safetensors": b""})
+    keys = ["dataset.source=hf://maker/recordings", "model.weights.source=maker/base"]
+    keys += ["model.given_as=tokens", "model.residual=false", "model.flow.predict=velocity"]
+    plan = project.plan(*keys, f"text.encoder.source={encoder}")
+    told = plan.specs[plan.links["export"]].config
+    assert told["sources"][0]["repository"] == "maker/recordings"
+    assert (told["start"]["is_trained"], told["start"]["hub"]["commit"]) == (False, commit)
+
+
+def test_the_card_tells_of_the_run_and_its_snippet_runs(original, monkeypatch):
+    text = (original.latest / "export/README.md").read_text()
+    assert ModelCard(text).data.library_name == "robomill"
+    psnr = original.read("evaluate/metrics.json")["psnr"]
+    for part in [
+        "3 for training, 1 held out, 0 dropped",
+        "It started from random weights",
+        "6 steps of 4 samples",
+        f"| **Model** | {psnr['model']:.2f} |",
+        f"| Repeat the last given frame | {psnr['repeat_last']:.2f} |",
+        "- `action`: 4 × 3,",  # noqa: RUF001
+    ]:
+        assert part in text
+    monkeypatch.chdir(original.latest / "export")
+    exec(exports.snippets(text)[0], names := {})
+    assert names["answer"][CAMERA].shape == (4, 16, 16, 3)
+
+
+def test_a_users_text_stays_text_and_scores_keep_their_caveats(export, monkeypatch):
+    odd = "a`` | <img src=x> [b](c)\n```\n# d: *e* \\"
+    edit(export / "blueprint.json", lambda b: b["samples"]["clip"].update(cameras=[odd]))
+    figures = {"clips": 2, "episodes": 1, "psnr": {"model": None, "codec": 31.0}}
+    caveats = {"split": "train", "from_target": ["control"], "prompt": odd}
+    base = HubFiles(repository="maker/no", commit="abc", names=[])
+    history = exports.history(
+        sources=[CardSource(name="main", format=odd, fps=None, repository="null/1e3")],
+        scores={odd: figures | caveats, "all": figures | caveats},
+        start=StartingWeights(is_trained=False, hub=base),
+    )
+    text = model_card(robomill.load(export), history, has_diffusers=False)
+    card = ModelCard(text)
+    assert (card.data.datasets, card.data.base_model) == (["null/1e3"], "maker/no")
+    page = MarkdownIt().enable("table").render(card.text)
+    assert page.count("<code>a`` | &lt;img src=x&gt; [b](c) ``` # d: *e* \\</code>") == 7
+    tags = {"<img": 0, "<a ": 0, "<em>": 0, "<h1>": 1, "<table>": 2}
+    assert {tag: page.count(tag) for tag in tags} == tags
+    for part in ["These are training clips", "control came from the target", "| **Model** | ∞ |"]:
+        assert part in text
+    monkeypatch.chdir(export)
+    exec(exports.snippets(text)[0], names := {})
+    assert list(names["answer"]) == [odd]
+
+
+def test_closed_loop_success_is_only_that_of_the_exported_step(tiny):
+    def card(chosen, *tried):
+        rows = {
+            step: {"step": step, "episodes": 10, "success": step / 10, "interval": [0, 1]}
+            for step in (3, 6)
+        }
+        protocol = {"environment": "pusht", "max_steps": 9, "execute": 4}
+        rollouts = rows[chosen] | protocol | {"selection": [rows[step] for step in tried]}
+        return model_card(model, exports.history(rollouts=rollouts), has_diffusers=False)
+
+    model = robomill.load(tiny)
+    assert "**60.0%**" in card(6)
+    assert "**60.0%**" in card(3, 3, 6)
+    assert "another one did better: step 3" in card(3, 3, 6)
+    assert "%" not in card(3)
+
+
+# The Hub
+
+
+def test_a_push_is_one_commit_that_loads_by_its_name(finished, hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    export = files_in(finished.latest / "export")
+    del export["manifest.json"], export["done.json"]
+    finished.build("push", PUSH)
+    commit, files = hub.repositories[f"models/{NAME}"]["main"]
+    assert files == export | {".gitattributes": b""}
+    assert (finished.read("push/push.json")["commit"], hub.private) == (commit, True)
+    assert len(hub.repositories[f"models/{NAME}"]) == 3  # main, its creation and the push
+    assert not any(bytes(finished.folder.parent) in body for body in files.values())
+
+    more = {"diffusers/transformer/config.json": b"{}", "LICENSE": b"Mine."}
+    hub.commit(f"models/{NAME}", files | more)
+    expected = robomill.load(finished.latest / "export").predict(OBSERVATION)[CAMERA]
+    assert np.array_equal(robomill.load(NAME).predict(OBSERVATION)[CAMERA], expected)
+    assert not more.keys() & set(hub.downloads)
+
+    edit(finished.latest / "export/export.json", lambda own: own["sampling"].update(steps=1))
+    Destination(NAME, private=True).replace(uploads(finished.latest / "export"), "Add another")
+    _, files = hub.repositories[f"models/{NAME}"]["main"]
+    assert files.keys() == export.keys() | {".gitattributes", "LICENSE"}
+    assert robomill.load(NAME).settings.sampling.steps == 1
+    assert robomill.load(NAME, revision=commit).settings.sampling.steps == 2
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.delenv("HF_TOKEN")
+    assert robomill.load(NAME).settings.sampling.steps == 1
+    assert not finished.plan(PUSH).notes
+
+
+def test_the_place_of_a_local_encoder_stays_at_home(tiny, encoder, hub):
+    assert str(encoder).encode() in (tiny / "export.json").read_bytes()
+    assert str(encoder).encode() not in uploads(tiny)["export.json"]
+    hub.commit(f"models/{NAME}", files_in(tiny))
+    with pytest.raises(RobomillError, match="does not say where its files are"):
+        robomill.load(NAME).prompts[NEW]
+    prompts = robomill.load(NAME, device="cpu", text_encoder=encoder).prompts
+    assert np.array_equal(prompts[NEW], embedding(encoder, NEW))
+
+
+def test_a_vae_forgets_where_it_was_once_loaded_from(export):
+    edit(export / "codec/config.json", lambda config: config.update(_name_or_path="/home/ann/vae"))
+    copy_placeless(export / "codec", export / "copy")
+    assert "/home/ann" not in (export / "copy/config.json").read_text()
+    assert WanVae(export / "copy").vae.config.base_dim == 4
+
+
+def test_a_push_that_cannot_succeed_is_refused_beforehand(hub, monkeypatch):
+    def refuses(message, name=NAME):
+        with pytest.raises(ConfigError, match=message):
+            Destination(name, private=True).check()
+
+    refuses("needs a token that may write")
+    monkeypatch.setenv("HF_TOKEN", "hf_expired")
+    refuses("does not accept your token")
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    refuses("may write only under maker", "other/cups")
+    hub.role = "read"
+    refuses("may only read")
+    hub.role = "fineGrained"
+    with pytest.raises(ConfigError, match="does not let your token write there"):
+        Destination("other/cups", private=True).replace({"README.md": b"Cups."}, "Add")
+    assert not hub.repositories
+    hub.commit(f"models/{NAME}", {"model.safetensors": b"Another's."})
+    refuses(r"holds something that is no export: model\.safetensors")
+    hub.commit(f"models/{NAME}", {".gitattributes": b""})
+    refuses(r"is public, .* export\.private=false")
+    Destination(NAME, private=False).check()
+
+
+def test_planning_checks_the_push_and_still_works_offline(project, encoder, hub, monkeypatch):
+    keys = [PUSH, f"text.encoder.source={encoder}"]
+    with pytest.raises(ConfigError, match="Write owner/name"):
+        project.plan("export.hub=https://huggingface.co/maker/cups")
+    with pytest.raises(ConfigError, match="needs a token that may write"):
+        project.plan(*keys)
+    monkeypatch.setenv("HF_TOKEN", hub.token)
+    hub.stop()
+    assert any("is not checked yet" in note for note in project.plan(*keys).notes)
+
+
+def test_what_is_no_export_is_named(tiny, export, hub, tmp_path):
+    hub.commit("models/maker/t5", {"config.json": b"{}"})
+    edit(export / "export.json", lambda settings: settings.update(format=3, novelty=1))
+    hub.commit(f"models/{NAME}", files_in(export))
+    for place, keys, message in [
+        (tmp_path / "gone", {}, "gone is no folder"),
+        (tmp_path, {}, r"is no export: it has no export\.json"),
+        (tiny, {"revision": "v1"}, "is for the Hub"),
+        ("results/export", {}, "is no folder, and no repository"),
+        ("maker/t5", {}, "is no export"),
+        (NAME, {"revision": "v1"}, "has no revision v1"),
+        (NAME, {}, "has format 3.*Upgrade"),
+        (export, {}, "has format 3.*Upgrade"),
+    ]:
+        with pytest.raises(RobomillError, match=message):
+            robomill.load(place, **keys)
+    assert hub.downloads == ["export.json"]
+
+
+@pytest.mark.parametrize("name", ["export.json", "blueprint.json", "prompts/prompts.parquet"])
+def test_a_damaged_file_is_named(export, name):
+    (export / name).write_bytes(b"{")
+    with pytest.raises(RobomillError, match=r"cannot be read|is incomplete or damaged"):
+        robomill.load(export)
+
+
+def test_an_export_imports_no_code_and_reads_nothing_outside(export, tiny, monkeypatch):
+    (export / "stowaway.py").write_text("class Config: ...")
+    monkeypatch.syspath_prepend(export)
+    edit(export / "blueprint.json", lambda b: b["model"].update(type="stowaway.Config"))
+    with pytest.raises(RobomillError, match="if you trust that module, import it first"):
+        robomill.load(export)
+    assert "stowaway" not in sys.modules
+    (export / "blueprint.json").unlink()
+    (export / "blueprint.json").symlink_to(tiny / "blueprint.json")
+    with pytest.raises(RobomillError, match="leads out of the export"):
+        robomill.load(export)
