@@ -45,7 +45,7 @@ def film(monkeypatch):
             path.touch()
             seen.extend(map(np.asarray, images))
 
-        monkeypatch.setattr(generate, "open_export", lambda *_: (model, fps))
+        monkeypatch.setattr(generate.ChosenExport, "open", lambda *_: (model, fps))
         monkeypatch.setattr(generate, "write_video", write_video)
         command("export", *words)
         return np.array(seen)
@@ -99,6 +99,9 @@ def test_an_export_gives_a_video_of_its_own_prediction(original, monkeypatch):
     assert (frames.shape, datasets.numbers_in(frames[:1])) == ((7, 16, 16, 3), [(1, 0)])
     with pytest.raises(RobomillError, match=r"--device gpu: .*Name cpu"):
         command(*words, "--device", "gpu")
+    for option, message in [("--revision", "is for the Hub"), ("--text-encoder", "is no folder")]:
+        with pytest.raises(RobomillError, match=message):
+            command(*words, option, "other")
 
 
 def test_cameras_by_name_or_in_order_stand_side_by_side(film):

@@ -1,22 +1,45 @@
-"""Opens the export that a command names."""
+"""The export that a command names."""
 
-from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-import torch
-
-from robomill.config.base import parse
+from robomill.config.data import MAIN
 from robomill.errors import RobomillError
-from robomill.files import read_json
-from robomill.inference.exported import SETTINGS, ExportSettings, load
-from robomill.inference.predictor import Predictor
+
+if TYPE_CHECKING:
+    from robomill.inference.predictor import Predictor
 
 
-def open_export(export: str, device: str | None, dataset: str) -> tuple[Predictor, float | None]:
-    """The model, and its dataset's rows in a second."""
-    try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0]
-        raise RobomillError(f"--device {device}: {cause}. Name cpu, or a GPU as cuda:0.") from None
-    model = load(export, device=device, dataset=dataset)
-    return model, parse(ExportSettings, read_json(Path(export) / SETTINGS)).fps
+class ChosenExport(NamedTuple):
+    """The arguments of `robomill.load`."""
+
+    export: str
+    revision: str | None
+    device: str | None
+    dataset: str | None
+    text_encoder: str | None
+
+    @property
+    def source(self) -> str:
+        return self.dataset or MAIN
+
+    def open(self) -> tuple["Predictor", float | None]:
+        """The model, and its dataset's rows in a second."""
+        import torch  # only now, so that other mistakes show at once
+
+        from robomill.inference.exported import load
+
+        try:
+            torch.zeros(1, device=self.device).item()
+        except (RuntimeError, AssertionError, ImportError) as error:
+            cause = str(error).partition("\n")[0]
+            raise RobomillError(
+                f"--device {self.device}: {cause}. Name cpu, or a GPU as cuda:0."
+            ) from None
+        model = load(
+            self.export,
+            revision=self.revision,
+            device=self.device,
+            dataset=self.source,
+            text_encoder=self.text_encoder,
+        )
+        return model, model.settings.fps

@@ -15,9 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from robomill.cli.exports import open_export
+from robomill.cli.exports import ChosenExport
 from robomill.cli.materials import Materials, Options, paths_in
-from robomill.config.data import MAIN
 from robomill.errors import RobomillError, some
 from robomill.files import flush
 from robomill.inference.dreaming import Clips, Dreamer
@@ -30,9 +29,7 @@ MOST_COLUMNS = 4
 
 
 def generate_video(
-    export: str,
-    device: str | None,
-    dataset: str | None,
+    export: ChosenExport,
     options: Options,
     prompt: str | None,
     frames: int | None,
@@ -40,9 +37,8 @@ def generate_video(
     out: Path,
 ) -> None:
     require_free(out, paths_in(options))
-    source = dataset or MAIN
-    model, fps = open_export(export, device, source)
-    Filming(model, source, fps).write(out, options, prompt, frames, seed)
+    model, fps = export.open()
+    Filming(model, export.source, fps).write(out, options, prompt, frames, seed)
 
 
 def require_free(out: Path, inputs: list[Path]) -> None:

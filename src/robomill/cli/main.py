@@ -18,7 +18,13 @@ app = typer.Typer(
 Where = Annotated[str, typer.Argument(metavar="[results=DIR]", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 FILE = "[CAMERA=]FILE"
-Export = Annotated[str, typer.Argument(metavar="EXPORT")]
+Export = Annotated[
+    str, typer.Argument(metavar="EXPORT", help="A folder, or owner/name on the Hub.")
+]
+Revision = Annotated[str | None, typer.Option(metavar="NAME", help="Of a Hub repository.")]
+TextEncoder = Annotated[
+    str | None, typer.Option(metavar="FOLDER", help="A copy of training's, for new prompts.")
+]
 Device = Annotated[
     str | None, typer.Option(metavar="cuda:0", help="By default a GPU, if there is one.")
 ]
@@ -107,16 +113,20 @@ def serve(
     max_mib: Annotated[
         int, typer.Option(min=1, max=4096, metavar="N", help="The largest request.")
     ] = 64,
+    revision: Revision = None,
     device: Device = None,
     dataset: Dataset = None,
+    text_encoder: TextEncoder = None,
 ) -> None:
     """Serve a policy to robots, by openpi's websocket protocol.
 
     If ROBOMILL_API_KEY is set, clients must send that key.
     """
+    from robomill.cli.exports import ChosenExport
     from robomill.cli.serve import serve_export
 
-    serve_export(export, device, dataset, host, port, key or [], prompt, max_mib)
+    chosen = ChosenExport(export, revision, device, dataset, text_encoder)
+    serve_export(chosen, host, port, key or [], prompt, max_mib)
 
 
 @app.command()
@@ -151,19 +161,23 @@ def generate(
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, metavar="N")] = 0,
     out: Annotated[Path, typer.Option(metavar="FILE.mp4")] = Path("generated.mp4"),
+    revision: Revision = None,
     device: Device = None,
     dataset: Dataset = None,
+    text_encoder: TextEncoder = None,
 ) -> None:
     """Generate a video with a world model. Given only EXPORT, it says what the model needs.
 
     A clip is a video or a folder of images. Numbers are .npy, .csv or .json.
     """
+    from robomill.cli.exports import ChosenExport
     from robomill.cli.generate import generate_video
 
     options = {"--image": image, "--source": source, "--edges": edges, "--control": control}
     options |= {"--calibration": calibration, "--actions": _all(actions), "--state": _all(state)}
     given = {option: words for option, words in options.items() if words}
-    generate_video(export, device, dataset, given, prompt, frames, seed, out)
+    chosen = ChosenExport(export, revision, device, dataset, text_encoder)
+    generate_video(chosen, given, prompt, frames, seed, out)
 
 
 def _all(word: str | None) -> list[str]:

@@ -8,7 +8,7 @@ import socket
 from contextlib import AbstractAsyncContextManager, ExitStack
 from ipaddress import ip_address
 
-from robomill.config.data import MAIN
+from robomill.cli.exports import ChosenExport
 from robomill.errors import RobomillError
 
 KEY_VARIABLE = "ROBOMILL_API_KEY"
@@ -16,9 +16,7 @@ log = logging.getLogger("robomill.serving")
 
 
 def serve_export(
-    export: str,
-    device: str | None,
-    dataset: str | None,
+    export: ChosenExport,
     host: str,
     port: int,
     keys: list[str],
@@ -30,11 +28,10 @@ def serve_export(
     log.setLevel(logging.INFO)
     with bound(host, port) as place:
         # Only now, so that a port that is taken shows before torch and the weights are read.
-        from robomill.cli.exports import open_export
         from robomill.serving.policy import ServedPolicy
         from robomill.serving.server import serving
 
-        model, fps = open_export(export, device, dataset or MAIN)
+        model, fps = export.open()
         policy = ServedPolicy(model, keys, prompt, fps)
         server = serving(policy, place, key=key, most_bytes=most_mib * 2**20)
         address, port = place.getsockname()[:2]
