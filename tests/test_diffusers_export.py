@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import AutoModel, Cosmos2VideoToWorldPipeline, WanPipeline
+from diffusers import AutoencoderKLWan, AutoModel, Cosmos2VideoToWorldPipeline, WanPipeline
 from diffusers.pipelines.cosmos import pipeline_cosmos2_video2world
 from PIL import Image
 from support import exports, pretrained
@@ -79,6 +79,23 @@ class Guardrail:
         return video
 
 
+def in_float16(encoder, inputs, output):
+    """As robomill stores embeddings."""
+    output.last_hidden_state.copy_(output.last_hidden_state.half())
+
+
+def recording_latents(monkeypatch):
+    """All that a VAE decodes from now on."""
+    decode, seen = AutoencoderKLWan.decode, []
+
+    def recording(vae, latents, **keys):
+        seen.append(latents)
+        return decode(vae, latents, **keys)
+
+    monkeypatch.setattr(AutoencoderKLWan, "decode", recording)
+    return seen
+
+
 @pytest.mark.parametrize(
     ("keys", "sampling", "kind"),
     [
@@ -99,21 +116,24 @@ def test_the_cards_pipeline_gives_our_video(tmp_path, monkeypatch, keys, samplin
     model = robomill.load(export, device="cpu")
     write_diffusers(export, model.settings.sampling)
     frame = np.random.default_rng(0).integers(0, 256, (16, 32, 3), np.uint8)
+    latents = recording_latents(monkeypatch)
     ours = model.predict({"camera 0": frame, "task": exports.TASK}, seed=7)["camera 0"]
 
     _, snippet = exports.snippets(model_card(model, exports.history(), has_diffusers=True))
     for blank, own in {
         "'path/to/the/text/encoder'": repr(str(encoder)),
         'Image.new("RGB", (32, 16))': "picture",
+        "\npipeline = ": "\nencoder.register_forward_hook(rounded)\npipeline = ",
         ").frames[0]": "latents=noise, output_type='np').frames[0]",
     }.items():
         snippet = snippet.replace(blank, own)
     noise = draws.normal(torch.tensor([7]), "video noise", [16, 2, 2, 4])
-    names = {"picture": Image.fromarray(frame), "noise": noise}
+    names = {"picture": Image.fromarray(frame), "noise": noise, "rounded": in_float16}
     monkeypatch.setattr(pipeline_cosmos2_video2world, "CosmosSafetyChecker", Guardrail)
     monkeypatch.chdir(export)
     exec(snippet, names)
     assert type(names["pipeline"]) is kind
+    torch.testing.assert_close(*latents, atol=1e-3, rtol=0)
     assert ours.std() > 10
     # Cosmos's pipeline rounds its pictures down, and robomill to the nearest.
     assert np.abs(255 * names["frames"][-len(ours) :] - ours).max() < 1.01

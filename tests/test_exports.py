@@ -17,8 +17,10 @@ import robomill
 from robomill import RobomillError
 from robomill.artifacts.destination import Destination
 from robomill.artifacts.job import Job
+from robomill.config.adapting import LoraConfig
 from robomill.config.export import CardSource, StartingWeights
 from robomill.config.fetch import HubFiles
+from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError
 from robomill.evaluation.card import model_card
 from robomill.features.text_encoder import TextEncoder
@@ -217,14 +219,17 @@ def test_a_users_text_stays_text_and_scores_keep_their_caveats(export, monkeypat
         sources=[CardSource(name="main", format=odd, fps=None, repository="null/1e3")],
         scores={odd: figures | caveats, "all": figures | caveats},
         start=StartingWeights(is_trained=False, hub=base),
+        train=TrainConfig(batch_size=4, lr=1, steps=6, freeze=[odd], lora=LoraConfig(rank=4)),
     )
     text = model_card(robomill.load(export), history, has_diffusers=False)
     card = ModelCard(text)
     assert (card.data.datasets, card.data.base_model) == (["null/1e3"], "maker/no")
     page = MarkdownIt().enable("table").render(card.text)
-    assert page.count("<code>a`` | &lt;img src=x&gt; [b](c) ``` # d: *e* \\</code>") == 7
+    assert page.count("<code>a`` | &lt;img src=x&gt; [b](c) ``` # d: *e* \\</code>") == 8
     tags = {"<img": 0, "<a ": 0, "<em>": 0, "<h1>": 1, "<table>": 2}
     assert {tag: page.count(tag) for tag in tags} == tags
+    assert "published weights: `maker/no` at commit `abc`" in text
+    assert "LoRA adapters of rank 4" in text
     for part in ["These are training clips", "control came from the target", "| **Model** | ∞ |"]:
         assert part in text
     monkeypatch.chdir(export)
@@ -268,6 +273,9 @@ def test_a_push_is_one_commit_that_loads_by_its_name(finished, hub, monkeypatch)
     expected = robomill.load(finished.latest / "export").predict(OBSERVATION)[CAMERA]
     assert np.array_equal(robomill.load(NAME).predict(OBSERVATION)[CAMERA], expected)
     assert not more.keys() & set(hub.downloads)
+    heir = finished.plan(f"init={NAME}")
+    start = heir.specs[heir.links["export"]].config["start"]
+    assert (start["is_trained"], start["hub"]["repository"]) == (True, NAME)
 
     edit(finished.latest / "export/export.json", lambda own: own["sampling"].update(steps=1))
     Destination(NAME, private=True).replace(uploads(finished.latest / "export"), "Add another")

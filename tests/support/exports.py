@@ -54,6 +54,9 @@ def random_export(folder, encoder, sampling=(), **keys):
     blueprint = with_wan_vae(blueprint)
     _save_steady_vae(folder / "codec")
     weights = pretrained.randomise(build_model(blueprint)).state_dict()
+    for name in weights:
+        if ".norm_q." in name:  # or attention would be too flat for positions to show
+            weights[name] *= 30
     save_file(weights, folder / "model.safetensors")
     write_json(folder / "blueprint.json", plain(blueprint))
     sampling = SamplingConfig(**{"steps": 1} | dict(sampling))
