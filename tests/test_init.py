@@ -83,6 +83,8 @@ def test_no_steps_score_the_first_weights_as_their_own_run_did(finished):
     assert finished.read("evaluate/metrics.json") == scores
     assert "0 steps" in (finished.latest / "report/index.html").read_text()
     assert not finished.run.saved_steps()
+    with pytest.raises(ConfigError, match=r"train.freeze: blocs names nothing"):
+        finished.build("preflight", *words, "train.freeze=[blocs]")
 
 
 def test_statistics_are_kept_unless_a_refit_is_asked_for(finished):

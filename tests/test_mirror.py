@@ -9,7 +9,10 @@ import uuid
 
 import boto3
 import pytest
+import torch
 from botocore.exceptions import BotoCoreError, ClientError
+from safetensors.torch import load_file
+from support.hub import files_in
 
 from robomill.artifacts.mirror import MirrorError
 
@@ -121,3 +124,15 @@ def test_an_outage_stops_no_run_that_has_its_checkpoints(finished, bucket, monke
         assert "running again only uploads" in finished.call(command, succeeds=False).output
     assert "Training on" not in finished.call(command).output
     assert [step for _, step in mirrored(bucket)] == [3, 6, 7]
+
+
+def test_a_checkpoint_and_an_export_are_taken_from_s3(finished, bucket):
+    folders = {"step": finished.latest / "train/checkpoint", "export": finished.latest / "export"}
+    for name, folder in folders.items():
+        for file, content in files_in(folder.resolve()).items():
+            bucket.put_object(Key=f"{name}/{file}", Body=content)
+    expected = load_file(folders["export"] / "model.safetensors")
+    for name in folders:
+        start = finished.build("init", f"init=s3://{bucket.name}/{name}").out
+        torch.testing.assert_close(load_file(start / "model.safetensors"), expected, rtol=0, atol=0)
+        assert (start / "codec/codec.safetensors").exists()

@@ -7,12 +7,15 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from safetensors.torch import load_file
 from support.errands import TASK, Errand
 from support.project import Project
 from support.speaking import BRIEF, LOOP, Speaking
 
 import robomill
 from robomill.errors import RobomillError
+from robomill.training.checkpoint import best_weights
 
 RECORDED = 'tidy <b>the</b> "table"'
 
@@ -72,6 +75,14 @@ def test_two_shards_train_and_validate_as_one_process_does(tmp_path):
         figures.append(last | project.read("evaluate/metrics.json")["actions_mse"])
     assert len(list(project.latest.glob("train/checkpoint/model-*-of-00002.*"))) == 2
     assert figures[1] == pytest.approx(figures[0], rel=1e-3)
+
+    # As a start, the shards are joined, and the tokenizer stays though other episodes train.
+    checkpoint = shutil.copytree(project.latest / "train/checkpoint", tmp_path / "last month")
+    codes = project.read("action_tokenizer/codes.json")
+    job = project.build("preflight", *BRIEF, f"init={checkpoint}", "filter.exclude=[0]")
+    assert project.read("action_tokenizer/codes.json") == codes
+    taken = load_file(job.input("weights") / "model.safetensors")
+    torch.testing.assert_close(taken, best_weights(checkpoint), rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from dataclasses import fields, replace
 from functools import cached_property, partial
 
+from robomill.config.adapting import Adapting
 from robomill.config.base import plain
 from robomill.config.data import ExpectConfig
 from robomill.config.experiment import Experiment
@@ -73,7 +74,8 @@ class _Graph:
     def preflight(self) -> list[str]:
         config = self.config
         settings = self._model_settings | {
-            "length": {key.name: getattr(config.train, key.name) for key in fields(TrainLength)},
+            "length": self._part_of_training(TrainLength),
+            "adapting": self._part_of_training(Adapting),
             "expect": config.expect,
             "streams": self.data.source.streams,
             "fps": self.data.source.fps,
@@ -265,6 +267,9 @@ class _Graph:
             "source": self.data.place,
             "source_weights": self.config.dataset.weights,
         }
+
+    def _part_of_training(self, part: type[TrainLength | Adapting]) -> dict[str, object]:
+        return {key.name: getattr(self.config.train, key.name) for key in fields(part)}
 
     @property
     def _run_label(self) -> str:

@@ -5,6 +5,7 @@ from typing import Any
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.mirror import Mirror
+from robomill.config.adapting import Adapting
 from robomill.config.augment import MirrorConfig
 from robomill.config.captions import PromptConfig
 from robomill.config.language import FastFit
@@ -32,6 +33,7 @@ from robomill.scoring.board import Board
 from robomill.scoring.generator import in_raw_frames
 from robomill.scoring.trial import open_lpips, scored_split
 from robomill.store.prompts import Captions
+from robomill.training.adapting import adapt, own_parameters, summary
 from robomill.training.first_weights import hollow_model
 from robomill.training.tracker import import_wandb
 from robomill.transforms.dialogue import Vocabulary
@@ -51,11 +53,7 @@ def run(job: Job) -> None:
         require_covered(reflection, blueprint)
 
     model = hollow_model(blueprint)
-    if job.has("weights"):
-        table = origin_table(model.published_weights(job.input("weights")).origins)
-        write_text(job.out / "weights.txt", table + "\n")
-        print(table)
-    weights_matching(model, job.config("unsharded", list[str]), "parallel.unsharded")
+    _check_weights(job, model)
     if mirror := job.optional("mirror", str):
         Mirror(mirror).check()
     if job.config("wandb", bool):
@@ -76,7 +74,7 @@ def run(job: Job) -> None:
     steps_per_epoch = order.steps_per_epoch
     steps = length.last_step(steps_per_epoch)
     counts = {
-        "parameters": sum(weight.numel() for weight in model.parameters()),
+        "parameters": own_parameters(model),
         "windows": len(samples.windows),
         "steps_per_epoch": steps_per_epoch,
         "steps": steps,
@@ -87,6 +85,18 @@ def run(job: Job) -> None:
     findings = {"batch": shapes, "checks": [asdict(check) for check in checks]}
     write_json(job.out / "preflight.json", counts | texts | sources | findings)
     print(f"{len(checks)} checks passed;", ", ".join(f"{k} {v:,}" for k, v in counts.items()))
+
+
+def _check_weights(job: Job, model: Model) -> None:
+    """Where they come from, which of them learn, and which stay whole."""
+    origins = model.published_weights(job.input("weights")).origins if job.has("weights") else []
+    if origins:
+        table = origin_table(origins)
+        write_text(job.out / "weights.txt", table + "\n")
+        print(table)
+    adapt(model, job.config("adapting", Adapting))
+    print(summary(model, origins))
+    weights_matching(model, job.config("unsharded", list[str]), "parallel.unsharded")
 
 
 def _source_shares(
