@@ -245,7 +245,7 @@ def test_an_export_keeps_the_views_that_it_has(tmp_path, surgery, sources):
 def test_new_streams_and_actions_start_as_asked(tmp_path):
     old = export_of(tmp_path, patch=1)
     keys = {"patch": 1, "control": "canny", "tasks": WORLD_MODEL | {"cross_modal": 0.5}}
-    keys["actions"] = {"pad_to": 7}
+    keys["actions"] = {"octaves": 1}
     with pytest.raises(RobomillError, match=r"action_embedding.hidden.weight is .*surgery.fresh"):
         started(tmp_path, **keys)
     surgery = {"copy": {"control": "video"}, "fresh": ["actions"]}

@@ -108,6 +108,13 @@ def test_a_channel_that_was_constant_is_not_blanked_unnoticed(finished, tmp_path
         finished.build("normalizer", f"init={export}")
 
 
+def test_a_strangers_blueprint_has_nothing_imported(original, tmp_path):
+    export = shutil.copytree(original.latest / "export", tmp_path / "export")
+    (export / "blueprint.json").write_text('{"model": {"type": "no_such_module.Config"}}')
+    with pytest.raises(ConfigError, match="Loading imports no other code"):
+        original.plan(f"init={export}")
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -169,8 +176,11 @@ def test_forcing_the_earlier_run_discards_what_was_made_from_its_weights(finishe
 def test_one_call_trains_a_run_and_then_another_from_it(project):
     frozen = "transformer.blocks.0.ffn"
     words = [*first(project), *other_data(project), f"train.freeze=[{frozen}]"]
-    outcome = project.snakemake(*words)
+    project.build("preflight")  # in this process, which is faster
+    project.build("frames", *words)
+    outcome = project.snakemake(*words, flags=["--until", "train"])
     assert outcome.built_steps["train"] == 2
+    project.build("export", *words)
     before = load_file(project.latest / "train-init/checkpoint/ema.safetensors")
     after = load_file(project.latest / "export/model.safetensors")
     unchanged = {name for name, weight in before.items() if torch.equal(weight, after[name])}

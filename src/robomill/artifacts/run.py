@@ -12,6 +12,7 @@ from robomill.errors import ConfigError, RobomillError, some
 from robomill.files import read_json, timestamp, write_json
 
 PROGRESS = "progress.json"
+SPEC = "spec.json"
 METRICS = "metrics.jsonl"
 ORIGIN = "origin.json"
 CHECKPOINTS = "checkpoints"

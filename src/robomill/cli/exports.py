@@ -1,5 +1,6 @@
 """The export that a command names."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from robomill.config.data import MAIN
@@ -17,6 +18,8 @@ class ChosenExport(NamedTuple):
     device: str | None
     dataset: str | None
     text_encoder: str | None
+    module: str | None = None
+    """Holds the user's own kind of model."""
 
     @property
     def source(self) -> str:
@@ -35,6 +38,11 @@ class ChosenExport(NamedTuple):
             raise RobomillError(
                 f"--device {self.device}: {cause}. Name cpu, or a GPU as cuda:0."
             ) from None
+        if self.module:
+            try:
+                import_module(self.module)
+            except (ImportError, TypeError) as error:
+                raise RobomillError(f"--import {self.module}: {error}.") from None
         model = load(
             self.export,
             revision=self.revision,

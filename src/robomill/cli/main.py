@@ -25,6 +25,9 @@ Revision = Annotated[str | None, typer.Option(metavar="NAME", help="Of a Hub rep
 TextEncoder = Annotated[
     str | None, typer.Option(metavar="FOLDER", help="A copy of training's, for new prompts.")
 ]
+Module = Annotated[
+    str | None, typer.Option("--import", metavar="MODULE", help="Defines a model of your own.")
+]
 Device = Annotated[
     str | None, typer.Option(metavar="cuda:0", help="By default a GPU, if there is one.")
 ]
@@ -117,6 +120,7 @@ def serve(
     device: Device = None,
     dataset: Dataset = None,
     text_encoder: TextEncoder = None,
+    module: Module = None,
 ) -> None:
     """Serve a policy to robots, by openpi's websocket protocol.
 
@@ -125,7 +129,7 @@ def serve(
     from robomill.cli.exports import ChosenExport
     from robomill.cli.serve import serve_export
 
-    chosen = ChosenExport(export, revision, device, dataset, text_encoder)
+    chosen = ChosenExport(export, revision, device, dataset, text_encoder, module)
     serve_export(chosen, host, port, key or [], prompt, max_mib)
 
 
@@ -165,6 +169,7 @@ def generate(
     device: Device = None,
     dataset: Dataset = None,
     text_encoder: TextEncoder = None,
+    module: Module = None,
 ) -> None:
     """Generate a video with a world model. Given only EXPORT, it says what the model needs.
 
@@ -176,7 +181,7 @@ def generate(
     options = {"--image": image, "--source": source, "--edges": edges, "--control": control}
     options |= {"--calibration": calibration, "--actions": _all(actions), "--state": _all(state)}
     given = {option: words for option, words in options.items() if words}
-    chosen = ChosenExport(export, revision, device, dataset, text_encoder)
+    chosen = ChosenExport(export, revision, device, dataset, text_encoder, module)
     generate_video(chosen, given, prompt, frames, seed, out)
 
 

@@ -12,7 +12,7 @@ from robomill.config.fetch import HubFiles, LocalFiles, S3Files
 from robomill.config.model import BLUEPRINT, CODEC
 from robomill.config.sampling import SamplingConfig
 
-FORMAT = 2
+FORMAT = 1
 SETTINGS = "export.json"
 WEIGHTS = "model.safetensors"
 PROMPTS = "prompts"
@@ -61,7 +61,7 @@ class TextSettings:
 
 @section
 class ExportSettings:
-    format: Literal[1, 2] = 2
+    format: Literal[1] = 1
     sampling: SamplingConfig
     captions: PromptConfig
     has_negative: bool
@@ -72,7 +72,7 @@ class ExportSettings:
     prompts: list[str] = field(default_factory=list)
     """The dataset's, where the model reads tokens."""
     text: TextSettings | None = None
-    """Where it reads embeddings. Format 1 does not have it."""
+    """Where it reads embeddings."""
 
 
 @section

@@ -1,5 +1,8 @@
 """What every model declares, without torch, and what it is built from."""
 
+import re
+import sys
+from collections.abc import Mapping
 from dataclasses import field, replace
 from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal
@@ -18,6 +21,7 @@ from robomill.errors import ConfigError
 BLUEPRINT = "blueprint.json"
 CODEC = "codec"
 """The folder beside a blueprint that holds its codec."""
+FITTED_CODEC = "codec.safetensors"
 
 
 @section
@@ -97,6 +101,20 @@ def parse_model(data: Any) -> ModelConfig:
     if not (isinstance(kind, type) and issubclass(kind, ModelConfig)):
         raise ValueError(f"model.type={name!r} is not a subclass of ModelConfig.")
     return adapter(kind).validate_python(data)
+
+
+def require_known_type(blueprint: Mapping[str, Any], origin: str) -> None:
+    """Reading a blueprint imports its `model.type`, and a stranger must not choose what is run."""
+    model = blueprint.get("model")
+    name = str(model.get("type") if isinstance(model, dict) else None)
+    module, _, member = name.replace(":", ".").rpartition(".")
+    kind = vars(sys.modules[module]).get(member) if module in sys.modules else None
+    is_imported = isinstance(kind, type) and issubclass(kind, ModelConfig)
+    if not (is_imported or re.fullmatch(r"robomill\.config\.\w+\.\w+", name)):
+        raise ConfigError(
+            f"{origin} has model.type={name!r}, which is no model of robomill's. Loading imports "
+            "no other code: if you trust that module, import it first, or pass it as --import."
+        )
 
 
 AnyModelConfig = Annotated[ModelConfig, PlainValidator(parse_model)]

@@ -7,11 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from robomill.config.model import FITTED_CODEC
 from robomill.config.samples import CodecShape
 from robomill.errors import RobomillError
 from robomill.features.codec import Codec
 
-WEIGHTS = "codec.safetensors"
 FAINTEST = 1e-6  # of the first channel's variance: whitening must not blow up rounding errors
 
 
@@ -54,11 +54,11 @@ class LinearCodec(Codec):
 
     @classmethod
     def load(cls, shape: CodecShape, folder: Path) -> "LinearCodec":
-        return cls(shape, **load_file(folder / WEIGHTS))
+        return cls(shape, **load_file(folder / FITTED_CODEC))
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
-        save_file(self.state_dict(), folder / WEIGHTS)
+        save_file(self.state_dict(), folder / FITTED_CODEC)
 
     def _encode(self, pixels: Tensor) -> Tensor:
         with torch.autocast(pixels.device.type, enabled=False):

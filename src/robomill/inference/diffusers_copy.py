@@ -15,7 +15,7 @@ from diffusers import (
 from torch import Tensor
 
 from robomill.config.export import DIFFUSERS, WEIGHTS
-from robomill.config.model import Blueprint
+from robomill.config.model import CODEC, Blueprint
 from robomill.config.sampling import SamplingConfig
 from robomill.config.video_model import VideoModelConfig
 from robomill.features.wan_vae import WanVae
@@ -25,7 +25,7 @@ from robomill.models.layers.wan import IMAGE_CHANNELS
 from robomill.models.video.published import COSMOS, WAN
 from robomill.models.video.streams import channels_of, ranges
 from robomill.tensors import renamed, require_fit
-from robomill.training.checkpoint import CODEC, map_file, read_blueprint
+from robomill.training.checkpoint import map_file, read_blueprint
 
 COSMOS_EXTENT, WAN_EXTENT = (128, 240, 240), 1024  # of diffusers' rotation tables, by default
 

@@ -21,7 +21,7 @@ from robomill.config.export import (
     WEIGHTS,
     ExportSettings,
 )
-from robomill.config.model import BLUEPRINT
+from robomill.config.model import BLUEPRINT, CODEC
 from robomill.errors import RobomillError, suggest
 from robomill.features.device import best_device
 from robomill.files import read_json, write_json
@@ -36,9 +36,7 @@ from robomill.inference.new_prompts import NewPrompts
 from robomill.inference.predictor import Predictor
 from robomill.inference.prompts import EmbeddedPrompts, Prompts
 from robomill.inference.trained import trained_generator
-from robomill.training.checkpoint import CODEC, best_weights, map_file, read_blueprint
-
-__all__ = ["SETTINGS", "ExportSettings", "ExportedModel", "load", "write_export"]
+from robomill.training.checkpoint import best_weights, map_file, read_blueprint
 
 PLACE_KEYS = {"_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file"}
 """In which diffusers and transformers note where a model once lay."""

@@ -1,8 +1,6 @@
 """Finds an export, in a folder or on the Hub, and checks it before anything is built from it."""
 
 import os
-import re
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +10,9 @@ from robomill.artifacts.remotes import LOG_IN
 from robomill.artifacts.run import damaged
 from robomill.config.base import parse
 from robomill.config.export import FORMAT, LOADED, SETTINGS, ExportSettings, is_hub_id
-from robomill.config.model import BLUEPRINT, ModelConfig
+from robomill.config.model import BLUEPRINT, require_known_type
 from robomill.errors import ConfigError, RobomillError
 from robomill.files import read_json
-
-OWN_MODEL = re.compile(r"robomill\.config\.\w+\.\w+")
 
 
 def names_repository(export: str | os.PathLike[str]) -> bool:
@@ -64,17 +60,7 @@ def read_settings(folder: Path) -> ExportSettings:
 
 
 def require_known_model(folder: Path) -> None:
-    """Reading a blueprint imports its `model.type`, and a stranger must not choose what is run."""
-    model = _read_object(folder / BLUEPRINT).get("model")
-    name = str(model.get("type") if isinstance(model, dict) else None)
-    module, _, member = name.replace(":", ".").rpartition(".")
-    kind = vars(sys.modules[module]).get(member) if module in sys.modules else None
-    is_imported = isinstance(kind, type) and issubclass(kind, ModelConfig)
-    if not (is_imported or OWN_MODEL.fullmatch(name)):
-        raise RobomillError(
-            f"{folder / BLUEPRINT} has model.type={name!r}, which is no model of robomill's. "
-            "Loading imports no other code: if you trust that module, import it first."
-        )
+    require_known_type(_read_object(folder / BLUEPRINT), str(folder / BLUEPRINT))
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from robomill.artifacts.spec import Spec, own_folder
 from robomill.config.base import parse
 from robomill.config.features import Pretrained
 from robomill.config.init import TrainedSource
-from robomill.config.model import BLUEPRINT, Blueprint, ModelConfig, parse_model
+from robomill.config.model import BLUEPRINT, Blueprint, ModelConfig, parse_model, require_known_type
 from robomill.config.samples import SampleConfig
 from robomill.errors import ConfigError, RobomillError, some, suggest
 from robomill.plan.compose import Composed, compose_experiment, recipe_names
@@ -48,6 +48,7 @@ class Earlier:
 
     @classmethod
     def in_files(cls, name: str, files: PinnedModel) -> "Earlier":
+        require_known_type(files.config or {}, name)
         try:
             found = parse(Blueprint, files.config)
         except ConfigError as error:

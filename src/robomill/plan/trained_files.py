@@ -3,16 +3,15 @@
 from functools import partial
 from pathlib import PurePosixPath
 
-from robomill.artifacts.run import PROGRESS
+from robomill.artifacts.run import PROGRESS, SPEC
+from robomill.config.export import LOADED, SETTINGS, WEIGHTS
 from robomill.config.features import Pretrained
 from robomill.config.init import Averaging
-from robomill.config.model import BLUEPRINT, CODEC
+from robomill.config.model import BLUEPRINT, CODEC, FITTED_CODEC
 from robomill.errors import ConfigError, some
 from robomill.plan.model_files import Lister, Selection, choose_files, visible
 
 TOP = PurePosixPath()
-EXPORT_SETTINGS, EXPORT_WEIGHTS, CHECKPOINT_SPEC = "export.json", "model.safetensors", "spec.json"
-FITTED_CODEC = "codec.safetensors"
 FILE_STEMS = {"ema": "ema", "live": "model"}
 
 
@@ -38,7 +37,7 @@ def _weights(key: str, model: Pretrained, averaging: Averaging | None, lister: L
                 f"{key}.weights={averaging}: {model.source} is an export, which has one set of "
                 "weights. Leave the key out, or name the run or its checkpoint."
             )
-        return _present(key, model, [EXPORT_WEIGHTS], names) + files
+        return _present(key, model, [WEIGHTS], names) + files
     found = {
         kind: [name for name in names if name.startswith(stem) and name.endswith(".safetensors")]
         for kind, stem in FILE_STEMS.items()
@@ -48,13 +47,13 @@ def _weights(key: str, model: Pretrained, averaging: Averaging | None, lister: L
             f"{key}.source={model.source} has no {averaging or 'model'} weights, only "
             f"{some(names)}. With train.ema=null a run keeps only the live ones."
         )
-    return _present(key, model, [PROGRESS, CHECKPOINT_SPEC], names) + tensors + files
+    return _present(key, model, [PROGRESS, SPEC], names) + tensors + files
 
 
 def _export(key: str, model: Pretrained, lister: Lister) -> list[str]:
-    _present(key, model, [EXPORT_SETTINGS, BLUEPRINT, EXPORT_WEIGHTS], visible(lister(TOP)))
+    _present(key, model, [SETTINGS, BLUEPRINT, WEIGHTS], visible(lister(TOP)))
     names = visible(lister(TOP, deep=True))
-    return [name for name in names if not name.startswith(("diffusers/", "README.md"))]
+    return [name for name in names if name.partition("/")[0] in LOADED]
 
 
 def _present(key: str, model: Pretrained, needed: list[str], names: list[str]) -> list[str]:

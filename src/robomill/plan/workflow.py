@@ -58,6 +58,7 @@ class PlannedJobs(Jobs):
         that is changed back must bring its artifacts back into view.
         """
         self._prepare()
+        self._stop_at_own_jobs()
         with exiting_on_errors():
             for train in self._trainings:
                 self._check_training(train)
@@ -138,6 +139,15 @@ class PlannedJobs(Jobs):
         unfinished = set(self._plan.specs) - self._finished
         self._finished.update(filter(self.results.settle_receipt, unfinished))
 
+    def _stop_at_own_jobs(self) -> None:
+        """Snakemake starts nothing after a job of an `--until` rule, so it would end, and report
+        success, at that rule's job of an earlier experiment."""
+        dag = self._workflow.dag
+        shared = dag.untilrules & {self._plan.specs[a].step for a in self._plan.borrowed}
+        if own := self._named(shared):
+            dag.untilrules -= {self._plan.specs[artifact].step for artifact in own}
+            dag.untilfiles.update(self._receipts[artifact] for artifact in own)
+
     def _wanted(self) -> set[str]:
         """The artifacts that this command is about."""
         settings = self._workflow.dag_settings
@@ -152,9 +162,8 @@ class PlannedJobs(Jobs):
         """What is forced, and all downstream. Snakemake knows only after parsing the rules."""
         settings = self._workflow.dag_settings
         named = [*settings.forcerun, *(settings.targets if settings.forcetargets else [])]
-        borrowed = self._plan.borrowed  # these only by their files
-        forced = set(self._plan.specs if settings.forceall else self._named(named)) - borrowed
-        forced.update(self._named([name for name in named if "/" in str(name)]))
+        borrowed = self._plan.borrowed
+        forced = set(self._plan.specs) - borrowed if settings.forceall else set(self._named(named))
         for artifact, spec in self._plan.specs.items():
             is_spared = artifact in borrowed and spec.step == "train"
             if forced.intersection(spec.upstream) and not is_spared:
@@ -162,11 +171,12 @@ class PlannedJobs(Jobs):
         return forced
 
     def _named(self, rules_or_files: Any) -> list[str]:
+        """A rule's name stands for this experiment's own jobs."""
         files = {Path(name).resolve() for name in rules_or_files if "/" in str(name)}
         return [
             artifact
             for artifact, spec in self._plan.specs.items()
-            if spec.step in rules_or_files
+            if (spec.step in rules_or_files and artifact not in self._plan.borrowed)
             or (files and self.results.receipt(artifact).resolve() in files)
         ]
 

@@ -7,9 +7,9 @@ import torch
 
 from robomill.artifacts.job import Job
 from robomill.config.features import LinearCodecConfig
-from robomill.config.model import CODEC
+from robomill.config.model import CODEC, FITTED_CODEC
 from robomill.config.samples import ClipConfig
-from robomill.features.linear_codec import WEIGHTS, LinearCodec
+from robomill.features.linear_codec import LinearCodec
 from robomill.features.tiles import tiled
 from robomill.files import share
 from robomill.loading.batches import in_lots
@@ -23,7 +23,7 @@ PATCHES_AT_ONCE = 4096
 
 def run(job: Job) -> None:
     if job.has("init"):
-        share(job.input("init") / CODEC / WEIGHTS, job.out / WEIGHTS)
+        share(job.input("init") / CODEC / FITTED_CODEC, job.out / FITTED_CODEC)
         return
     clip, config = job.config("clip", ClipConfig), job.config("linear", LinearCodecConfig)
     staged = Staged(job.inputs("stage"))

@@ -14,13 +14,14 @@ from robomill.config.export import (
     StartingWeights,
     TextSettings,
 )
+from robomill.config.model import CODEC
 from robomill.config.sampling import SamplingConfig
 from robomill.evaluation.card import History, model_card
 from robomill.files import read_json, write_text
 from robomill.inference.exported import load, write_export
 from robomill.store.prompts import Captions
 from robomill.store.selection import read_verdicts
-from robomill.training.checkpoint import CODEC, codec_folder, read_blueprint, read_config
+from robomill.training.checkpoint import codec_folder, read_blueprint, read_config
 
 
 def run(job: Job) -> None:

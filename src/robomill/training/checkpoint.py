@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from robomill.artifacts.job import Job
-from robomill.artifacts.run import damaged, read_progress
+from robomill.artifacts.run import SPEC, damaged, read_progress
 from robomill.config.base import parse
-from robomill.config.model import BLUEPRINT, Blueprint
+from robomill.config.model import BLUEPRINT, CODEC, Blueprint
 from robomill.config.samples import CodecShape
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError
@@ -22,8 +22,6 @@ from robomill.files import read_json
 from robomill.training.lora import merged
 from robomill.training.shards import Pieces, joined
 
-SPEC = "spec.json"
-CODEC = "codec"
 MODEL, EMA, OPTIMIZER = "model", "ema", "optimizer"
 
 

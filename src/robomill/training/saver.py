@@ -9,13 +9,13 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from robomill.artifacts.run import PROGRESS, Progress
+from robomill.artifacts.run import PROGRESS, SPEC, Progress
 from robomill.artifacts.spec import Spec
 from robomill.config.base import plain
-from robomill.config.model import BLUEPRINT
+from robomill.config.model import BLUEPRINT, CODEC
 from robomill.errors import RobomillError
 from robomill.files import draft_of, flush, fresh_draft, publish, write_json
-from robomill.training.checkpoint import CODEC, SPEC, tensor_file
+from robomill.training.checkpoint import tensor_file
 from robomill.training.learner import Learner
 from robomill.training.shards import is_sharded, local
 from robomill.training.world import World

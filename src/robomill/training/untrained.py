@@ -5,7 +5,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from robomill.artifacts.job import Job
-from robomill.artifacts.run import PROGRESS, Progress
+from robomill.artifacts.run import PROGRESS, SPEC, Progress
 from robomill.config.base import plain
 from robomill.config.model import BLUEPRINT, CODEC
 from robomill.config.training import TrainConfig
@@ -14,7 +14,7 @@ from robomill.files import fresh_draft, publish, share, write_json
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import Order
 from robomill.loading.samples import Samples
-from robomill.training.checkpoint import EMA, MODEL, SPEC, tensor_file
+from robomill.training.checkpoint import EMA, MODEL, tensor_file
 from robomill.training.first_weights import first_weights, hollow_model
 
 
