@@ -22,7 +22,7 @@ from robomill.inference.prompts import EmbeddedPrompts
 from robomill.loading.inputs import draw_blueprint
 from robomill.simulation.environment import View, find_adapter
 from robomill.simulation.simulators import Facts
-from robomill.steps.report import rollout_facts
+from robomill.steps.report import step_facts
 from robomill.store.prompts import write_embeddings
 
 POLICY = [
@@ -188,7 +188,7 @@ def test_an_earlier_checkpoint_that_does_better_is_the_one_reported(project, mon
     def policy_of(checkpoint, *_):
         return walker if checkpoint.name.endswith("3") else lambda *given: 0 * walker(*given)
 
-    monkeypatch.setattr("robomill.steps.rollouts._predictor", lambda job, checkpoint: checkpoint)
+    monkeypatch.setattr("robomill.steps.rollouts.checkpoint_policy", lambda job, folder: folder)
     monkeypatch.setattr("robomill.steps.rollouts.model_policy", policy_of)
     project.build("rollouts", *POLICY, "rollouts.select.episodes=6", "rollouts.videos=0")
     metrics = project.read("rollouts/metrics.json")
@@ -210,7 +210,7 @@ def test_the_dag_chooses_a_checkpoint_and_scores_it_as_its_export_would(project)
     assert list(episodes.seed) == [*range(100_000, 100_005)]
     assert list(trials.seed) == [*range(200_000, 200_003)] * 2
     assert metrics["means"]["best_closeness"] == pytest.approx(episodes.best_closeness.mean())
-    assert "data:video/mp4" in section(rollout_facts(project.latest / "rollouts"))
+    assert "data:video/mp4" in section(step_facts(project.latest / "rollouts"))
 
     refusal = project.snakemake(*words, "train.checkpoint_every=2", flags=["-n"], succeeds=False)
     assert "has none at step 2, 4" in refusal.output

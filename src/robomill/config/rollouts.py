@@ -1,7 +1,7 @@
 """Keys for running a policy in closed loop, in a simulator."""
 
 from dataclasses import field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -25,6 +25,8 @@ class SelectConfig:
 class LoopConfig:
     """How a policy meets an environment."""
 
+    key: ClassVar[str] = "rollouts"
+
     environment: Name | None = None
     """`pusht`, `gymnasium` or the dotted name of an adapter. Without one there are no rollouts."""
     options: dict[str, Any] = field(default_factory=dict)
@@ -39,6 +41,10 @@ class LoopConfig:
     """By default the environment's."""
     batch_size: PositiveInt = unhashed(128)
     """Episodes that are under way at once."""
+
+    @property
+    def name(self) -> str:
+        return f"rollouts.environment={self.environment}"
 
 
 @section

@@ -22,15 +22,16 @@ def film(
     """The first `count` successes and failures, so that none is picked for its looks."""
     chosen = [e for e in episodes if e.success][:count]
     chosen += [e for e in episodes if not e.success][:count]
-    rate = Fraction(fps or USUAL_FPS).limit_denominator(1001)
-
-    def write(episode: Episode, pictures: Iterator[Picture]) -> None:
-        path = out / _file(episode)
-        path.parent.mkdir(exist_ok=True)
-        write_video(path, map(_enlarged, pictures), rate)
-
-    simulators.replay(chosen, write)
+    simulators.replay(chosen, lambda e, pictures: write_film(out / _file(e), pictures, fps))
     return [{"file": _file(episode)} | episode.record for episode in chosen]
+
+
+def write_film(
+    path: Path, pictures: Iterator[Picture], fps: float | None, frame_step: int = 1
+) -> None:
+    path.parent.mkdir(exist_ok=True)
+    rate = Fraction(fps or USUAL_FPS).limit_denominator(1001) / frame_step
+    write_video(path, map(_enlarged, pictures), rate)
 
 
 def _file(episode: Episode) -> str:

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 import mimetypes
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +11,17 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 Record = dict[str, Any]
+HORIZON_TITLES = {"psnr": "PSNR, dB", "ssim": "SSIM"}
+HORIZON_CURVES = {
+    "model": ("Fed its own frames", "C0"),
+    "restarted": ("Fed true frames", "C2"),
+    "shuffled_actions": ("Shuffled actions", "C1"),
+    "repeat_last": ("Given frame repeated", "C3"),
+    "codec": ("Codec alone", "C7"),
+}
 
 
 def render(template: str, **facts: Any) -> str:
@@ -35,8 +45,29 @@ def data_url(content: bytes, media_type: str) -> str:
 
 def plot_curves(records: Sequence[Record]) -> str:
     """The lines of metrics.jsonl as a picture's URL."""
+    return _svg_url(draw_curves(records))
+
+
+def plot_horizon(metrics: Record) -> str:
+    """The horizon step's metrics.json as a picture's URL."""
+    figure, rate = Figure(figsize=(11, 3.6), layout="constrained"), metrics["fps"]
+    frames = range(1, metrics["frames"] + 1)
+    for axis, (metric, title) in zip(figure.subplots(1, 2), HORIZON_TITLES.items(), strict=True):
+        for maker, values in metrics[metric].items():
+            label, colour = HORIZON_CURVES[maker]
+            points = [math.nan if value is None else value for value in values]  # None is exact
+            axis.plot(frames, points, colour, label=label, marker="." if len(frames) < 30 else None)
+        axis.set(title=title, xlabel="generated frame" + (f", {rate:g} a second" if rate else ""))
+        axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axis.spines[["top", "right"]].set_visible(False)
+    handles, labels = axis.get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside lower center", ncols=len(labels), frameon=False)
+    return _svg_url(figure)
+
+
+def _svg_url(figure: Figure) -> str:
     picture = io.BytesIO()
-    draw_curves(records).savefig(picture, format="svg", metadata={"Date": None})
+    figure.savefig(picture, format="svg", metadata={"Date": None})
     return data_url(picture.getvalue(), "image/svg+xml")
 
 

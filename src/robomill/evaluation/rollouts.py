@@ -3,18 +3,22 @@
 import math
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import NormalDist, fmean
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
+from robomill.config.dreams import DreamConfig
 from robomill.config.rollouts import LoopConfig
 from robomill.errors import RobomillError, some
 from robomill.evaluation.wiring import Wiring, require_policy
 from robomill.inference.predictor import Predictor
 from robomill.simulation.environment import Values, View
 from robomill.simulation.episode import Episode
-from robomill.simulation.simulators import Policy, Simulators
+from robomill.simulation.simulators import Facts, Policy, Simulators
 
 Z_95 = NormalDist().inv_cdf(0.975)
 
@@ -24,13 +28,13 @@ def roll_out(
 ) -> list[Episode]:
     """An episode for each seed. `model` is what `robomill.load` gives, for one."""
     with Simulators(config, workers or len(os.sched_getaffinity(0))) as simulators:
-        return simulators.play(model_policy(model, config, simulators), seeds)
+        return simulators.play(model_policy(model, config, simulators.facts), seeds)
 
 
-def model_policy(model: Predictor, config: LoopConfig, simulators: Simulators) -> Policy:
+def model_policy(model: Predictor, config: LoopConfig | DreamConfig, facts: Facts) -> Policy:
     blueprint = model.generator.blueprint
     require_policy(model.generator.roles)
-    observe = Wiring(config, simulators.facts, blueprint, model.prompts)
+    observe = Wiring(config, facts, blueprint, model.prompts)
     assert blueprint.samples.actions
     column = blueprint.samples.actions.column
 
@@ -57,6 +61,15 @@ def summarise(episodes: Sequence[Episode]) -> dict[str, Any]:
         "interval": wilson_interval(successes, count),
         "means": means | {"steps": fmean(episode.steps for episode in episodes)},
     }
+
+
+def write_episodes(path: Path, by_step: dict[int, list[Episode]]) -> None:
+    rows = [
+        {"checkpoint": step} | episode.record | {"actions": episode.actions.tolist()}
+        for step, episodes in by_step.items()
+        for episode in episodes
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), path)
 
 
 def wilson_interval(successes: int, count: int) -> tuple[float, float]:

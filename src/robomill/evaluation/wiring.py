@@ -4,12 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from robomill.config.dreams import DreamConfig
 from robomill.config.model import Blueprint
 from robomill.config.rollouts import LoopConfig
-from robomill.errors import ConfigError, RobomillError, some, suggest
+from robomill.errors import ConfigError, RobomillError, some
 from robomill.inference.observations import Observation
 from robomill.inference.prompts import EmbeddedPrompts, Prompts
 from robomill.models.model import Role
+from robomill.simulation.cameras import match_cameras
 from robomill.simulation.environment import View
 from robomill.simulation.simulators import Facts
 
@@ -18,15 +20,19 @@ class Wiring:
     """Turns an environment's view into an observation under the dataset's own keys."""
 
     def __init__(
-        self, config: LoopConfig, facts: Facts, blueprint: Blueprint, prompts: Prompts | None
+        self,
+        config: LoopConfig | DreamConfig,
+        facts: Facts,
+        blueprint: Blueprint,
+        prompts: Prompts | None,
     ) -> None:
         samples = blueprint.samples
         assert samples.actions and blueprint.action_stats
-        self._name = f"rollouts.environment={config.environment}"
+        self._name, self._key = config.name, config.key
         self._blueprint, self._facts = blueprint, facts
         self.cameras = self._match_cameras(config.cameras)
         self._state = samples.state.column if samples.state else samples.actions.state
-        self.task = _task(config.task, prompts)
+        self.task = chosen_task(config.key, config.task, prompts)
         layout = samples.actions.layout
         channels = layout.channels if layout else len(blueprint.action_stats.mean)
         if facts.action_channels != channels:
@@ -50,28 +56,15 @@ class Wiring:
 
     def _match_cameras(self, named: list[str] | None) -> dict[str, str]:
         own, offered = self._blueprint.samples.clip.cameras, list(self._facts.view.cameras)
-        if named is None:
-            named = own if set(own) <= set(offered) else offered
-            is_crossed = any(a != b and a in offered for a, b in zip(own, named, strict=False))
-            if is_crossed or len(named) != len(own):
-                raise ConfigError(
-                    f"The model sees {some(own)}, and {self._name} has {some(offered)}. "
-                    "Name one of those for each of the model's, as rollouts.cameras."
-                )
-        if len(named) != len(own):
-            raise ConfigError(f"rollouts.cameras={named}: name one for each of {some(own)}.")
-        for name in named:
-            if name not in offered:
-                raise ConfigError(
-                    f"rollouts.cameras: the environment has no {name}. {suggest(name, offered)}"
-                )
+        paired = match_cameras(own, offered, named, self._key, self._name)
+        for name in paired.values():
             picture = np.asarray(self._facts.view.cameras[name])
             if picture.dtype != np.uint8 or picture.shape[2:] != (3,):
                 raise ConfigError(
                     f"{self._name}: its camera {name} gives {picture.dtype} {picture.shape}. "
                     "Have the adapter give uint8 (H, W, 3)."
                 )
-        return dict(zip(own, named, strict=True))
+        return paired
 
     def _state_width(self) -> int:
         stats, revealed = self._blueprint.state_stats, len(self._facts.view.state)
@@ -117,15 +110,15 @@ def require_policy(roles: dict[str, Role]) -> None:
             )
 
 
-def _task(task: str | None, prompts: Prompts | None) -> str:
+def chosen_task(key: str, task: str | None, prompts: Prompts | None) -> str:
     if not prompts:
         if task is not None:
-            raise ConfigError(f"rollouts.task={task!r} needs a model with text. Set it to null.")
+            raise ConfigError(f"{key}.task={task!r} needs a model with text. Set it to null.")
         return ""
     tasks = prompts.tasks
     if task is None and len(tasks) > 1:
         raise ConfigError(
-            f"The dataset has {len(tasks)} texts. Set rollouts.task to one of: "
+            f"The dataset has {len(tasks)} texts. Set {key}.task to one of: "
             f"{some(map(repr, tasks))}."
         )
     task = next(iter(tasks), "") if task is None else task
@@ -134,7 +127,7 @@ def _task(task: str | None, prompts: Prompts | None) -> str:
             prompts[task]
     except RobomillError:
         raise ConfigError(
-            f"rollouts.task={task!r} has no embedding. Set it to null, or to one of the "
+            f"{key}.task={task!r} has no embedding. Set it to null, or to one of the "
             f"dataset's texts: {some(map(repr, tasks))}."
         ) from None
     return task

@@ -1,15 +1,158 @@
 """Plans the steps in which a world model is fed its own frames."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
+from robomill.config.dreams import DreamConfig, HorizonConfig
+from robomill.config.model import ModelConfig
+from robomill.config.samples import SampleConfig
+from robomill.config.sampling import SamplingConfig
+from robomill.config.video_model import VideoModelConfig
+from robomill.errors import ConfigError, some
 from robomill.plan.data_steps import DataSteps
 from robomill.plan.earlier import Earlier
+from robomill.plan.rollouts import kept_checkpoints
 from robomill.plan.steps import Inputs
+from robomill.simulation.cameras import match_cameras
+from robomill.simulation.judge import BUILT_IN, find_judge
+
+FORECASTS = {"forecast", "world_model"}
 
 
 def plan_horizon(data: DataSteps, label: str, inputs: Inputs) -> list[str]:
     """`inputs` are the trained model's."""
-    return []
+    config, horizon = data.config, data.config.horizon
+    if not horizon.frames:
+        if horizon != HorizonConfig():
+            data.notes.append("Without horizon.frames, the other horizon keys do nothing.")
+        return []
+    key, window = f"horizon.frames={horizon.frames}", config.window
+    if not (window.given and _forecasts(config.model, config.sampling)):
+        raise ConfigError(
+            f"{key} needs a video model that goes on from given frames: window.given of 1 or "
+            "more, and sampling.tasks=[world_model] or [forecast]. Set horizon.frames=null."
+        )
+    shards = [shard for source in data.sources.values() for shard in source.shards.values()]
+    lengths = [entry.declared_length for shard in shards for entry in shard.entries]
+    if lengths and all(lengths):  # some formats do not say
+        most = (max(filter(None, lengths)) - 1) // window.frame_step + 1 - window.given
+        if horizon.frames > most:
+            raise ConfigError(
+                f"{key}: the longest episode has at most {most} after the given ones."
+            )
+    settings = {
+        "horizon": replace(horizon, batch_size=horizon.batch_size or config.evaluate.batch_size),
+        "sampling": config.sampling,
+        "fps": data.source.fps,
+        "source": data.place,
+    }
+    return data.steps.add("horizon", label, settings, inputs | data.inputs | data.pixels)
 
 
 def plan_dream(data: DataSteps, label: str, inputs: Inputs, world: Earlier | None) -> list[str]:
     """`inputs` are the trained policy's, and the `world` is an export."""
-    return []
+    config, rollouts = data.config, data.config.rollouts
+    if not world:
+        return []
+    if not config.dream.judge:
+        raise ConfigError(
+            f"{world.name} needs a dream.judge to read its pictures: {some(BUILT_IN)}, or the "
+            "dotted name of your own."
+        )
+    judge, chunk = find_judge(config.dream.judge), config.window.action_steps
+    dream = replace(
+        config.dream,
+        world=None,  # it counts by its content, as an input
+        overrides=[],
+        task=rollouts.task if config.dream.task is None else config.dream.task,
+        execute=config.dream.execute or rollouts.execute or chunk,
+        max_steps=config.dream.max_steps or rollouts.max_steps or judge.max_steps,
+    )
+    faults = [*_policy_faults(data, world.name), *_world_faults(world, data.samples)]
+    if faults := faults or list(_loop_faults(dream, world, data.samples)):
+        raise ConfigError("\n".join(faults))
+    own, theirs = data.clip.frames, world.samples.clip.frames
+    if own != theirs:
+        data.notes.append(
+            f"The policy's frames are {own.height}x{own.width} and the world's {theirs.height}x"
+            f"{theirs.width}. One of them will see enlarged frames, which it was not trained on."
+        )
+    settings = {
+        "dream": dream,
+        "judge_version": judge.version,
+        "candidates": kept_checkpoints(config) if dream.checkpoints == "all" else None,
+        "sampling": config.sampling,
+        "captions": config.captions.prompts,
+        "fps": data.source.fps,
+        "source": data.place,
+    }
+    inputs = inputs | data.inputs | data.pixels | {"world": world.ids}
+    return data.steps.add("dream", label, settings, inputs)
+
+
+def _forecasts(model: ModelConfig, sampling: SamplingConfig) -> bool:
+    if not isinstance(model, VideoModelConfig):
+        return False
+    asked = set(model.asked(sampling))
+    others = {"cross_modal"} if sampling.generates == "video" else set()
+    return bool(asked & FORECASTS) and asked <= FORECASTS | others
+
+
+def _policy_faults(data: DataSteps, name: str) -> Iterator[str]:
+    model, samples = data.config.model, data.samples
+    acts = not isinstance(model, VideoModelConfig) or "policy" in model.asked(data.config.sampling)
+    if not (samples.actions and acts):
+        yield (
+            f"{name} needs a policy to play in it, and this model is asked for no actions. "
+            "Choose one such as model=flashwam, or set dream.world=null."
+        )
+    elif samples.clip.window.given > 1:
+        yield f"{name}: a policy is given only the present frame. Use window.given=1."
+    if samples.rays or (samples.control and samples.control.cameras):
+        yield f"{name} gives no calibration and no control cameras, which this policy reads."
+
+
+def _world_faults(world: Earlier, policy: SampleConfig) -> Iterator[str]:
+    model, samples = world.model, world.samples
+    if not (isinstance(model, VideoModelConfig) and model.tasks.world_model):
+        yield f"{world.name} follows no actions. Train it with model.tasks.world_model above 0."
+    elif not samples.clip.window.given:
+        yield f"{world.name} has window.given=0, so it cannot go on from its own frames."
+    elif samples.control or samples.rays or model.structured_noise:
+        yield (
+            f"{world.name} needs control frames, rays or noise from the video to come, and a "
+            "dream has none. Use a world model that takes only frames, actions and text."
+        )
+    own, theirs = policy.clip.frames, samples.clip.frames
+    same_shape = own.height * theirs.width == own.width * theirs.height
+    if own.fit != theirs.fit or not (same_shape or own.fit == "stretch"):
+        yield (
+            f"{world.name} has frames.fit={theirs.fit} at {theirs.height}x{theirs.width}, and the "
+            f"policy {own.fit} at {own.height}x{own.width}, so they see different parts of the "
+            "scene. Give both the same."
+        )
+
+
+def _loop_faults(dream: DreamConfig, world: Earlier, policy: SampleConfig) -> Iterator[str]:
+    step, chunk = world.samples.clip.window.frame_step, policy.clip.window.action_steps
+    if (dream.execute or 0) > chunk:
+        yield f"dream.execute={dream.execute}: a chunk has only {chunk} actions."
+    for key, steps in {"execute": dream.execute, "max_steps": dream.max_steps}.items():
+        if not steps:
+            yield f"dream.judge={dream.judge} has no time limit. Set dream.{key}."
+        elif steps % step:
+            yield (
+                f"dream.{key}={steps}: {world.name} makes a frame for every {step} actions. "
+                f"Use a multiple of {step}."
+            )
+    own, theirs = policy.clip.cameras, world.samples.clip.cameras
+    try:
+        paired = match_cameras(own, theirs, dream.cameras, dream.key, world.name)
+    except ConfigError as error:
+        yield str(error)
+    else:
+        if sorted(paired.values()) != sorted(theirs):
+            yield (
+                f"{world.name} needs first frames of {some(theirs)}, and the policy's cameras "
+                f"stand for {some(paired.values())}. Train both on the same cameras."
+            )

@@ -31,7 +31,11 @@ def checked_adapter_version(config: Experiment, samples: SampleConfig) -> int:
 
 def candidates(config: Experiment) -> Candidates | None:
     """No other id depends on these keys, but the choice of a checkpoint does."""
-    if not config.rollouts.select.episodes or config.train.steps == 0:
+    return kept_checkpoints(config) if config.rollouts.select.episodes else None
+
+
+def kept_checkpoints(config: Experiment) -> Candidates | None:
+    if config.train.steps == 0:
         return None
     return Candidates(
         checkpoint_every=config.train.checkpoint_every,

@@ -60,7 +60,7 @@ def scene_of(
     panels = [
         Panel(
             maker if key == "video" else "control" if maker == "truth" else f"{maker}: control",
-            _small(batch[key][row, :, :frames]),
+            shrunk(batch[key][row, :, :frames]),
             F.pad(roles[key].given, (0, frames))[:, :frames].numpy(),  # roles may end early
         )
         for key in reversed(PICTURES)
@@ -79,9 +79,9 @@ def scene_of(
     )
 
 
-def _small(views: Tensor) -> NDArray[np.uint8]:
+def shrunk(views: Tensor) -> NDArray[np.uint8]:
     factor = -(-views.shape[3] // LARGEST_WIDTH)
     if factor > 1:
-        shrunk = (F.avg_pool2d(view.movedim(-1, 1).float(), factor) for view in views)
-        views = torch.stack([view.round().byte().movedim(1, -1) for view in shrunk])
+        small = (F.avg_pool2d(view.movedim(-1, 1).float(), factor) for view in views)
+        views = torch.stack([view.round().byte().movedim(1, -1) for view in small])
     return views.cpu().numpy()

@@ -3,13 +3,13 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from importlib import import_module
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from robomill.errors import ConfigError, some
+from robomill.simulation.plugins import find_class
 
 Picture = NDArray[np.uint8]
 Values = NDArray[np.float64]
@@ -71,19 +71,7 @@ class Environment(ABC):
 
 
 def find_adapter(name: str, options: Mapping[str, Any]) -> type[Environment]:
-    key = f"rollouts.environment={name}"
-    module, _, member = BUILT_IN.get(name, name).rpartition(".")
-    try:  # pkgutil.resolve_name would hide which of the module's own imports failed
-        adapter = getattr(import_module(module or member), member)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ConfigError(
-            f"{key} cannot be imported: {error}. Name one of {some(BUILT_IN)}, or give the dotted "
-            "name of an installed adapter."
-        ) from None
-    if not (isinstance(adapter, type) and issubclass(adapter, Environment)):
-        raise ConfigError(f"{key} is not a subclass of {__name__}.Environment.")
-    if "version" not in vars(adapter):
-        raise ConfigError(f"{key} has no version of its own. Add `version = 1` to the class.")
+    adapter = find_class("rollouts.environment", name, BUILT_IN, Environment)
     signature = inspect.signature(adapter)
     try:
         signature.bind(**options)

@@ -1,6 +1,7 @@
 """One episode: while it is played, and its record."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -39,28 +40,45 @@ class Play:
         environment.reset(seed)
         self.environment = environment
         self.is_over = False
-        self._seed, self._max_steps = seed, max_steps
-        self._success = False
-        self._figures: dict[str, float] = {}
-        self._actions: list[Values] = []
+        self._tally, self._max_steps = Tally(seed), max_steps
 
     def advance(self, actions: Values) -> None:
         for action in actions:
             if self.is_over:
                 return
             outcome = self.environment.step(action.copy())
-            self._actions.append(action)
-            self._success = bool(outcome.success)
-            for name, value in ({"reward": outcome.reward} | outcome.measures).items():
-                self._note(name, float(value))
-            self.is_over = self._success or outcome.ended or len(self._actions) == self._max_steps
+            tally = self._tally
+            tally.add(action[None], outcome.success, {"reward": outcome.reward} | outcome.measures)
+            self.is_over = tally.success or outcome.ended or tally.steps == self._max_steps
 
     def report(self) -> View | Episode:
         view = self.environment.observe()
-        if not self.is_over:
-            return view
+        return self._tally.episode(view.state) if self.is_over else view
+
+
+class Tally:
+    """What has happened in an episode so far."""
+
+    def __init__(self, seed: int) -> None:
+        self.success = False
+        self._seed = seed
+        self._figures: dict[str, float] = {}
+        self._actions: list[Values] = []
+
+    @property
+    def steps(self) -> int:
+        return len(self._actions)
+
+    def add(self, actions: Values, success: bool, measures: Mapping[str, float]) -> None:
+        """Some steps, and how things stand after the last."""
+        self._actions.extend(actions)
+        self.success = bool(success)
+        for name, value in measures.items():
+            self._note(name, float(value))
+
+    def episode(self, state: Values) -> Episode:
         return Episode(
-            self._seed, self._success, self._figures, np.array(self._actions), np.array(view.state)
+            self._seed, self.success, self._figures, np.array(self._actions), np.array(state)
         )
 
     def _note(self, name: str, value: float) -> None:

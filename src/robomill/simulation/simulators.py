@@ -34,6 +34,22 @@ def noise_seed(episode_seed: int, replan: int) -> int:
     return int.from_bytes(digest[:8]) >> 1
 
 
+def planned_chunks(
+    policy: Policy, views: dict[int, View], noise: list[int], execute: int | None, channels: int
+) -> dict[int, Values]:
+    """The actions to carry out, by the seeds of the episodes."""
+    chunks, least = np.asarray(policy(list(views.values()), noise), np.float64), execute or 1
+    if chunks.shape[::2] != (len(views), channels) or chunks.shape[1] < least:
+        raise RobomillError(
+            f"The policy gave actions of shape {chunks.shape}, "
+            f"not ({len(views)}, {least} or more, {channels})."
+        )
+    if not np.isfinite(chunks).all():
+        broken = [s for s, c in zip(views, chunks, strict=True) if not np.isfinite(c).all()]
+        raise RobomillError(f"The policy's actions are not finite at the seeds {some(broken)}.")
+    return dict(zip(views, chunks[:, :execute], strict=True))
+
+
 class Simulators:
     """A context manager. After an error it is of no further use."""
 
@@ -111,18 +127,9 @@ class Simulators:
         self, policy: Policy, views: dict[int, View], replans: Counter[int]
     ) -> dict[int, Values]:
         noise = [noise_seed(seed, replans[seed]) for seed in views]
-        chunks = np.asarray(policy(list(views.values()), noise), np.float64)
-        execute, channels = self._config.execute, self.facts.action_channels
-        least = execute or 1
-        if chunks.shape[::2] != (len(views), channels) or chunks.shape[1] < least:
-            raise RobomillError(
-                f"The policy gave actions of shape {chunks.shape}, "
-                f"not ({len(views)}, {least} or more, {channels})."
-            )
-        if not np.isfinite(chunks).all():
-            broken = [s for s, c in zip(views, chunks, strict=True) if not np.isfinite(c).all()]
-            raise RobomillError(f"The policy's actions are not finite at the seeds {some(broken)}.")
-        return dict(zip(views, chunks[:, :execute], strict=True))
+        return planned_chunks(
+            policy, views, noise, self._config.execute, self.facts.action_channels
+        )
 
     def _pictures(self, worker: Worker, episode: Episode) -> Iterator[Picture]:
         seed, actions = episode.seed, episode.actions

@@ -9,8 +9,9 @@ from typing import Any
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT, METRICS, read_progress
 from robomill.evaluation.dataset import dataset_facts
-from robomill.evaluation.report import file_url, plot_curves, render
-from robomill.files import read_json
+from robomill.evaluation.ranking import ranking
+from robomill.evaluation.report import file_url, plot_curves, plot_horizon, render
+from robomill.files import read_json, write_json
 
 MOST_STEPS = 6  # whose predictions the page holds
 
@@ -32,7 +33,7 @@ def run(job: Job) -> None:
             for video in read_json(evaluate / "videos.json")
         ],
         **watched(train / "videos", progress.step),
-        rollouts=rollout_facts(job.input("rollouts")) if job.has("rollouts") else None,
+        **_long_runs(job),
         **dataset_facts(job),
     )
     (job.out / "index.html").write_text(page, encoding="utf-8")
@@ -60,9 +61,23 @@ def _with_url(facts: dict[str, Any]) -> dict[str, Any]:
     return facts | {"url": file_url(facts["file"])}
 
 
-def rollout_facts(folder: Path) -> dict[str, Any]:
+def step_facts(folder: Path) -> dict[str, Any]:
+    """A step's metrics, with its videos."""
     videos = [
         video | {"url": file_url(folder / video["file"])}
         for video in read_json(folder / "videos.json")
     ]
     return read_json(folder / "metrics.json") | {"videos": videos}
+
+
+def _long_runs(job: Job) -> dict[str, Any]:
+    rollouts, horizon, dream = (
+        step_facts(job.input(step)) if job.has(step) else None
+        for step in ("rollouts", "horizon", "dream")
+    )
+    if horizon:
+        horizon["plot"] = plot_horizon(horizon)
+    if dream:
+        dream["ranking"] = ranking(dream, rollouts)
+        write_json(job.out / "ranking.json", dream["ranking"])
+    return {"rollouts": rollouts, "horizon": horizon, "dream": dream}

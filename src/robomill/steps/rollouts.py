@@ -1,25 +1,17 @@
 """Runs the policy in a simulator: chooses a checkpoint on some seeds, and scores it on others."""
 
-from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from robomill.artifacts.job import Job
-from robomill.artifacts.retention import kept_candidates
-from robomill.artifacts.run import CHECKPOINT, Run, read_progress
-from robomill.config.rollouts import Candidates, RolloutsConfig
-from robomill.config.sampling import SamplingConfig
+from robomill.artifacts.run import CHECKPOINT
+from robomill.config.rollouts import RolloutsConfig
 from robomill.errors import RobomillError
+from robomill.evaluation.checkpoints import candidate_checkpoints, checkpoint_policy
 from robomill.evaluation.films import film
-from robomill.evaluation.rollouts import model_policy, summarise
+from robomill.evaluation.rollouts import model_policy, summarise, write_episodes
 from robomill.evaluation.wiring import Wiring
-from robomill.features.device import best_device
 from robomill.files import write_json
-from robomill.inference.predictor import Predictor
 from robomill.inference.prompts import open_prompts
-from robomill.inference.trained import checkpoint_generator
 from robomill.simulation.environment import find_adapter
 from robomill.simulation.episode import Episode
 from robomill.simulation.simulators import Simulators
@@ -29,29 +21,28 @@ from robomill.training.checkpoint import read_blueprint
 def run(job: Job) -> None:
     config, target = job.config("rollouts", RolloutsConfig), job.input("train") / CHECKPOINT
     _require_planned_adapter(job, config)
-    training, progress = Run(job.input("train").parent), read_progress(target)
-    candidates = job.optional("candidates", Candidates)
-    steps = kept_candidates(training, candidates, progress.step) if candidates else []
+    checkpoints = candidate_checkpoints(job)
+    steps, last = list(checkpoints), max(checkpoints)
     with Simulators(config, min(job.threads, config.episodes)) as simulators:
 
         def play(step: int, seeds: range) -> list[Episode]:
-            checkpoint = target if step == progress.step else training.checkpoint(step)
-            policy = model_policy(_predictor(job, checkpoint), config, simulators)
+            model = checkpoint_policy(job, checkpoints[step])
+            policy = model_policy(model, config, simulators.facts)
             episodes = simulators.play(policy, seeds)
             print(_summary(step, seeds, summarise(episodes)), flush=True)
             return episodes
 
         trials = {step: play(step, config.select.seeds) for step in steps if len(steps) > 1}
         selection = [{"step": step} | summarise(episodes) for step, episodes in trials.items()]
-        chosen = max(selection, key=_merit)["step"] if selection else progress.step
+        chosen = max(selection, key=_merit)["step"] if selection else last
         episodes = play(chosen, config.seeds)
         blueprint = read_blueprint(target)
         wiring = Wiring(config, simulators.facts, blueprint, open_prompts(job))
         fps = simulators.facts.fps or job.optional("fps", float)
         write_json(job.out / "videos.json", film(simulators, episodes, config.videos, job.out, fps))
-    _write_episodes(job.out / "episodes.parquet", {chosen: episodes})
+    write_episodes(job.out / "episodes.parquet", {chosen: episodes})
     if trials:
-        _write_episodes(job.out / "selection.parquet", trials)
+        write_episodes(job.out / "selection.parquet", trials)
     protocol = {
         "format": 1,
         "environment": config.environment,
@@ -61,10 +52,10 @@ def run(job: Job) -> None:
         "max_steps": simulators.max_steps,
         "first_seed": config.first_seed,
         "step": chosen,
-        "target_step": progress.step,
+        "target_step": last,
     }
     write_json(job.out / "metrics.json", protocol | summarise(episodes) | {"selection": selection})
-    if chosen != progress.step:
+    if chosen != last:
         print(f"Step {chosen} did best. To export it, add: train.steps={chosen} -- --until export")
 
 
@@ -78,23 +69,8 @@ def _require_planned_adapter(job: Job, config: RolloutsConfig) -> None:
         )
 
 
-def _predictor(job: Job, checkpoint: Path) -> Predictor:
-    sampling = job.config("sampling", SamplingConfig)
-    generator = checkpoint_generator(job, checkpoint, best_device())(sampling, replays=True)
-    return Predictor(generator, open_prompts(job))
-
-
 def _merit(row: dict[str, Any]) -> tuple[float, ...]:
     return row["successes"], row["means"]["best_reward"], row["step"]
-
-
-def _write_episodes(path: Path, by_step: dict[int, list[Episode]]) -> None:
-    rows = [
-        {"checkpoint": step} | episode.record | {"actions": episode.actions.tolist()}
-        for step, episodes in by_step.items()
-        for episode in episodes
-    ]
-    pq.write_table(pa.Table.from_pylist(rows), path)
 
 
 def _summary(step: int, seeds: range, figures: dict[str, Any]) -> str:

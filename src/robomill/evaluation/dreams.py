@@ -1,0 +1,188 @@
+"""The closed loop with a world model for a simulator, and a judge who reads its pictures."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from robomill.config.dreams import DreamConfig
+from robomill.errors import ConfigError, RobomillError, some
+from robomill.evaluation.wiring import chosen_task
+from robomill.inference.dreaming import Clips, Dreamer
+from robomill.inference.observations import Observation
+from robomill.inference.predictor import Predictor
+from robomill.loading.batches import in_lots
+from robomill.simulation.environment import Picture, Values, View
+from robomill.simulation.episode import Episode, Tally
+from robomill.simulation.judge import Judge, Reading
+from robomill.simulation.simulators import Facts, Policy, noise_seed, planned_chunks
+from robomill.transforms.images import resize
+
+
+class Start(NamedTuple):
+    """The frames that a world model is given first, by its own cameras."""
+
+    frames: Clips
+    actions: Values
+    """Those that lead from the first of them to the last."""
+
+
+@dataclass
+class _Dream:
+    """An episode that is under way. It remembers as much as the world's window is given."""
+
+    seed: int
+    frames: Clips
+    actions: Values
+    states: Values
+    """One for each frame."""
+    tally: Tally
+    film: list[Picture] | None
+    chunk: Values = field(default_factory=lambda: np.empty(0))
+    """The actions that are yet to be carried out."""
+
+    @property
+    def view(self) -> View:
+        return View({camera: clip[-1] for camera, clip in self.frames.items()}, self.states[-1])
+
+
+class World:
+    """An episode ends at the first success that the judge sees, or at `dream.max_steps`."""
+
+    def __init__(
+        self, model: Predictor, judge: Judge, config: DreamConfig, starts: Sequence[Start]
+    ) -> None:
+        """The episode with seed n begins at the nth start."""
+        self._dreamer, self._judge, self._config = Dreamer(model), judge, config
+        blueprint = model.generator.blueprint
+        samples, self._clip = blueprint.samples, blueprint.samples.clip
+        if not ("actions" in model.generator.roles and model.generator.roles["actions"].given):
+            raise ConfigError(
+                "dream.world is not given the actions. Export it with sampling.tasks=[world_model]."
+            )
+        assert samples.actions and blueprint.action_stats
+        self._actions = samples.actions
+        self._task = chosen_task(config.key, config.task, model.prompts) if model.prompts else ""
+        self._starts = starts
+        layout = samples.actions.layout
+        channels = layout.channels if layout else len(blueprint.action_stats.mean)
+        self.facts = Facts(channels, config.max_steps, None, self._begin([0], 0)[0].view)
+        self._require_anchors(len(blueprint.action_stats.mean))
+
+    def play(self, policy: Policy, watch: Callable[[int, list[Picture]], object]) -> list[Episode]:
+        """`watch` gets the seed and the frames of the first `dream.videos` episodes."""
+        episodes = []
+        for seeds in in_lots(list(range(len(self._starts))), self._config.batch_size):
+            dreams = self._begin(seeds, self._config.videos)
+            self._finish(dreams, policy)
+            episodes += [dream.tally.episode(dream.states[-1]) for dream in dreams]
+            for dream in dreams:
+                if dream.film:
+                    watch(dream.seed, dream.film)
+        return episodes
+
+    def _begin(self, seeds: Sequence[int], filmed: int) -> list[_Dream]:
+        starts, size = [self._starts[seed] for seed in seeds], self._clip.frames
+        clips = [
+            {c: np.stack([resize(picture, size) for picture in own]) for c, own in s.frames.items()}
+            for s in starts
+        ]
+        return [
+            _Dream(
+                seed,
+                frames,
+                start.actions,
+                reading.states,
+                Tally(seed),
+                list(_side_by_side(frames)) if seed < filmed else None,
+            )
+            for seed, start, frames, reading in zip(
+                seeds, starts, clips, self._read(clips), strict=True
+            )
+        ]
+
+    def _finish(self, dreams: list[_Dream], policy: Policy) -> None:
+        """All that are still under way are at the same step."""
+        config, step = self._config, self._clip.window.frame_step
+        assert config.max_steps
+        replans = 0
+        while dreams and (left := config.max_steps - dreams[0].tally.steps):
+            if not len(dreams[0].chunk):
+                views = {dream.seed: dream.view for dream in dreams}
+                noise = [noise_seed(dream.seed, replans) for dream in dreams]
+                chunks = planned_chunks(
+                    policy, views, noise, config.execute, self.facts.action_channels
+                )
+                for dream in dreams:
+                    dream.chunk = chunks[dream.seed][:left]
+                replans += 1
+            steps = min(len(dreams[0].chunk), self._dreamer.new_frames * step)
+            # Below 0, so that the world never has the policy's noise.
+            noise = [noise_seed(dream.seed, -1 - dream.tally.steps) for dream in dreams]
+            clips = self._dreamer([self._observation(dream, steps) for dream in dreams], noise)
+            for dream, own, reading in zip(dreams, clips, self._read(clips), strict=True):
+                self._advance(dream, own, reading)
+            dreams = [dream for dream in dreams if not dream.tally.success]
+
+    def _observation(self, dream: _Dream, steps: int) -> Observation:
+        observation: dict[str, Any] = {"task": self._task, **dream.frames}
+        observation[self._actions.column] = np.concatenate([dream.actions, dream.chunk[:steps]])
+        if self._actions.state:
+            observation[self._actions.state] = dream.states[0]
+        return observation
+
+    def _advance(self, dream: _Dream, clips: Clips, reading: Reading) -> None:
+        given, step = self._clip.window.given, self._clip.window.frame_step
+        count = 0
+        while count < len(reading.states) and not dream.tally.success:
+            measures = {name: values[count] for name, values in reading.measures.items()}
+            actions = dream.chunk[count * step : (count + 1) * step]
+            dream.tally.add(actions, bool(reading.successes[count]), measures)
+            count += 1
+        if dream.film:
+            dream.film.extend(_side_by_side(clips)[:count])
+        done, dream.chunk = np.split(dream.chunk, [count * step])
+        dream.actions = np.concatenate([dream.actions, done])[len(done) :]
+        dream.states = np.concatenate([dream.states, reading.states[:count]])[-given:]
+        dream.frames = {
+            camera: np.concatenate([past, clips[camera][:count]])[-given:]
+            for camera, past in dream.frames.items()
+        }
+
+    def _read(self, clips: Sequence[Clips]) -> list[Reading]:
+        """Clips of one length, in one call of the judge."""
+        cameras = {c: np.concatenate([own[c] for own in clips]) for c in self._clip.cameras}
+        count, reading = len(cameras[self._clip.cameras[0]]), self._judge.read(cameras)
+        states, successes = np.asarray(reading.states, np.float64), np.asarray(reading.successes)
+        measures = {name: np.asarray(values) for name, values in reading.measures.items()}
+        shapes = {"states": states.shape[:-1], "successes": successes.shape}
+        shapes |= {name: values.shape for name, values in measures.items()}
+        if wrong := [name for name, shape in shapes.items() if shape != (count,)]:
+            raise RobomillError(
+                f"dream.judge={self._config.judge} read {count} pictures, and its {some(wrong)} "
+                "do not have an entry for each. States are N x channels, and the rest N."
+            )
+        if self._judge.score not in measures:
+            raise RobomillError(
+                f"dream.judge={self._config.judge} has the score {self._judge.score}, which is not "
+                f"among its measures: {some(measures)}."
+            )
+        return [
+            Reading(states[at], successes[at], {name: own[at] for name, own in measures.items()})
+            for at in np.split(np.arange(count), len(clips))
+        ]
+
+    def _require_anchors(self, action_channels: int) -> None:
+        revealed = np.flatnonzero(np.isfinite(self.facts.view.state)).tolist()
+        anchors = [a for a in self._actions.anchors or range(action_channels) if a is not None]
+        if self._actions.state and not set(anchors) <= set(revealed):
+            raise ConfigError(
+                f"The actions of dream.world are relative to the channels {anchors} of "
+                f"{self._actions.state}, and dream.judge={self._config.judge} reads only "
+                f"{revealed}. Train the world with actions.mode=absolute."
+            )
+
+
+def _side_by_side(clips: Clips) -> Picture:
+    return np.concatenate(list(clips.values()), axis=2)

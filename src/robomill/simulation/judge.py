@@ -1,0 +1,48 @@
+"""What stands in for a simulator's state and score, where a world model gives only pictures."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from robomill.errors import ConfigError
+from robomill.simulation.environment import Picture, Values
+from robomill.simulation.plugins import find_class
+
+BUILT_IN = {"pusht": "robomill.evaluation.pusht_judge.PushTJudge"}
+
+
+class Reading(NamedTuple):
+    """Of N moments."""
+
+    states: Values
+    """N x the leading channels of the dataset's state column. NaN stands for one that is hidden."""
+    successes: NDArray[np.bool_]
+    measures: dict[str, Values]
+    """(N,) each. More is better."""
+
+
+class Judge(ABC):
+    """The planner imports its module for the version, and only the job makes one."""
+
+    version: ClassVar[int]
+    """Raised by hand whenever the same pictures would be read otherwise."""
+    score: ClassVar[str]
+    """The measure by whose best value in an episode policies are ranked."""
+    max_steps: ClassVar[int | None] = None
+
+    @abstractmethod
+    def read(self, cameras: Mapping[str, Picture]) -> Reading:
+        """Each of the world's cameras has N x H x W x 3, of any episodes and times."""
+
+
+def find_judge(name: str) -> type[Judge]:
+    judge: type[Judge] = find_class("dream.judge", name, BUILT_IN, Judge)
+    if not hasattr(judge, "score"):
+        raise ConfigError(
+            f'dream.judge={name} has no score. Add `score = "NAME"` to the class, with the name of '
+            "one of its measures."
+        )
+    return judge

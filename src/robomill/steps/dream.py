@@ -1,0 +1,123 @@
+"""Runs the policy in a world model, from the first frames of the dataset's episodes."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robomill.artifacts.job import Job
+from robomill.artifacts.run import CHECKPOINT
+from robomill.config.data import MAIN
+from robomill.config.dreams import DreamConfig
+from robomill.config.samples import ClipConfig, SampleConfig
+from robomill.errors import ConfigError, RobomillError
+from robomill.evaluation.checkpoints import candidate_checkpoints, checkpoint_policy
+from robomill.evaluation.dreams import Start, World
+from robomill.evaluation.films import write_film
+from robomill.evaluation.rehearsal import FPS_TOLERANCE
+from robomill.evaluation.rollouts import model_policy, summarise, write_episodes
+from robomill.evaluation.wiring import chosen_task
+from robomill.files import read_json, write_json
+from robomill.inference.exported import SETTINGS, load
+from robomill.inference.prompts import open_prompts
+from robomill.loading.inputs import open_frames
+from robomill.loading.windows import spread
+from robomill.scoring.trial import scored_split
+from robomill.simulation.cameras import match_cameras
+from robomill.simulation.environment import Picture
+from robomill.simulation.judge import Judge, find_judge
+from robomill.store.prompts import Captions
+from robomill.store.selection import episodes_of
+from robomill.store.staged import Staged
+from robomill.training.checkpoint import read_blueprint
+from robomill.transforms.prompts import prompt_for
+
+
+def run(job: Job) -> None:
+    config, folder = job.config("dream", DreamConfig), job.input("world")
+    judge, fps, model = _planned_judge(job, config), _common_rate(job, folder), load(folder)
+    samples = read_blueprint(job.input("train") / CHECKPOINT).samples
+    clip = model.generator.blueprint.samples.clip
+    recorded, starts = _starts(job, config, samples, clip)
+    world = World(model, judge, config, starts)
+    videos: list[dict[str, Any]] = []
+
+    def film(step: int, seed: int, pictures: list[Picture]) -> None:
+        name = f"videos/step-{step}-seed-{seed}.mp4"
+        write_film(job.out / name, iter(pictures), fps, clip.window.frame_step)
+        videos.append({"file": name, "step": step, "seed": seed, "start": recorded[seed]})
+
+    played, rows = {}, []
+    for step, checkpoint in candidate_checkpoints(job).items():
+        policy = model_policy(checkpoint_policy(job, checkpoint), config, world.facts)
+        played[step] = world.play(policy, partial(film, step))
+        figures, score = summarise(played[step]), f"best_{judge.score}"
+        rows.append({"step": step} | figures)
+        found = f"{score} {figures['means'][score]:.3f}, success {figures['success']:.1%}"
+        print(f"Step {step}: {found}", flush=True)
+    write_episodes(job.out / "episodes.parquet", played)
+    protocol = {
+        "format": 1,
+        "world": job.spec.inputs["world"][0],
+        "judge": config.judge,
+        "score": f"best_{judge.score}",
+        "split": scored_split(job),
+        "starts": recorded,
+        "execute": config.execute,
+        "max_steps": config.max_steps,
+    }
+    write_json(job.out / "metrics.json", protocol | {"checkpoints": rows})
+    write_json(job.out / "videos.json", [v | played[v["step"]][v["seed"]].record for v in videos])
+
+
+def _planned_judge(job: Job, config: DreamConfig) -> Judge:
+    planned, judge = job.config("judge_version", int), find_judge(str(config.judge))
+    if judge.version != planned:
+        raise RobomillError(
+            f"{job.spec.id} was planned for version {planned} of {config.judge}, which is now at "
+            f"version {judge.version}. Run the same command again."
+        )
+    return judge()
+
+
+def _common_rate(job: Job, world: Path) -> float | None:
+    own, theirs = job.optional("fps", float), read_json(world / SETTINGS)["fps"]
+    if own and theirs and abs(own / theirs - 1) > FPS_TOLERANCE:
+        raise ConfigError(
+            f"dream.world takes {theirs:g} steps a second, and the dataset has {own:g}. Train both "
+            "on recordings at one rate, or correct dataset.fps."
+        )
+    return own or theirs
+
+
+def _starts(
+    job: Job, config: DreamConfig, policy: SampleConfig, world: ClipConfig
+) -> tuple[list[int], list[Start]]:
+    """With their episodes: spread evenly, or all in turn if there are fewer than are asked for."""
+    assert policy.actions
+    staged, window = Staged(job.inputs("stage")), world.window
+    steps = (window.given - 1) * window.frame_step
+    kept = episodes_of(job.input("filter"), scored_split(job))
+    usable = [e for e in staged.by_source(kept).get(MAIN, []) if len(kept[e]) > steps]
+    if (prompts := open_prompts(job)) and len(prompts.tasks) > 1:
+        wanted = prompt_for(chosen_task(config.key, config.task, prompts), prompts.config)
+        captions = Captions(job.inputs("captions"))
+        usable = [e for e in usable if captions.at(e, kept[e].start) == wanted]
+    if not usable:
+        raise ConfigError(
+            f"No dream can start: no {scored_split(job)} episode of dataset.source has more than "
+            f"{steps} rows and begins with dream.task={config.task!r}."
+        )
+    chosen = [usable[place] for place in spread(len(usable), config.episodes)]
+    paired = match_cameras(
+        policy.clip.cameras, world.cameras, config.cameras, config.key, "dream.world"
+    )
+    frames, starts = open_frames(job, staged, policy.clip), {}
+    for episode, actions in staged.each_column(policy.actions.column, chosen):
+        rows = kept[episode][: steps + 1]
+        views = frames.read(episode, rows[:: window.frame_step])
+        clips = dict(zip(paired.values(), views, strict=True))
+        starts[episode] = Start(clips, actions[rows.start : rows[-1]])
+    recorded = np.resize(chosen, config.episodes).tolist()
+    return recorded, [starts[episode] for episode in recorded]

@@ -1,0 +1,20 @@
+"""Judges for any pictures."""
+
+import numpy as np
+
+from robomill.simulation.judge import Judge, Reading
+
+
+class Brightness(Judge):
+    """The state is a picture's mean red and green, and nothing is ever a success."""
+
+    version = 1
+    score = "light"
+
+    def read(self, cameras):
+        means = next(iter(cameras.values())).mean((1, 2))
+        return Reading(means[:, :2], np.zeros(len(means), bool), {"light": means[:, 2]})
+
+
+class Scoreless(Judge):
+    version = 1
