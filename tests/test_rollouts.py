@@ -74,11 +74,11 @@ def test_the_id_covers_just_what_decides_the_result(project, monkeypatch):
 
     assert "rollouts" not in project.plan("model.text=false").links
     assert changed(POLICY, "rollouts.batch_size=2", "rollouts.cpus=1") == set()
-    assert changed(POLICY, "rollouts.first_seed=1") == {"rollouts", "report"}
-    assert changed(POLICY, "rollouts.max_steps=3") == {"preflight", "rollouts", "report"}
+    assert changed(POLICY, "rollouts.first_seed=1") == {"rollouts", "export", "report"}
+    assert changed(POLICY, "rollouts.max_steps=3") == {"preflight", "rollouts", "export", "report"}
     assert changed(POLICY, "checkpoints.keep_last=1") == set()
     selecting = [*POLICY, "rollouts.select.episodes=2"]
-    assert changed(selecting, "checkpoints.keep_last=1") == {"rollouts", "report"}
+    assert changed(selecting, "checkpoints.keep_last=1") == {"rollouts", "export", "report"}
     before = project.plan(*POLICY).links["rollouts"]
     monkeypatch.setattr(reach.ReachEnvironment, "version", 2)
     assert project.plan(*POLICY).links["rollouts"] != before
