@@ -246,7 +246,7 @@ def test_new_streams_and_actions_start_as_asked(tmp_path):
     old = export_of(tmp_path, patch=1)
     keys = {"patch": 1, "control": "canny", "tasks": WORLD_MODEL | {"cross_modal": 0.5}}
     keys["actions"] = {"octaves": 1}
-    with pytest.raises(RobomillError, match=r"action_embedding.hidden.weight is .*surgery.fresh"):
+    with pytest.raises(RobomillError, match=r"Set model.actions.octaves=4"):
         started(tmp_path, **keys)
     surgery = {"copy": {"control": "video"}, "fresh": ["actions"]}
     new = started(tmp_path, **keys, surgery=surgery)[0].state_dict()

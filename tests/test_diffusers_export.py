@@ -177,5 +177,5 @@ def test_the_step_writes_the_copy_also_of_an_untrained_model(finished):
     export = finished.build("export", *keys).out
     assert AutoModel.from_pretrained(f"{export}/diffusers/transformer").config.in_channels == 9
     card = (export / "README.md").read_text()
-    assert "It was not trained on this data" in card
+    assert "This run did not train it" in card
     assert "None of diffusers' pipelines" in card

@@ -88,6 +88,14 @@ def test_pi05_keeps_the_leading_channels_of_more(tmp_path):
     assert sum("from 3 to 2 channels" in origin.source for origin in origins) == 3
 
 
+def test_pi05_refuses_fast_codes_at_other_ids(tmp_path):
+    blueprint = trained(tmp_path, vla_blueprint()).blueprint
+    language = blueprint.samples.language
+    moved = replace(language, codes=replace(language.codes, first=language.codes.first - 7))
+    with pytest.raises(ConfigError, match=r"Change language.fast.skip by -7"):
+        heir(tmp_path, replace(blueprint, samples=replace(blueprint.samples, language=moved)))
+
+
 def test_a_new_camera_repeats_the_learned_positions_of_the_first(tmp_path):
     old = trained(tmp_path, wam_blueprint(learned_positions=True)).video.places
     new = heir(tmp_path, wam_blueprint(learned_positions=True, views=2)).video.places

@@ -11,9 +11,11 @@ from support import datasets
 from support.hub import files_in, serving
 from support.project import MICRO
 
+from robomill.artifacts.job import Job, execute
 from robomill.artifacts.trash import discard
 from robomill.errors import ConfigError
 from robomill.plan.requests import requests_of
+from robomill.steps.train import run
 from robomill.store.stats import read_stats
 
 WRIST = "observation.images.wrist"
@@ -120,6 +122,10 @@ def test_a_strangers_blueprint_has_nothing_imported(original, tmp_path):
     [
         ("init=dmeo", "no experiment and no path. Did you mean demo"),
         ("init=a/b/c", "there is nothing at"),
+        ("init=train/wan-24x1-0", "is not in .*results. Did you mean train/wan-24x1-"),
+        ("init=demo init.overrides=results=old", "has results=old, which one DAG shares"),
+        ("init={export} model.actions.scale=10", "Set model.actions.scale=1.0"),
+        ("init={export} model.learned_positions=false", "Set model.learned_positions=true"),
         ("init=published", "has none at size=tiny"),
         ("init=random init.weights=live", "init.weights does not act on init=random"),
         ("init.normalizer=keep", "needs actions, and a start from"),
@@ -167,9 +173,44 @@ def test_the_earlier_training_asks_for_its_own_resources(project):
 
 def test_forcing_the_earlier_run_discards_what_was_made_from_its_weights(finished):
     train = finished.plan().links["train"]
-    job = finished.build("normalizer", f"init={train}")
+    job = finished.build("preflight", f"init={train}", "train.steps=0")
+    untrained = finished.plan(f"init={train}", "train.steps=0")
+    execute(
+        Job.read(job.results.write_spec(untrained.specs[untrained.links["train"]])),
+        run,
+        in_place=True,
+    )
+    target = job.results.folder(untrained.links["train"])
+    with pytest.raises(ConfigError, match=r"is a run. Name a target: .*steps-0"):
+        finished.plan(f"init={target.parent}")
+    trained = target.with_name("steps-6")
+    trained.mkdir()
     discard(job.results, [train])
-    assert not job.out.exists() and not job.input("init").exists()
+    assert not any(
+        path.exists() for path in (job.input("normalizer"), job.input("weights"), target)
+    )
+    assert trained.exists()
+
+
+def test_whether_the_state_is_read_counts_for_kept_statistics(project):
+    policy = ["model=flashwam", "model.expert.width=24"]
+    words = [*first(project, *policy), *policy]
+    plans = [project.plan(*words, *more) for more in ([], ["state.channels=[0]"])]
+    assert plans[0].links["normalizer"] != plans[1].links["normalizer"]
+
+
+def test_another_text_encoder_than_the_first_runs_is_noted(finished):
+    words = [f"init={finished.plan().links['train']}"]
+    encoder = f"text.encoder.source={(finished.latest / 'fetch/text.encoder').resolve()}"
+    assert "other files" not in str(finished.plan(*words).notes)
+    assert "other files as text.encoder (fetch/t5-small" in str(
+        finished.plan(*words, encoder).notes
+    )
+
+
+def test_freezing_weights_that_start_at_random_is_warned_of(finished, capsys):
+    finished.build("preflight", "train.lora.rank=2")
+    assert "start untrained, and do not learn in full" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -52,6 +52,11 @@ def own_folder(artifact: str) -> str:
     return "/".join(artifact.split("/")[:2])
 
 
+def is_untrained(artifact: str) -> bool:
+    """Whether it is the target of train.steps=0, which is cheap and has no part in its run."""
+    return artifact.endswith("/steps-0")
+
+
 @section
 class Spec:
     format: Literal[1] = 1

@@ -8,14 +8,15 @@ from pathlib import Path
 from robomill.artifacts.locks import lock_all
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
-from robomill.artifacts.spec import STEP_VERSIONS, own_folder
+from robomill.artifacts.spec import STEP_VERSIONS, is_untrained, own_folder
 from robomill.files import timestamp
 
 
 def discard(results: Results, forced: Collection[str]) -> Path | None:
     """Move the artifacts and what was made from them: all, or none if one is in use."""
     doomed = _with_dependents(results, forced)
-    names = (own_folder(artifact) for artifact in [*forced, *doomed])
+    names = set(map(own_folder, forced))
+    names |= {artifact for artifact in doomed if own_folder(artifact) not in names}
     present = {name for name in names if results.folder(name).exists()}
     if not present:
         return None
@@ -41,7 +42,8 @@ def _with_dependents(results: Results, forced: Collection[str]) -> list[str]:
     doomed = [artifact for artifact in artifacts if own_folder(artifact) in folders]
     readers: dict[str, list[str]] = defaultdict(list)
     for artifact in artifacts if doomed else []:
-        if results.is_finished(artifact) and not artifact.startswith("train/"):
+        is_dear = artifact.startswith("train/") and not is_untrained(artifact)
+        if results.is_finished(artifact) and not is_dear:
             for source in read_manifest(results.folder(artifact)).spec.upstream:
                 readers[source].append(artifact)
     for artifact in doomed:  # which grows meanwhile

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from robomill.config.base import plain
 from robomill.config.model import ModelConfig
-from robomill.config.samples import SampleConfig
+from robomill.config.samples import LanguageInput, SampleConfig
 from robomill.errors import ConfigError, some
 
 
@@ -30,7 +30,8 @@ def require_heir(model: ModelConfig, samples: SampleConfig, theirs: Design, name
             f"{name} is a model of {theirs.model.type}, version {theirs.model_version}. "
             f"This run needs one of {model.type}, version {model.version}."
         )
-    if faults := [*_key_faults(model, theirs.model, name), *_clip_faults(samples, theirs, name)]:
+    faults = [*_key_faults(model, theirs.model, name), *_clip_faults(samples, theirs, name)]
+    if faults := faults + list(_token_faults(samples.language, theirs.samples.language, name)):
         raise ConfigError("\n".join(faults))
 
 
@@ -52,7 +53,7 @@ def require_same_units(samples: SampleConfig, theirs: SampleConfig, name: str) -
 
 
 def _key_faults(model: ModelConfig, theirs: ModelConfig, name: str) -> Iterator[str]:
-    for key in model.fixed_keys:
+    for key in model.keys_fixed_by(theirs):
         ours, other = map(attrgetter(key), (model, theirs))
         if ours != other:
             typed = other if isinstance(other, str) else json.dumps(plain(other)).replace(" ", "")
@@ -74,3 +75,14 @@ def _clip_faults(samples: SampleConfig, theirs: Design, name: str) -> Iterator[s
             f"{name} saw {some(moved)} in another place among its views, and weights go by "
             f"place. Set dataset.cameras=[{','.join(order)}]."
         )
+
+
+def _token_faults(
+    ours: LanguageInput | None, other: LanguageInput | None, name: str
+) -> Iterator[str]:
+    if not (ours and other):
+        return
+    if (ours.bos, ours.eos) != (other.bos, other.eos):
+        yield f"{name} has language.bos={other.bos} and language.eos={other.eos}. Set them so."
+    if ours.codes and other.codes and (shift := ours.codes.first - other.codes.first):
+        yield f"{name} has its FAST codes at other ids. Change language.fast.skip by {shift:+}."

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import field, replace
 from pkgutil import resolve_name
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import PlainValidator
 
@@ -75,6 +75,10 @@ class ModelConfig:
 
     def check(self, samples: SampleConfig) -> None:
         """Raise a ConfigError if the model cannot take such samples."""
+
+    def keys_fixed_by(self, earlier: Self) -> tuple[str, ...]:
+        """`fixed_keys`, and any that only this earlier model fixes."""
+        return self.fixed_keys
 
     def check_start(self, start: StartKind, samples: SampleConfig) -> None:
         """Raise a ConfigError if the model cannot start from such weights."""
@@ -151,6 +155,8 @@ class Blueprint:
     state_stats: ChannelStats | None = None
     """Of the whole column, if the model reads some of it."""
     text_channels: int | None
+    pretrained: dict[str, str] = field(default_factory=dict)
+    """The ids of the text encoder, the tokenizer and the VAE, by their keys."""
     action_codes: ActionCodes | None = None
     source_stats: dict[str, SourceStats] = field(default_factory=dict)
     """Of every source, if there are several. The two above are the first one's."""

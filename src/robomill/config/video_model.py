@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import field
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -142,6 +142,14 @@ class VideoModelConfig(ModelConfig):
         return (
             [*sampling.tasks] if sampling.tasks else [*dict.fromkeys([usual, *self.tasks.always])]
         )
+
+    def keys_fixed_by(self, earlier: Self) -> tuple[str, ...]:
+        keys = self.fixed_keys
+        if self.needs.actions and earlier.needs.actions and "actions" not in self.surgery.fresh:
+            keys += ("actions.scale", "actions.span", "actions.octaves")
+        if earlier.learned_positions and not self.surgery.unused:
+            keys += ("learned_positions",)
+        return keys
 
     def check(self, samples: SampleConfig) -> None:
         if faults := [*self._shape_faults(samples.clip), *self._task_faults(samples.clip)]:

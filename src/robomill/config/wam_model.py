@@ -59,7 +59,7 @@ class WamConfig(ModelConfig):
     module: ClassVar[str] = "robomill.models.wam.policy.WorldActionModel"
     version: ClassVar[int] = 1
     fixed_keys: ClassVar[tuple[str, ...]] = (
-        *("width", "layers", "heads", "ffn_width", "patch", "text", "flow.predict"),
+        *("width", "layers", "heads", "ffn_width", "patch", "text", "proprio", "flow.predict"),
         *("stem_width", "learned_positions", "expert.width", "expert.layers", "expert.ffn_width"),
         *("expert.reads", "expert.undo_rope", "expert.cross_attention", "expert.flow.predict"),
     )

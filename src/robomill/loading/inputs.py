@@ -58,6 +58,7 @@ def draw_blueprint(job: Job) -> Blueprint:
         action_stats=stats[MAIN].action,
         state_stats=stats[MAIN].state,
         text_channels=Embeddings(job.input("text_embeddings")).channels if has_text else None,
+        pretrained=job.config("pretrained", dict[str, str]),
         action_codes=read_action_codes(codes) if codes else None,
         source_stats=stats if samples.others else {},
     )

@@ -153,8 +153,9 @@ class DataSteps:
             "reflections": {"action": mirror.action, "state": mirror.state} if mirror else {},
         }
         inputs = {"stage": self.stage, "filter": self.filter, "init": self._kept_statistics}
-        # They only decide whether kept statistics are refused.
-        checks = {"checks": config.normalizer, "state": self.samples.state}
+        if self._kept_statistics:
+            settings["state"] = self.samples.state
+        checks = {"checks": config.normalizer}  # its limit only decides what is refused
         return self.steps.add("normalizer", config.actions.mode, settings, inputs, unhashed=checks)
 
     @cached_property
@@ -245,6 +246,19 @@ class DataSteps:
             "text_embeddings": self.text_embeddings,
             "tokenizer": self.tokenizer,
         }
+
+    @cached_property
+    def pretrained(self) -> dict[str, str]:
+        """The fetches that give the model's inputs their meaning, by their keys."""
+        text = self.config.text.encoder
+        fetches = {
+            "text.encoder": self.pin("text.encoder", text).fetch if self.needs.embeddings else [],
+            "language.tokenizer": self.tokenizer,
+            "codec.wan_vae": self.vae.fetch if self.vae else [],
+        }
+        own = {key: ids[0] for key, ids in fetches.items() if ids}
+        self.notes += self.start.doubts(own)
+        return own
 
     @property
     def pixels(self) -> Inputs:

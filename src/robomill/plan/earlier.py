@@ -9,7 +9,7 @@ from typing import Literal
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import CHECKPOINT
-from robomill.artifacts.spec import Spec, own_folder
+from robomill.artifacts.spec import Spec, is_untrained, own_folder
 from robomill.config.base import parse
 from robomill.config.features import Pretrained
 from robomill.config.init import TrainedSource
@@ -21,6 +21,7 @@ from robomill.plan.pretrained import PinnedModel, plan_pretrained
 from robomill.plan.steps import Plan, Steps
 from robomill.plan.trained_files import export_selection
 
+ARTIFACTS = ("train/", "export/")
 Step = Literal["train", "export"]
 Planner = Callable[[Composed, Step], Plan]
 """Plans an experiment, with this step as its one target."""
@@ -35,6 +36,7 @@ class Earlier:
     model: ModelConfig
     model_version: int
     samples: SampleConfig
+    pretrained: dict[str, str]
 
     @property
     def has_action_codes(self) -> bool:
@@ -43,8 +45,8 @@ class Earlier:
     @classmethod
     def trained_by(cls, name: str, ids: list[str], train: Spec) -> "Earlier":
         keys = train.config
-        model = parse_model(keys["model"])
-        return cls(name, ids, model, keys["model_version"], parse(SampleConfig, keys["samples"]))
+        model, samples = parse_model(keys["model"]), parse(SampleConfig, keys["samples"])
+        return cls(name, ids, model, keys["model_version"], samples, keys["pretrained"])
 
     @classmethod
     def in_files(cls, name: str, files: PinnedModel) -> "Earlier":
@@ -55,7 +57,9 @@ class Earlier:
             raise ConfigError(
                 f"{name}: its {BLUEPRINT} is damaged, or from a newer robomill.\n{error}"
             ) from None
-        return cls(name, files.fetch, found.model, found.model_version, found.samples)
+        return cls(
+            name, files.fetch, found.model, found.model_version, found.samples, found.pretrained
+        )
 
 
 class Finder:
@@ -104,6 +108,13 @@ class Finder:
                 "or rename it."
             )
         _require_no_revision(key, config)
+        if shared := [
+            word for word in config.overrides if re.match(r"\+*(results=|site[.=])", word)
+        ]:
+            raise ConfigError(
+                f"{key}.overrides has {some(shared)}, which one DAG shares. Set it for the whole "
+                "command. A model in other results is named by its path."
+            )
         size = [f"size={ours.size}"] if "size" in self._composed.typed else []
         try:
             other = compose_experiment([f"experiment={name}", *size, *config.overrides])
@@ -128,14 +139,21 @@ class Finder:
             raise ConfigError(
                 f"{key}={source} is no experiment and no path. {suggest(source, recipe_names())}"
             )
-        elif not re.fullmatch(r"s3://.+|(hf://)?\w[\w.-]*/[\w.-]+", source):
+        elif source.startswith(ARTIFACTS):
+            known = self.results.artifacts(source.partition("/")[0])
+            raise ConfigError(
+                f"{key}={source} is not in {self.results.root}. {suggest(source, known)}"
+            )
+        elif Path(path.parts[0]).is_dir() or not re.fullmatch(
+            r"s3://.+|(hf://)?\w[\w.-]*/[\w.-]+", source
+        ):
             raise ConfigError(f"{key}={source}: there is nothing at {path.absolute()}.")
         return Pretrained(source=source.removeprefix("hf://"), revision=config.revision)
 
     def _path(self, key: str, source: str) -> Path:
         """An artifact's id stands for its folder."""
         path, root = Path(source).expanduser(), self.results.root
-        if not path.exists() and source.startswith(("train/", "export/")):
+        if not path.exists() and source.startswith(ARTIFACTS):
             path = root / source if (root / own_folder(source)).exists() else path
         links = self.results.experiment(self._composed.name).resolve()
         if path.exists() and links in (parent.resolve() for parent in path.absolute().parents):
@@ -152,16 +170,19 @@ class Finder:
             for target in results.artifacts("train")
             if path in (results.folder(name).resolve() for name in (target, own_folder(target)))
         ]
-        finished = list(filter(results.is_finished, targets))
         if not targets:
             return None
         _require_no_revision(key, config)
-        if len(finished) != 1:
+        target = targets[0]
+        is_named = path == results.folder(target).resolve()
+        if len(targets) > 1 or (is_untrained(target) and not is_named):
+            raise ConfigError(f"{key}={config.source} is a run. Name a target: {some(targets)}.")
+        if not results.is_finished(target):
             raise ConfigError(
-                f"{key}={config.source} must be one finished training, and has "
-                f"{some(finished)}. Name one target, or a folder in the run's checkpoints/."
+                f"{key}={config.source}: {target} is not finished. Name its experiment, or a "
+                "folder in the run's checkpoints/."
             )
-        return finished[0]
+        return target
 
 
 def _require_no_revision(key: str, config: TrainedSource) -> None:

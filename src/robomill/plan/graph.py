@@ -264,6 +264,7 @@ class _Graph:
             "model": replace(model, weights=None),
             "model_version": model.version,
             "samples": self.data.samples,
+            "pretrained": self.data.pretrained,
             "source": self.data.place,
             "source_weights": self.config.dataset.weights,
         }

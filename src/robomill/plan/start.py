@@ -36,6 +36,17 @@ class Start:
         require_same_units(samples, self.earlier.samples, self.earlier.name)
         return self.weights
 
+    def doubts(self, pretrained: dict[str, str]) -> list[str]:
+        """Only notes, since a local copy of a repository has another id too."""
+        if not (earlier := self.earlier):
+            return []
+        return [
+            f"{earlier.name} was trained with other files as {key} ({theirs}). Unless yours are a "
+            "copy of those, its weights do not fit them."
+            for key, theirs in earlier.pretrained.items()
+            if pretrained.get(key, theirs) != theirs
+        ]
+
     def check(self, config: Experiment, samples: SampleConfig) -> None:
         config.model.check_start(self.kind, samples)
         if self.earlier:

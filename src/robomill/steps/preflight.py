@@ -26,7 +26,7 @@ from robomill.loading.mixture import shares_of
 from robomill.loading.order import Order, fixed_draws
 from robomill.loading.samples import Samples
 from robomill.loading.survey import survey
-from robomill.models.model import Model
+from robomill.models.model import Model, Origin
 from robomill.models.origins import origin_table
 from robomill.models.patterns import weights_matching
 from robomill.scoring.board import Board
@@ -89,8 +89,9 @@ def run(job: Job) -> None:
 
 def _check_weights(job: Job, model: Model) -> None:
     """Where they come from, which of them learn, and which stay whole."""
-    origins = model.published_weights(job.input("weights")).origins if job.has("weights") else []
-    if origins:
+    origins = [Origin(name, "new", "") for name, w in model.named_parameters() if w.requires_grad]
+    if job.has("weights"):
+        origins = model.published_weights(job.input("weights")).origins
         table = origin_table(origins)
         write_text(job.out / "weights.txt", table + "\n")
         print(table)
