@@ -1,7 +1,6 @@
 """Runs the policy in a world model, from the first frames of the dataset's episodes."""
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,8 @@ from robomill.evaluation.films import write_film
 from robomill.evaluation.rehearsal import FPS_TOLERANCE
 from robomill.evaluation.rollouts import model_policy, summarise, write_episodes
 from robomill.evaluation.wiring import chosen_task
-from robomill.files import read_json, write_json
-from robomill.inference.exported import SETTINGS, load
+from robomill.files import write_json
+from robomill.inference.exported import load
 from robomill.inference.prompts import open_prompts
 from robomill.loading.inputs import open_frames
 from robomill.loading.windows import spread
@@ -35,8 +34,8 @@ from robomill.transforms.prompts import prompt_for
 
 
 def run(job: Job) -> None:
-    config, folder = job.config("dream", DreamConfig), job.input("world")
-    judge, fps, model = _planned_judge(job, config), _common_rate(job, folder), load(folder)
+    config, model = job.config("dream", DreamConfig), load(job.input("world"))
+    judge, fps = _planned_judge(job, config), _common_rate(job, model.settings.fps)
     samples = read_blueprint(job.input("train") / CHECKPOINT).samples
     clip = model.generator.blueprint.samples.clip
     recorded, starts = _starts(job, config, samples, clip)
@@ -81,8 +80,8 @@ def _planned_judge(job: Job, config: DreamConfig) -> Judge:
     return judge()
 
 
-def _common_rate(job: Job, world: Path) -> float | None:
-    own, theirs = job.optional("fps", float), read_json(world / SETTINGS)["fps"]
+def _common_rate(job: Job, theirs: float | None) -> float | None:
+    own = job.optional("fps", float)
     if own and theirs and abs(own / theirs - 1) > FPS_TOLERANCE:
         raise ConfigError(
             f"dream.world takes {theirs:g} steps a second, and the dataset has {own:g}. Train both "
