@@ -1,6 +1,6 @@
 # @package _global_
-# A Push-T world model from scratch that stays sharp over whole episodes, so that policies can be
-# scored in it. Name the 206 human demonstrations as dataset.source.
+# A Push-T world model from scratch in which policies can be scored. Name the 206 human
+# demonstrations as dataset.source.
 defaults:
   - override /model: wan
 
@@ -40,4 +40,4 @@ sizes:
       checkpoint_every: 4000
       log_every: 250
     validation: {every: 2000, loss_samples: 512}
-    sampling: {steps: 3, shift: 10}
+    sampling: {steps: 2}

@@ -53,6 +53,8 @@ def plan_dream(data: DataSteps, label: str, inputs: Inputs, world: Earlier | Non
     """`inputs` are the trained policy's, and the `world` is an export."""
     config, rollouts = data.config, data.config.rollouts
     if not world:
+        if config.dream != DreamConfig():
+            data.notes.append("Without dream.world, the other dream keys do nothing.")
         return []
     if not config.dream.judge:
         raise ConfigError(
