@@ -12,6 +12,7 @@ from robomill.inference.observations import Observation
 from robomill.inference.predictor import Predictor
 from robomill.simulation.simulators import noise_seed
 from robomill.sources.episode import CALIBRATION
+from robomill.transforms.edges import EDGES
 from robomill.transforms.images import resize
 
 Clips = dict[str, NDArray[np.uint8]]
@@ -56,7 +57,9 @@ class Dreamer:
         self._states = parts(actions.state if actions else None)
         control = samples.control
         self._tracks = [*(control.cameras or [])] if control else []
-        self._tracks += [f"{camera}.edges" for camera in self.cameras if control and control.canny]
+        self._tracks += [
+            EDGES.format(camera=camera) for camera in self.cameras if control and control.canny
+        ]
         self._tracks += [CALIBRATION.format(camera=c) for c in self.cameras if "rays" in roles]
         self._sees_clip = "noise" in generator.from_target
         self._makes_edges = bool(control and control.canny)
@@ -104,7 +107,8 @@ class Dreamer:
         sources = [
             camera
             for camera in self.cameras
-            if self._sees_clip or (self._makes_edges and f"{camera}.edges" not in observation)
+            if self._sees_clip
+            or (self._makes_edges and EDGES.format(camera=camera) not in observation)
         ]
         return [key for key in self._tracks + sources if key in observation]
 
