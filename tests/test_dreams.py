@@ -139,7 +139,7 @@ def merged(*words):
 def dreaming(project, *changes, world=()):
     words = merged(f"dataset.source={project.data}", *MICRO, *WORLD, *world)
     overrides = ",".join(f"'{word}'" for word in words)
-    return merged(*POLICY, "dream.world=demo", f"dream.overrides=[{overrides}]", *changes)
+    return merged(*POLICY, "dream.world=demo", f"dream.world.overrides=[{overrides}]", *changes)
 
 
 @pytest.fixture(scope="module")

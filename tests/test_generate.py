@@ -238,7 +238,7 @@ def test_an_interruption_leaves_the_earlier_video_and_no_draft(ending, tmp_path,
     monkeypatch.setattr(world, "predict_many", interrupted)
     (out := tmp_path / "out.mp4").write_text("earlier")
     with pytest.raises((KeyboardInterrupt, SystemExit)):
-        generate.Filming(world, "main", None).write(out, options, None, 20, 0)
+        generate.Filming(world, None).write(out, options, None, 20, 0)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["first", "out.mp4"]
     assert out.read_text() == "earlier"
 

@@ -11,6 +11,7 @@ from support import datasets
 from support.hub import files_in, serving
 from support.project import MICRO
 
+import robomill
 from robomill.artifacts.job import Job, execute
 from robomill.artifacts.trash import discard
 from robomill.errors import ConfigError
@@ -74,6 +75,11 @@ def test_an_export_comes_from_the_hub(finished, tmp_path, monkeypatch):
     with serving(monkeypatch, tmp_path / "cache") as hub:
         hub.commit("models/maker/model", files_in(export))
         job = finished.build("init", "init=maker/model")
+        policy = ["model=flashwam", "dream.judge=support.judges.Brightness", "dream.max_steps=8"]
+        finished.build("fetch", *policy, "dream.world=maker/model")
+    assert set(robomill.load(finished.latest / "fetch/dream.world").prompts.tasks) == {
+        *datasets.TASKS
+    }
     for name in ("model.safetensors", "codec/codec.safetensors", "blueprint.json"):
         assert (job.out / name).read_bytes() == (export / name).read_bytes()
 
@@ -138,6 +144,7 @@ def test_a_strangers_blueprint_has_nothing_imported(original, tmp_path):
         ("init={links}/export", "a link that this very experiment will move"),
         ("init={links}/train/checkpoint", "a link that this very experiment will move"),
         ("init=demo init.overrides=train.lrr=1", "In init=demo.*Did you mean train.lr"),
+        ("init=demo init.overrides=[seed=1]", "write them as one text"),
         ("init=demo init.revision=v2", "init.revision is for the Hub"),
         ("model.weights.source={export}", "Use init="),
     ],

@@ -28,10 +28,11 @@ def kept_candidates(run: Run, candidates: Candidates, target: int) -> list[int]:
     steps = candidates.steps(target, steps_per_epoch)
     if missing := [step for step in steps if step < saved[-1] and step not in saved]:
         raise ConfigError(
-            f"rollouts.select chooses among the checkpoints of train.checkpoint_every="
+            "rollouts.select and dream.checkpoints=all play the checkpoints of "
+            "train.checkpoint_every="
             f"{candidates.checkpoint_every} and checkpoints.keep_last={candidates.keep_last}, but "
             f"{run.folder} has none at step {some(missing)}. Set these keys to fit those that it "
-            f"has ({some(saved, 24)}), set rollouts.select.episodes=null, or train anew with "
-            "--forcerun train."
+            f"has ({some(saved, 24)}), set rollouts.select.episodes=null and "
+            "dream.checkpoints=target, or train anew with --forcerun train."
         )
     return steps

@@ -21,10 +21,6 @@ class ChosenExport(NamedTuple):
     module: str | None = None
     """Holds the user's own kind of model."""
 
-    @property
-    def source(self) -> str:
-        return self.dataset or MAIN
-
     def open(self) -> tuple["Predictor", float | None]:
         """The model, and its dataset's rows in a second."""
         import torch  # only now, so that other mistakes show at once
@@ -47,7 +43,7 @@ class ChosenExport(NamedTuple):
             self.export,
             revision=self.revision,
             device=self.device,
-            dataset=self.source,
+            dataset=self.dataset or MAIN,
             text_encoder=self.text_encoder,
         )
         return model, model.settings.fps

@@ -38,7 +38,7 @@ def generate_video(
 ) -> None:
     require_free(out, paths_in(options))
     model, fps = export.open()
-    Filming(model, export.source, fps).write(out, options, prompt, frames, seed)
+    Filming(model, fps).write(out, options, prompt, frames, seed)
 
 
 def require_free(out: Path, inputs: list[Path]) -> None:
@@ -53,7 +53,7 @@ def require_free(out: Path, inputs: list[Path]) -> None:
 
 
 class Filming:
-    def __init__(self, model: Predictor, source: str, fps: float | None) -> None:
+    def __init__(self, model: Predictor, fps: float | None) -> None:
         generator, self._clip = model.generator, model.translator.samples.clip
         if not {"video", "control_video"} & set(generator.generates):
             raise RobomillError(
@@ -64,7 +64,7 @@ class Filming:
         given, generated = generator.roles["video"]
         first = self._clip.window.given
         goes_on = generator.generates == ["video"] and given[:, :first].all()
-        self._dreamer = Dreamer(model, source) if goes_on and generated[:, first:].all() else None
+        self._dreamer = Dreamer(model) if goes_on and generated[:, first:].all() else None
 
     def write(
         self, out: Path, options: Options, prompt: str | None, frames: int | None, seed: int

@@ -6,6 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from robomill.config.base import Name, section, unhashed
+from robomill.config.init import TrainedSource
 
 
 @section
@@ -23,10 +24,8 @@ class HorizonConfig:
 class DreamConfig:
     key: ClassVar[str] = "dream"
 
-    world: str | None = None
-    """The world model: an experiment or an export. Without one there is no dream."""
-    overrides: list[str] = field(default_factory=list)
-    """For that experiment."""
+    world: TrainedSource = field(default_factory=TrainedSource)
+    """An experiment or an export. Without a source there is no dream."""
     judge: Name | None = None
     """`pusht`, or the dotted name of a judge."""
     checkpoints: Literal["target", "all"] = "target"

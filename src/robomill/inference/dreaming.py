@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from robomill.config.data import MAIN
 from robomill.errors import RobomillError, some
 from robomill.inference.observations import Observation
 from robomill.inference.predictor import Predictor
@@ -26,10 +25,10 @@ class Dreamer:
     made from. They count from the first given frame. Relative actions need the state of each row.
     """
 
-    def __init__(self, model: Predictor, source: str = MAIN) -> None:
+    def __init__(self, model: Predictor) -> None:
         self._model = model
         generator = model.generator
-        samples, roles = generator.blueprint.of(source).samples, generator.roles
+        samples, roles = model.translator.samples, generator.roles
         self.cameras, self._window = samples.clip.cameras, samples.clip.window
         self._size = samples.clip.frames
         is_new = roles["video"].generated
@@ -45,6 +44,11 @@ class Dreamer:
                 f"This model generates {some(generator.generates)}, or only some of its views. "
                 "To go on from its own frames, it must generate every view and nothing else: "
                 "set sampling.tasks=[world_model] or [forecast]."
+            )
+        if not roles["video"].given[:, : self._window.given].all():
+            raise RobomillError(
+                "This model is not given its first frames, so it cannot go on from them. "
+                "Add forecast to sampling.tasks."
             )
         self.new_frames = self._window.frames - self._window.given
         """Of one window."""

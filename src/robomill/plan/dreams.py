@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from robomill.config.dreams import DreamConfig, HorizonConfig
+from robomill.config.init import TrainedSource
 from robomill.config.model import ModelConfig
 from robomill.config.samples import SampleConfig
 from robomill.config.sampling import SamplingConfig
@@ -64,8 +65,7 @@ def plan_dream(data: DataSteps, label: str, inputs: Inputs, world: Earlier | Non
     judge, chunk = find_judge(config.dream.judge), config.window.action_steps
     dream = replace(
         config.dream,
-        world=None,  # it counts by its content, as an input
-        overrides=[],
+        world=TrainedSource(),  # it counts by its content, as an input
         task=rollouts.task if config.dream.task is None else config.dream.task,
         execute=config.dream.execute or rollouts.execute or chunk,
         max_steps=config.dream.max_steps or rollouts.max_steps or judge.max_steps,

@@ -7,7 +7,6 @@ from robomill.config.adapting import Adapting
 from robomill.config.base import plain
 from robomill.config.data import ExpectConfig
 from robomill.config.experiment import Experiment
-from robomill.config.init import TrainedSource
 from robomill.config.rollouts import SelectConfig
 from robomill.config.training import TrainLength
 from robomill.config.validation import MetricsConfig
@@ -163,9 +162,8 @@ class _Graph:
 
     @cached_property
     def dream(self) -> list[str]:
-        config = self.config.dream
-        source = TrainedSource(source=config.world, overrides=config.overrides)
-        world = self._finder.export("dream.world", source) if config.world else None
+        named = self.config.dream.world
+        world = self._finder.export("dream.world", named) if named.source else None
         return plan_dream(self.data, self._run_label, self._inference_inputs, world)
 
     @cached_property

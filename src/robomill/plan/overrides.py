@@ -16,7 +16,7 @@ from robomill.errors import ConfigError, suggest
 
 GROUPS = ("experiment", "model")
 """Keys that choose a file in `config/`."""
-BY_SOURCE = ("init",)
+BY_SOURCE = ("init", "dream.world")
 """Sections that can be written as their `source` alone."""
 IDS_OR_FILE = ("filter.include", "filter.exclude")
 
@@ -48,8 +48,10 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         values.pop(key, None)
         if key in GROUPS:
             values[key] = text
-        elif key.endswith(".overrides") and not text.startswith("["):
+        elif key.endswith(".overrides") and not re.match(r"""\[\s*['"\]]""", text):
             _declared_type(key)
+            if text.startswith("["):
+                raise ConfigError(f'{key}={text}: write them as one text, {key}="A=1 B=2".')
             values[key] = list(map(_verbatim, _split(key, text)))
         elif _is_text(key, text):
             values[key] = _verbatim(text)

@@ -62,7 +62,8 @@ class PlannedJobs(Jobs):
         with exiting_on_errors():
             for train in self._trainings:
                 self._check_training(train)
-            self._check_candidates()
+            for loop in ("rollouts", "dream"):
+                self._check_candidates(loop)
             if self._workflow.executor_plugin is not None and not self._workflow.dryrun:
                 link_experiment(self.results, self._plan.name, self._plan.links)
         # A finished training hides deleted caches, unless they are asked for.
@@ -190,14 +191,14 @@ class PlannedJobs(Jobs):
         if self._finished.issuperset(self._plan.targets):
             logger.warning(f"Note: {train} is gone, but not needed. --forcerun train redoes it.")
 
-    def _check_candidates(self) -> None:
+    def _check_candidates(self, step: str) -> None:
         """Refuse to choose among checkpoints that the run has passed and does not have."""
         links = self._plan.links
-        rollouts = links.get("rollouts")
-        if not rollouts or rollouts not in self._wanted() - (self._finished - self._forced):
+        loop = links.get(step)
+        if not loop or loop not in self._wanted() - (self._finished - self._forced):
             return
         run = Run(self.results.folder(links["train"]).parent)
-        candidates = self._plan.specs[rollouts].config["candidates"]
+        candidates = self._plan.specs[loop].config["candidates"]
         if candidates and run.saved_steps() and links["train"] not in self._forced:
             train = parse(TrainConfig, self._plan.specs[links["train"]].config["train"])
             epoch = read_progress(run.checkpoint(run.last_saved_step())).steps_per_epoch

@@ -1,6 +1,8 @@
 """Runs the policy in a world model, from the first frames of the dataset's episodes."""
 
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,8 +19,10 @@ from robomill.evaluation.films import write_film
 from robomill.evaluation.rehearsal import FPS_TOLERANCE
 from robomill.evaluation.rollouts import model_policy, summarise, write_episodes
 from robomill.evaluation.wiring import chosen_task
+from robomill.features.device import best_device
 from robomill.files import write_json
-from robomill.inference.exported import load
+from robomill.inference.exported import ExportedModel
+from robomill.inference.finding import read_settings
 from robomill.inference.prompts import open_prompts
 from robomill.loading.inputs import open_frames
 from robomill.loading.windows import spread
@@ -34,7 +38,7 @@ from robomill.transforms.prompts import prompt_for
 
 
 def run(job: Job) -> None:
-    config, model = job.config("dream", DreamConfig), load(job.input("world"))
+    config, model = job.config("dream", DreamConfig), _world_model(job.input("world"))
     judge, fps = _planned_judge(job, config), _common_rate(job, model.settings.fps)
     samples = read_blueprint(job.input("train") / CHECKPOINT).samples
     clip = model.generator.blueprint.samples.clip
@@ -78,6 +82,12 @@ def _planned_judge(job: Job, config: DreamConfig) -> Judge:
             f"version {judge.version}. Run the same command again."
         )
     return judge()
+
+
+def _world_model(export: Path) -> ExportedModel:
+    """Without its text encoder, which a job must not fetch."""
+    settings = replace(read_settings(export), text=None)
+    return ExportedModel(export, settings, best_device(), MAIN, None)
 
 
 def _common_rate(job: Job, theirs: float | None) -> float | None:
