@@ -214,7 +214,7 @@ def test_the_dag_chooses_a_checkpoint_and_scores_it_as_its_export_would(project)
 
     refusal = project.snakemake(*words, "train.checkpoint_every=2", flags=["-n"], succeeds=False)
     assert "has none at step 2, 4" in refusal.output
-    project.snakemake(*words, "train.checkpoint_every=2", flags=["-n", "--until", "export"])
+    project.snakemake(*words, "train.checkpoint_every=2", flags=["-n", "--until", "evaluate"])
 
     project.build("export", *words, "train.steps=3")
     model = robomill.load(project.latest / "export", device="cpu")

@@ -22,6 +22,8 @@ from robomill.plan.steps import Plan, Steps
 from robomill.plan.trained_files import export_selection
 
 ARTIFACTS = ("train/", "export/")
+SHARED_KEY = re.compile(r"\+*(results=|site[.=])")
+REMOTE = re.compile(r"s3://.+|(hf://)?\w[\w.-]*/[\w.-]+")
 Step = Literal["train", "export"]
 Planner = Callable[[Composed, Step], Plan]
 """Plans an experiment, with this step as its one target."""
@@ -108,9 +110,7 @@ class Finder:
                 "or rename it."
             )
         _require_no_revision(key, config)
-        if shared := [
-            word for word in config.overrides if re.match(r"\+*(results=|site[.=])", word)
-        ]:
+        if shared := list(filter(SHARED_KEY.match, config.overrides)):
             raise ConfigError(
                 f"{key}.overrides has {some(shared)}, which one DAG shares. Set it for the whole "
                 "command. A model in other results is named by its path."
@@ -144,9 +144,7 @@ class Finder:
             raise ConfigError(
                 f"{key}={source} is not in {self.results.root}. {suggest(source, known)}"
             )
-        elif Path(path.parts[0]).is_dir() or not re.fullmatch(
-            r"s3://.+|(hf://)?\w[\w.-]*/[\w.-]+", source
-        ):
+        elif Path(path.parts[0]).is_dir() or not REMOTE.fullmatch(source):
             raise ConfigError(f"{key}={source}: there is nothing at {path.absolute()}.")
         return Pretrained(source=source.removeprefix("hf://"), revision=config.revision)
 
