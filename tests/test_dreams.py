@@ -158,6 +158,7 @@ def shared(tmp_path_factory):
         (["dream.execute=17"], [], "dream.execute=17: a chunk has only 16"),
         (["rollouts.execute=3"], ["window.frame_step=2"], "execute=3.*a multiple of 2"),
         (["dream.cameras=[eye]"], [], "dream.cameras: dream.world=demo has no eye"),
+        (["dream.task=push"], [], "needs a policy or a world with text"),
         ([], ["model.tasks.world_model=0"], "follows no actions"),
         ([], ["model.control=canny"], "needs control frames"),
         ([], ["frames.fit=crop"], "see different parts of the scene"),
@@ -175,6 +176,14 @@ def test_planning_refuses_the_wrong_kind_of_model(shared):
         shared.plan(*POLICY[:4], "horizon.frames=4")
     with pytest.raises(ConfigError, match=r"horizon\.frames=999: the longest episode has at most"):
         shared.plan(*WORLD, "horizon.frames=999")
+
+
+def test_planning_notes_what_may_mislead_the_world(shared):
+    assert "world" not in str(shared.plan(*dreaming(shared)).notes).replace("dream.world", "")
+    words = dreaming(shared, "rollouts.execute=6", world=["dataset.action=observation.state"])
+    notes = "\n".join(shared.plan(*words).notes)
+    assert "policy's action is action, and the world's observation.state" in notes
+    assert "dream.execute=6 is no multiple" in notes and "does nothing" not in notes
 
 
 def test_a_dreams_id_covers_its_world_and_its_judge(shared, monkeypatch):
@@ -235,7 +244,9 @@ def test_the_horizon_is_the_error_of_what_the_export_dreams(shared):
 def test_checkpoints_are_scored_in_another_experiments_export_and_ranked(shared):
     simulator = ["rollouts.environment=support.reach.ReachEnvironment", "rollouts.videos=0"]
     simulator += ["rollouts.episodes=1", "rollouts.select.episodes=2", "rollouts.cpus=1"]
-    words = dreaming(shared, *simulator, "dream.checkpoints=all", "train.checkpoint_every=2")
+    every = ["dream.checkpoints=all", "train.checkpoint_every=2"]
+    task = f"dream.task={datasets.TASKS[0]}"  # which only the world reads
+    words = dreaming(shared, *simulator, *every, task, world=["model.text=true"])
     shared.build("report", *words)
     episodes = pd.read_parquet(shared.latest / "dream/episodes.parquet")
     assert list(episodes.checkpoint) == [2] * 3 + [4] * 3 + [6] * 3 and set(episodes.steps) == {8}

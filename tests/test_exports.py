@@ -18,6 +18,7 @@ from robomill import RobomillError
 from robomill.artifacts.destination import Destination
 from robomill.artifacts.job import Job
 from robomill.config.adapting import LoraConfig
+from robomill.config.captions import PromptConfig
 from robomill.config.export import CardSource, StartingWeights
 from robomill.config.fetch import HubFiles
 from robomill.config.training import TrainConfig
@@ -27,9 +28,9 @@ from robomill.features.text_encoder import TextEncoder
 from robomill.features.wan_vae import WanVae
 from robomill.inference.exported import copy_placeless
 from robomill.inference.new_prompts import REMEMBERED
-from robomill.inference.prompts import open_prompts
+from robomill.inference.prompts import EmbeddedPrompts, open_prompts
 from robomill.steps.push import uploads
-from robomill.store.prompts import Embeddings
+from robomill.store.prompts import Embeddings, write_embeddings
 
 bucket = test_mirror.bucket
 NAME, PUSH = "maker/cups", "export.hub=maker/cups"
@@ -377,3 +378,11 @@ def test_an_export_imports_no_code_and_reads_nothing_outside(export, tiny, monke
     (export / "blueprint.json").symlink_to(tiny / "blueprint.json")
     with pytest.raises(RobomillError, match="leads out of the export"):
         robomill.load(export)
+
+
+def test_a_datasets_text_keeps_its_template_beside_a_sets_equal_prompt(tmp_path):
+    for name, prompt, value in [("dataset", "Do pick", 1), ("sets", "pick", 2)]:
+        (tmp_path / name).mkdir()
+        write_embeddings(tmp_path / name, {prompt: 1}, iter([np.full((1, 1), value, np.float16)]))
+    config = PromptConfig(template="Do {task}")
+    assert EmbeddedPrompts(config, tmp_path / "dataset", tmp_path / "sets")["pick"] == 1

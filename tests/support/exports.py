@@ -71,7 +71,7 @@ def random_export(folder, encoder, sampling=(), **keys):
         sampling=sampling,
         captions=CAPTIONS,
         has_negative="negative_prompt" in cached,
-        fps=10,
+        fps={"main": 10},
         precision="fp32",
         text=TextSettings(encoder=local_files(encoder), length=LENGTH, overflow="error"),
     )

@@ -46,4 +46,4 @@ class ChosenExport(NamedTuple):
             dataset=self.dataset or MAIN,
             text_encoder=self.text_encoder,
         )
-        return model, model.settings.fps
+        return model, model.fps

@@ -65,8 +65,8 @@ class ExportSettings:
     sampling: SamplingConfig
     captions: PromptConfig
     has_negative: bool
-    fps: float | None
-    """Rows of the dataset in a second."""
+    fps: dict[str, float | None]
+    """Rows in a second, by the name of each source."""
     precision: Literal["bf16", "fp32"]
     """That of training. It is used on a GPU."""
     prompts: list[str] = field(default_factory=list)

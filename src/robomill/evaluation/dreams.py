@@ -85,7 +85,10 @@ class World:
     def _begin(self, seeds: Sequence[int], filmed: int) -> list[_Dream]:
         starts, size = [self._starts[seed] for seed in seeds], self._clip.frames
         clips = [
-            {c: np.stack([resize(picture, size) for picture in own]) for c, own in s.frames.items()}
+            {
+                c: np.stack([resize(frame, size) for frame in s.frames[c]])
+                for c in self._clip.cameras
+            }
             for s in starts
         ]
         return [

@@ -75,6 +75,7 @@ class ExportedModel(Predictor):
         blueprint = read_blueprint(folder)
         if source not in (sources := [MAIN, *blueprint.samples.others]):
             raise RobomillError(f"{folder} knows no dataset {source!r}. {suggest(source, sources)}")
+        self.fps = settings.fps.get(source)
         if text_encoder and not settings.text:
             raise RobomillError(f"text_encoder={text_encoder}: {folder} uses none. Leave it out.")
         prompts: Prompts | None = None

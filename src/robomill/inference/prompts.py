@@ -46,11 +46,12 @@ class EmbeddedPrompts(Prompts):
         super().__init__(config, self._dataset.tokens)
 
     def __getitem__(self, task: str) -> NDArray[np.float16]:
-        if self._of_sets and task in self._of_sets.tokens:
-            return self._of_sets[task]
         prompt = prompt_for(task, self.config)
-        if self._embed_new and prompt not in self._dataset.tokens:
-            return self._embed_new(prompt)
+        if prompt not in self._dataset.tokens:
+            if self._of_sets and task in self._of_sets.tokens:  # which have no template
+                return self._of_sets[task]
+            if self._embed_new:
+                return self._embed_new(prompt)
         return self._dataset[prompt]
 
 

@@ -71,14 +71,11 @@ def plan_dream(data: DataSteps, label: str, inputs: Inputs, world: Earlier | Non
         max_steps=config.dream.max_steps or rollouts.max_steps or judge.max_steps,
     )
     faults = [*_policy_faults(data, world.name), *_world_faults(world, data.samples)]
+    if dream.task is not None and not (config.model.needs.text or world.model.needs.text):
+        faults.append(f"dream.task={dream.task!r} needs a policy or a world with text.")
     if faults := faults or list(_loop_faults(dream, world, data.samples)):
         raise ConfigError("\n".join(faults))
-    own, theirs = data.clip.frames, world.samples.clip.frames
-    if own != theirs:
-        data.notes.append(
-            f"The policy's frames are {own.height}x{own.width} and the world's {theirs.height}x"
-            f"{theirs.width}. One of them will see enlarged frames, which it was not trained on."
-        )
+    data.notes.extend(_doubts(dream, world.samples, data.samples))
     settings = {
         "dream": dream,
         "judge_version": judge.version,
@@ -90,6 +87,35 @@ def plan_dream(data: DataSteps, label: str, inputs: Inputs, world: Earlier | Non
     }
     inputs = inputs | data.inputs | data.pixels | {"world": world.ids}
     return data.steps.add("dream", label, settings, inputs)
+
+
+def _doubts(dream: DreamConfig, world: SampleConfig, policy: SampleConfig) -> Iterator[str]:
+    own, theirs = policy.clip.frames, world.clip.frames
+    if own != theirs:
+        yield (
+            f"The policy's frames are {own.height}x{own.width} and the world's {theirs.height}x"
+            f"{theirs.width}. One of them will see enlarged frames, which it was not trained on."
+        )
+    for role, mine in _columns(policy).items():
+        other = _columns(world)[role]
+        if mine and other and mine != other:
+            yield (
+                f"The policy's {role} is {some(mine)}, and the world's {some(other)}. The dream's "
+                "scores hold only if both have the same channels and units."
+            )
+    window = world.clip.window
+    if (dream.execute or 0) % (steps := (window.frames - window.given) * window.frame_step):
+        yield (
+            f"The world takes {steps} actions at a time, and dream.execute={dream.execute} is no "
+            "multiple of that. It will be told that the last action is repeated."
+        )
+
+
+def _columns(samples: SampleConfig) -> dict[str, list[str]]:
+    assert samples.actions
+    state = samples.state.column if samples.state else samples.actions.state
+    names = {"action": samples.actions.column, "state": state}
+    return {role: samples.joined.get(name, [name]) if name else [] for role, name in names.items()}
 
 
 def _forecasts(model: ModelConfig, sampling: SamplingConfig) -> bool:

@@ -22,7 +22,6 @@ def plan_export(data: DataSteps, label: str, inputs: Inputs) -> list[str]:
     settings = {
         "sampling": config.sampling,
         "captions": config.captions.prompts,
-        "fps": data.source.fps,
         "text": _text(data),
         "diffusers": config.export.diffusers,
         "sources": list(_sources(data)),

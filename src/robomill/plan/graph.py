@@ -142,9 +142,9 @@ class _Graph:
     def rollouts(self) -> list[str]:
         config = self.config
         if not config.rollouts.environment:
-            if idle := sorted(
-                key for key in self._typed - {"rollouts.environment"} if key.startswith("rollouts.")
-            ):
+            dreamt = ["execute", "task", "max_steps"] if config.dream.world.source else []
+            acting = {f"rollouts.{key}" for key in ["environment", *dreamt]}
+            if idle := sorted(key for key in self._typed - acting if key.startswith("rollouts.")):
                 self.notes.append(f"Without rollouts.environment, {some(idle)} does nothing.")
             return []
         settings = self._loop_settings | {

@@ -39,7 +39,7 @@ from robomill.transforms.prompts import prompt_for
 
 def run(job: Job) -> None:
     config, model = job.config("dream", DreamConfig), _world_model(job.input("world"))
-    judge, fps = _planned_judge(job, config), _common_rate(job, model.settings.fps)
+    judge, fps = _planned_judge(job, config), _common_rate(job, model.fps)
     samples = read_blueprint(job.input("train") / CHECKPOINT).samples
     clip = model.generator.blueprint.samples.clip
     recorded, starts = _starts(job, config, samples, clip)
@@ -53,7 +53,9 @@ def run(job: Job) -> None:
 
     played, rows = {}, []
     for step, checkpoint in candidate_checkpoints(job).items():
-        policy = model_policy(checkpoint_policy(job, checkpoint), config, world.facts)
+        player = checkpoint_policy(job, checkpoint)
+        told = config if player.prompts else replace(config, task=None)  # it is the world's then
+        policy = model_policy(player, told, world.facts)
         played[step] = world.play(policy, partial(film, step))
         figures, score = summarise(played[step]), f"best_{judge.score}"
         rows.append({"step": step} | figures)

@@ -30,7 +30,7 @@ def run(job: Job) -> None:
         sampling=job.config("sampling", SamplingConfig),
         captions=job.config("captions", PromptConfig),
         has_negative=job.has("negative"),
-        fps=job.optional("fps", float),
+        fps={source.name: source.fps for source in job.config("sources", list[CardSource])},
         precision=read_config(checkpoint).precision,
         prompts=sorted(Captions(job.inputs("captions")).prompts),
         text=job.optional("text", TextSettings),
