@@ -225,6 +225,15 @@ def test_what_is_lacking_or_would_be_ignored_is_refused(film, tmp_path):
     assert not (tmp_path / "generated.mp4").exists()
 
 
+@pytest.fixture
+def ctrl_c():
+    """A shell starts its background jobs with SIGINT ignored."""
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, usual)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM])
 def test_an_interruption_leaves_the_earlier_video_and_no_draft(ending, tmp_path, monkeypatch):
     world, calls = random_world(tasks={"forecast": 1}), iter(range(9))
