@@ -6,7 +6,6 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from fractions import Fraction
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -21,10 +20,9 @@ from robomill.errors import RobomillError, some
 from robomill.files import flush
 from robomill.inference.dreaming import Clips, Dreamer
 from robomill.inference.predictor import Predictor
-from robomill.scoring.video import write_video
+from robomill.scoring.video import USUAL_FPS, video_rate, write_video
 from robomill.transforms.edges import EDGES
 
-USUAL_FPS = 10
 MOST_COLUMNS = 4
 
 
@@ -83,7 +81,7 @@ class Filming:
         print(*materials.notes, sep="\n", end="\n" * bool(materials.notes), file=sys.stderr)
         pictures = chain.from_iterable(map(_side_by_side, chain([first], parts)))
         with _drafted(out) as draft:
-            write_video(draft, pictures, Fraction(self._rate or USUAL_FPS).limit_denominator(1001))
+            write_video(draft, pictures, video_rate(self._rate))
         print(f"Wrote {out}: {some(first, 24)}")
 
     def _dreamt(

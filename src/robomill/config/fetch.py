@@ -42,6 +42,12 @@ class LocalFiles:
     fingerprints: dict[str, str | None]
 
 
+def file_names(files: HubFiles | S3Files | LocalFiles) -> list[str]:
+    if isinstance(files, HubFiles):
+        return files.names
+    return list(files.objects if isinstance(files, S3Files) else files.fingerprints)
+
+
 @section
 class DemoRecording:
     kind: Literal["demo"] = "demo"

@@ -1,19 +1,17 @@
 """Videos of some episodes of a closed loop."""
 
 from collections.abc import Iterator, Sequence
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from robomill.scoring.video import write_video
+from robomill.scoring.video import video_rate, write_video
 from robomill.simulation.environment import Picture
 from robomill.simulation.episode import Episode
 from robomill.simulation.simulators import Simulators
 
 LEAST_SIDE = 256  # px; a browser would blur what is smaller
-USUAL_FPS = 10
 
 
 def film(
@@ -30,8 +28,7 @@ def write_film(
     path: Path, pictures: Iterator[Picture], fps: float | None, frame_step: int = 1
 ) -> None:
     path.parent.mkdir(exist_ok=True)
-    rate = Fraction(fps or USUAL_FPS).limit_denominator(1001) / frame_step
-    write_video(path, map(_enlarged, pictures), rate)
+    write_video(path, map(_enlarged, pictures), video_rate(fps) / frame_step)
 
 
 def _file(episode: Episode) -> str:

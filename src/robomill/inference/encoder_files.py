@@ -4,7 +4,7 @@ from pathlib import Path, PurePosixPath
 
 from robomill.artifacts.remotes import asking_hub, asking_s3, describe_object, s3_client
 from robomill.config.export import PinnedFiles
-from robomill.config.fetch import HubFiles, LocalFiles, S3Files
+from robomill.config.fetch import HubFiles, LocalFiles, S3Files, file_names
 from robomill.errors import RobomillError, some
 from robomill.sources.fingerprint import fingerprint
 
@@ -13,7 +13,7 @@ KEY = "text.encoder"
 
 def gather(files: PinnedFiles, copy: Path | None, out: Path) -> None:
     """From `copy` if it is given, or else from where the export says. Local files are linked."""
-    names = _names(files)
+    names = file_names(files)
     if strays := [n for n in names if n.startswith("/") or ".." in PurePosixPath(n).parts]:
         raise RobomillError(f"The export names {some(strays)}, outside its text encoder's source.")
     if copy:
@@ -33,17 +33,11 @@ def _link(paths: list[Path], out: Path) -> None:
         (out / path.name).symlink_to(path.absolute())
 
 
-def _names(files: PinnedFiles) -> list[str]:
-    if isinstance(files, HubFiles):
-        return files.names
-    return list(files.objects if isinstance(files, S3Files) else files.fingerprints)
-
-
 def _in_folder(files: PinnedFiles, folder: Path) -> list[Path]:
     """It is laid out like the source, or is flat like a fetched one."""
     paths = {
         name: folder / (name if (folder / name).exists() else Path(name).name)
-        for name in _names(files)
+        for name in file_names(files)
     }
     if missing := [name for name, path in paths.items() if not path.is_file()]:
         raise RobomillError(f"{folder} has no {some(missing)}.")

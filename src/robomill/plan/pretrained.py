@@ -12,7 +12,14 @@ from robomill.artifacts.remotes import asking_hub, asking_s3, describe_object, s
 from robomill.artifacts.results import Results
 from robomill.config.base import parse, plain, section
 from robomill.config.features import Pretrained
-from robomill.config.fetch import MODEL_CONFIG, HubFiles, LocalFiles, S3Files, is_weights
+from robomill.config.fetch import (
+    MODEL_CONFIG,
+    HubFiles,
+    LocalFiles,
+    S3Files,
+    file_names,
+    is_weights,
+)
 from robomill.config.model import BLUEPRINT
 from robomill.errors import ConfigError
 from robomill.files import read_json, write_json
@@ -78,7 +85,7 @@ def plan_pretrained(
     else:
         pin = (_pin_s3 if is_s3 else _pin_hub)(key, model, choose)
     if has_weights:
-        require_weights(key, model, _names(pin.files))
+        require_weights(key, model, file_names(pin.files))
     if not is_local:
         context["pin"] = str(saved)
         if not saved.exists():
@@ -86,7 +93,7 @@ def plan_pretrained(
     label = _label(pin.files)
     settings = {"files": pin.files} | ({"keeps_folders": True} if selection else {})
     fetch = steps.add(f"fetch/{key}", label, settings, {}, unhashed=context)
-    return PinnedModel(label, fetch, pin.config, _names(pin.files))
+    return PinnedModel(label, fetch, pin.config, file_names(pin.files))
 
 
 def _pin_local(results: Results, key: str, model: Pretrained, choose: _Chooser, path: Path) -> _Pin:
@@ -172,12 +179,6 @@ def _config(key: str, names: list[str], read: Callable[[str], bytes]) -> dict[st
         return dict(json.loads(content))
     except (ValueError, TypeError) as error:
         raise ConfigError(f"{key}.source: its {name} is no JSON object: {error}") from None
-
-
-def _names(files: HubFiles | S3Files | LocalFiles) -> list[str]:
-    if isinstance(files, HubFiles):
-        return files.names
-    return list(files.objects if isinstance(files, S3Files) else files.fingerprints)
 
 
 def _main(names: list[str]) -> PurePosixPath:

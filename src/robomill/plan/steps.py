@@ -1,7 +1,7 @@
 """A growing set of steps, and the plan that it becomes."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,15 @@ from robomill.config.experiment import Experiment
 
 Inputs = dict[str, list[str]]
 """Artifact ids by their role. An empty list is no input."""
+
+
+def with_upstream(artifacts: Iterable[str], specs: Mapping[str, Spec]) -> set[str]:
+    """These, and all that they need. Each of `specs` comes after what it reads."""
+    needed = set(artifacts)
+    for artifact, spec in reversed(list(specs.items())):
+        if artifact in needed:
+            needed.update(spec.upstream)
+    return needed
 
 
 @dataclass(frozen=True)
@@ -49,10 +58,7 @@ class Steps:
 
     def adopt(self, link: str, target: str, specs: Mapping[str, Spec]) -> None:
         """Another experiment's step, and those of `specs` that lead to it."""
-        needed = {target}
-        for artifact, spec in reversed(list(specs.items())):
-            if artifact in needed:
-                needed.update(spec.upstream)
+        needed = with_upstream([target], specs)
         new = {a: spec for a, spec in specs.items() if a in needed and a not in self.specs}
         self.specs |= new
         self.borrowed.update(new)

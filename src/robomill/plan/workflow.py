@@ -28,7 +28,7 @@ from robomill.plan.graph import plan_experiment
 from robomill.plan.jobs import Jobs
 from robomill.plan.overrides import words_from_snakemake
 from robomill.plan.requests import Request, requests_of
-from robomill.plan.steps import Plan
+from robomill.plan.steps import Plan, with_upstream
 from robomill.plan.submitting import adapt_plugin, await_earlier_jobs, sole_submitter
 
 JOBS_VARIABLE = "ROBOMILL_JOBS"
@@ -152,11 +152,8 @@ class PlannedJobs(Jobs):
     def _wanted(self) -> set[str]:
         """The artifacts that this command is about."""
         settings = self._workflow.dag_settings
-        wanted = set(self._named(settings.until or settings.targets) or self._plan.specs)
-        for artifact, spec in reversed(self._plan.specs.items()):
-            if artifact in wanted:
-                wanted.update(spec.upstream)
-        return wanted
+        named = self._named(settings.until or settings.targets)
+        return with_upstream(named or self._plan.specs, self._plan.specs)
 
     @cached_property
     def _forced(self) -> set[str]:

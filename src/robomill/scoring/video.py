@@ -6,6 +6,12 @@ from pathlib import Path
 
 from PIL import Image
 
+USUAL_FPS = 10
+
+
+def video_rate(fps: float | None) -> Fraction:
+    return Fraction(fps or USUAL_FPS).limit_denominator(1001)
+
 
 def write_video(path: Path, pictures: Iterator[Image.Image], rate: Fraction) -> None:
     import av  # here, so that a training that writes no video runs without it

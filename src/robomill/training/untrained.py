@@ -14,6 +14,7 @@ from robomill.files import fresh_draft, publish, share, write_json
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import Order
 from robomill.loading.samples import Samples
+from robomill.training.adapting import own_parameters
 from robomill.training.checkpoint import EMA, MODEL, tensor_file
 from robomill.training.first_weights import first_weights, hollow_model
 
@@ -32,7 +33,7 @@ def write_untrained(job: Job, checkpoint: Path) -> None:
     if (codec := blueprint.samples.clip.codec).kind == "linear":
         load_codec(codec, job.input("codec")).save(draft / CODEC)
     order = Order(Samples(job, blueprint, "train").windows.counts, config, 0, 0)
-    parameters = sum(weight.numel() for weight in model.parameters())
+    parameters = own_parameters(model)
     progress = Progress(step=0, steps_per_epoch=order.steps_per_epoch, parameters=parameters)
     write_json(draft / BLUEPRINT, plain(blueprint))
     write_json(draft / SPEC, plain(job.spec))
