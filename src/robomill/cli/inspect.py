@@ -1,12 +1,7 @@
 """`robomill ls` and `robomill show`."""
 
 import json
-import os
-import shutil
-import sys
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -19,27 +14,15 @@ from robomill.artifacts.locks import is_being_built
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import Run
-from robomill.cluster.queue import QueuedJob, queued_jobs
-from robomill.cluster.slurm import SlurmError
+from robomill.cli.lookup import bytes_in, find_artifact, slurm_queue
+from robomill.cluster.queue import QueuedJob
 from robomill.config.base import plain
-from robomill.config.experiment import DEFAULT_RESULTS
-from robomill.errors import RobomillError, some
 
 MAX_VALUE_LENGTH = 200
 
 
-def open_results(word: str) -> Results:
-    key, _, folder = (word or f"results={DEFAULT_RESULTS}").partition("=")
-    if key != "results":
-        raise RobomillError(f"{word!r}: name the folder as results=DIR.")
-    root = Path(folder).expanduser()
-    if not root.is_dir():
-        raise RobomillError(f"There is no folder {root.absolute()}. Name it as results=DIR.")
-    return Results(root)
-
-
 def list_artifacts(results: Results, *, as_json: bool) -> None:
-    users, queue = experiments_using(results), _queue(results)
+    users, queue = experiments_using(results), slurm_queue(results)
     begun = list(results.artifacts())
     rows: list[dict[str, Any]] = [
         _summary(results, artifact, queue) | {"experiments": users.get(artifact, [])}
@@ -70,8 +53,8 @@ def list_artifacts(results: Results, *, as_json: bool) -> None:
 
 
 def show_artifact(results: Results, name: str, *, as_json: bool) -> None:
-    artifact = _find(results, name)
-    folder, facts = results.folder(artifact), _summary(results, artifact, _queue(results))
+    artifact = find_artifact(results, name)
+    folder, facts = results.folder(artifact), _summary(results, artifact, slurm_queue(results))
     facts |= {"folder": str(folder), "log": f"{results.log(artifact)}.all"}
     if results.is_finished(artifact):
         manifest = plain(read_manifest(folder))
@@ -104,41 +87,11 @@ def _summary(results: Results, artifact: str, queue: dict[str, QueuedJob]) -> di
         "state": state,
         "job": job and job.id,
         "ending": plain(ending),
-        "bytes": _bytes_in(folder.parent if is_training else folder),
+        "bytes": bytes_in(folder.parent if is_training else folder),
         "seconds": manifest and manifest.seconds,
         "finished": manifest and manifest.finished,
         "saved_step": max(saved, default=None),
     }
-
-
-def _bytes_in(folder: Path) -> int:
-    total = 0
-    for home, _, names in os.walk(folder):
-        for name in names:
-            with suppress(FileNotFoundError):  # a running job has just pruned it
-                total += Path(home, name).lstat().st_size
-    return total
-
-
-def _queue(results: Results) -> dict[str, QueuedJob]:
-    if not results.planner_file("submitters").exists() or not shutil.which("squeue"):
-        return {}
-    try:
-        return queued_jobs(results)
-    except SlurmError as error:
-        print(f"Warning: queued jobs are not shown. {error}", file=sys.stderr)
-        return {}
-
-
-def _find(results: Results, name: str) -> str:
-    artifacts, path = list(results.artifacts()), Path(name).resolve()
-    exact = [a for a in artifacts if a == name or results.folder(a).resolve() == path]
-    matches = exact or [artifact for artifact in artifacts if name in artifact]
-    if len(matches) > 1:
-        raise RobomillError(f"{name!r} fits {len(matches)} artifacts: {some(matches)}.")
-    if not matches:
-        raise RobomillError(f"{results.root} has no artifact {name!r}. `robomill ls` lists them.")
-    return matches[0]
 
 
 def _outline(facts: dict[str, Any], indent: str = "") -> Iterator[str]:

@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from robomill.cli import inspecting
+from robomill.cli.options import AsJson, Overrides
 from robomill.errors import exiting_on_errors
 
 app = typer.Typer(
@@ -15,8 +17,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-Where = Annotated[str, typer.Argument(metavar="[results=DIR]", show_default=False)]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 FILE = "[CAMERA=]FILE"
 Export = Annotated[
     str, typer.Argument(metavar="EXPORT", help="A folder, or owner/name on the Hub.")
@@ -39,7 +39,7 @@ Dataset = Annotated[
 @app.command()
 def run(
     context: typer.Context,
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...")] = None,
+    overrides: Overrides = None,
 ) -> None:
     """Run an experiment's DAG, on all cores. What follows `--` goes to Snakemake.
 
@@ -76,24 +76,7 @@ def check(
     raise typer.Exit(check_source(source, choice, as_json=as_json))
 
 
-@app.command()
-def ls(where: Where = "", as_json: AsJson = False) -> None:
-    """List the artifacts, with their state, size and the experiments that use them."""
-    from robomill.cli.inspect import list_artifacts, open_results
-
-    list_artifacts(open_results(where), as_json=as_json)
-
-
-@app.command()
-def show(
-    artifact: Annotated[str, typer.Argument(metavar="ID")],
-    where: Where = "",
-    as_json: AsJson = False,
-) -> None:
-    """Show an artifact's config, inputs and files. ID is its id, a part of that, or its path."""
-    from robomill.cli.inspect import open_results, show_artifact
-
-    show_artifact(open_results(where), artifact, as_json=as_json)
+app.add_typer(inspecting.app)
 
 
 @app.command()

@@ -1,0 +1,53 @@
+"""Finds a results folder, and what is in it."""
+
+import os
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from robomill.artifacts.results import Results
+from robomill.cluster.queue import QueuedJob, queued_jobs
+from robomill.cluster.slurm import SlurmError
+from robomill.config.experiment import DEFAULT_RESULTS
+from robomill.errors import RobomillError, some
+
+
+def open_results(word: str) -> Results:
+    key, _, folder = (word or f"results={DEFAULT_RESULTS}").partition("=")
+    if key != "results":
+        raise RobomillError(f"{word!r}: name the folder as results=DIR.")
+    root = Path(folder).expanduser()
+    if not root.is_dir():
+        raise RobomillError(f"There is no folder {root.absolute()}. Name it as results=DIR.")
+    return Results(root)
+
+
+def find_artifact(results: Results, name: str) -> str:
+    artifacts, path = list(results.artifacts()), Path(name).resolve()
+    exact = [a for a in artifacts if a == name or results.folder(a).resolve() == path]
+    matches = exact or [artifact for artifact in artifacts if name in artifact]
+    if len(matches) > 1:
+        raise RobomillError(f"{name!r} fits {len(matches)} artifacts: {some(matches)}.")
+    if not matches:
+        raise RobomillError(f"{results.root} has no artifact {name!r}. `robomill ls` lists them.")
+    return matches[0]
+
+
+def slurm_queue(results: Results) -> dict[str, QueuedJob]:
+    if not results.planner_file("submitters").exists() or not shutil.which("squeue"):
+        return {}
+    try:
+        return queued_jobs(results)
+    except SlurmError as error:
+        print(f"Warning: queued jobs are not shown. {error}", file=sys.stderr)
+        return {}
+
+
+def bytes_in(folder: Path) -> int:
+    total = 0
+    for home, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):  # a running job has just pruned it
+                total += Path(home, name).lstat().st_size
+    return total
