@@ -4,15 +4,14 @@ from typing import Any
 
 import numpy as np
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
-from robomill.config.base import parse
 from robomill.config.data import WindowConfig
 from robomill.config.language import ActionCodes, FastFit
-from robomill.config.model import BLUEPRINT, Blueprint
 from robomill.config.samples import ActionInput
 from robomill.curate.fast_limits import require_suitable
 from robomill.errors import ConfigError, RobomillError
-from robomill.files import read_json, write_json
+from robomill.files import write_json
 from robomill.loading.columns import read_actions
 from robomill.loading.motion import chunks_at, first_rows
 from robomill.loading.windows import Windows
@@ -48,7 +47,7 @@ def run(job: Job) -> None:
 
 def _given_codes(job: Job) -> ActionCodes | None:
     if job.has("init"):
-        codes = parse(Blueprint, read_json(job.input("init") / BLUEPRINT)).action_codes
+        codes = read_blueprint(job.input("init")).action_codes
         if codes and codes.vocabulary > job.config("fit", FastFit).vocabulary:
             raise ConfigError(
                 f"The FAST tokenizer of init has {codes.vocabulary} codes. Raise "

@@ -1,19 +1,12 @@
 """Brings files into the results, so that later jobs need no network."""
 
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from robomill.artifacts.job import Job
-from robomill.artifacts.remotes import (
-    ChangedError,
-    asking_hub,
-    asking_s3,
-    describe_object,
-    naming_pin,
-    s3_client,
-)
+from robomill.artifacts.remotes import naming_pin
 from robomill.config.fetch import (
     DemoRecording,
     Fetched,
@@ -28,15 +21,19 @@ from robomill.errors import RobomillError
 from robomill.files import share
 from robomill.sources.fingerprint import require_unchanged
 from robomill.sources.remote.downloads import FOLDER, bring
+from robomill.sources.remote.model_files import from_hub, from_s3
 
 
 def run(job: Job) -> None:
     any_kind: Any = Fetched
     match job.config("files", any_kind):
         case HubFiles() as files:
-            _from_hub(files, job)
+            paths = from_hub(job.config("key", str), files, job.threads)
+            for name, path in zip(files.names, paths, strict=True):
+                share(path, _place(job, name))
         case S3Files() as files:
-            _from_s3(files, job)
+            with naming_pin(job.config("pin", str)):
+                from_s3(job.config("key", str), files, partial(_place, job))
         case LocalFiles(root=root, fingerprints=fingerprints):
             for name in fingerprints:  # copied, since their owner may write to them again
                 shutil.copyfile(Path(root, name), _place(job, name))
@@ -75,35 +72,6 @@ def _check(key: str | None, folder: Path) -> None:
         from robomill.features.captioner import check_captioner
 
         check_captioner(folder)
-
-
-def _from_hub(files: HubFiles, job: Job) -> None:
-    from huggingface_hub import hf_hub_download
-
-    def download(name: str) -> str:
-        return hf_hub_download(files.repository, name, revision=files.commit)
-
-    key = job.config("key", str)
-    with asking_hub(key, files.repository, files.commit), ThreadPoolExecutor(job.threads) as pool:
-        paths = [Path(path) for path in pool.map(download, files.names)]
-    for name, path in zip(files.names, paths, strict=True):
-        share(path, _place(job, name))
-
-
-def _from_s3(files: S3Files, job: Job) -> None:
-    key, url = job.config("key", str), f"s3://{files.bucket}/{files.prefix}"
-    with naming_pin(job.config("pin", str)), asking_s3(key, url):
-        client = s3_client()
-
-        def require_as_pinned(name: str) -> None:
-            if describe_object(client, files.bucket, files.prefix + name) != files.objects[name]:
-                raise ChangedError(url + name)
-
-        for name in files.objects:
-            require_as_pinned(name)
-        for name in files.objects:
-            client.download_file(files.bucket, files.prefix + name, str(_place(job, name)))
-            require_as_pinned(name)
 
 
 def _record(recording: DemoRecording, out: Path, workers: int) -> None:

@@ -5,16 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
 from robomill.config.augment import Affine
-from robomill.config.base import parse
 from robomill.config.data import MAIN, Anchors, NormalizerConfig, WindowConfig
 from robomill.config.layout import ActionLayout
-from robomill.config.model import BLUEPRINT, Blueprint, ChannelStats
+from robomill.config.model import ChannelStats
 from robomill.config.samples import StateInput, Streams
 from robomill.curate.statistics import describe
 from robomill.errors import ConfigError
-from robomill.files import read_json
 from robomill.loading.columns import read_actions
 from robomill.store.selection import Verdict, read_verdicts
 from robomill.store.staged import Staged
@@ -62,7 +61,7 @@ def _kept(
     job: Job, streams: Streams, own: dict[str, ChannelStats], source: str
 ) -> dict[str, ChannelStats]:
     """Those that the earlier model has for a source of this name."""
-    blueprint = parse(Blueprint, read_json(job.input("init") / BLUEPRINT))
+    blueprint = read_blueprint(job.input("init"))
     if source not in (MAIN, *blueprint.samples.others):
         print(f"{source}: init knows no such source, so its statistics are its own")
         return {}
