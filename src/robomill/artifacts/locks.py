@@ -1,10 +1,12 @@
 """Locks beside folders. The kernel frees them when their holder dies, however it dies."""
 
 import fcntl
+import os
 import resource
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import IO
 
 from robomill.errors import RobomillError
 
@@ -23,18 +25,22 @@ def lock(
 
     `holder` is what one says to be waiting for; None is for waits too short to mention.
     """
-    mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with _lock_file(folder).open("a+") as file:
-        try:
-            fcntl.flock(file, mode | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if not wait:
-                raise HeldError(f"{folder} is in use by a running job.") from None
-            if holder:
-                print(f"Waiting for another {holder} that holds {folder}", flush=True)
-            fcntl.flock(file, mode)
-        yield
+    mode, path = fcntl.LOCK_SH if shared else fcntl.LOCK_EX, _lock_file(folder)
+    while True:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+") as file:
+            try:
+                fcntl.flock(file, mode | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if not wait:
+                    raise HeldError(f"{folder} is in use by a running job.") from None
+                if holder:
+                    print(f"Waiting for another {holder} that holds {folder}", flush=True)
+                fcntl.flock(file, mode)
+            # Its last holder may have deleted the file, or moved it to the trash with its run.
+            if _is_at(file, path):
+                yield
+                return
 
 
 @contextmanager
@@ -59,7 +65,7 @@ def allow_open_files(locks: int) -> None:
 
 
 def forget_lock(folder: Path) -> None:
-    """Only safe while nobody else can be about to take it."""
+    """The caller holds it alone, and does nothing more under it."""
     _lock_file(folder).unlink()
 
 
@@ -75,3 +81,10 @@ def is_being_built(folder: Path) -> bool:
 
 def _lock_file(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.lock")
+
+
+def _is_at(file: IO[str], path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except FileNotFoundError:
+        return False

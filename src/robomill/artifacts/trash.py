@@ -1,51 +1,121 @@
-"""Forcing a step moves what it replaces to `trash/`. Nothing is deleted."""
+"""Forcing and `robomill rm` move what they take to `trash/`. Only `robomill gc` deletes."""
 
+import errno
 import shutil
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from robomill.artifacts.locks import lock_all
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
+from robomill.artifacts.run import CHECKPOINT, CHECKPOINTS
 from robomill.artifacts.spec import STEP_VERSIONS, is_untrained, own_folder
-from robomill.files import timestamp
+from robomill.errors import RobomillError
+from robomill.files import remove, timestamp
+
+TRASH = "trash"
 
 
 def discard(results: Results, forced: Collection[str]) -> Path | None:
-    """Move the artifacts and what was made from them: all, or none if one is in use."""
-    doomed = _with_dependents(results, forced)
-    names = set(map(own_folder, forced))
-    names |= {artifact for artifact in doomed if own_folder(artifact) not in names}
-    present = {name for name in names if results.folder(name).exists()}
-    if not present:
+    """Move the artifacts and what was made from them: all, or none if one is in use.
+
+    A step that is redone may come out otherwise, so what read it must go too, in whatever
+    experiment. Only a training is too dear for that: it goes if it is itself forced.
+    """
+    if not forced:
         return None
-    folders = sorted(present, key=lambda name: list(STEP_VERSIONS).index(name.partition("/")[0]))
-    trash = results.root / "trash" / timestamp()
-    with lock_all([results.folder(name) for name in {*doomed, *folders}], wait=False):
-        # Last steps first, so that a kill leaves nothing finished on top of a discarded input.
-        for name in reversed(folders):
-            (trash / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(results.folder(name), trash / name)
-    return trash
+    folders = set(map(own_folder, forced))
+    named = [*forced, *_targets(results, folders)]
+    doomed = folders.union(_made_from(results, named, _is_cheap))
+    present = [name for name in doomed if results.folder(name).exists()]
+    return _move(results, present) if present else None
+
+
+def set_aside(results: Results, names: Collection[str]) -> Path:
+    """Move just these artifacts, runs and checkpoints: all, or none if one is in use."""
+    return _move(results, with_linking_targets(results, names))
+
+
+def with_linking_targets(results: Results, names: Collection[str]) -> list[str]:
+    """A target is nothing without its checkpoint."""
+    checkpoints = {results.folder(name).resolve() for name in names if is_checkpoint(name)}
+    targets = _targets(results, set(map(own_folder, names)))
+    linking = [t for t in targets if (results.folder(t) / CHECKPOINT).resolve() in checkpoints]
+    return list(dict.fromkeys([*names, *linking]))
+
+
+def left_behind(results: Results, names: Collection[str]) -> list[str]:
+    """The finished artifacts that were made from these, however indirectly."""
+    gone = [*names, *_targets(results, names)]
+    return _made_from(results, gone, lambda artifact: True)
 
 
 def was_discarded(results: Results, artifact: str) -> bool:
-    return any(results.root.glob(f"trash/*/{artifact}"))
+    return any(results.root.glob(f"{TRASH}/*/{artifact}"))
 
 
-def _with_dependents(results: Results, forced: Collection[str]) -> list[str]:
-    """A step that is redone may come out otherwise, so what read it must go too, in whatever
-    experiment. Only a training is too dear for that: it goes if it is itself forced."""
-    folders = set(map(own_folder, forced))
-    artifacts = list(results.artifacts()) if forced else []
-    doomed = [artifact for artifact in artifacts if own_folder(artifact) in folders]
+def is_checkpoint(name: str) -> bool:
+    return name.split("/")[2:3] == [CHECKPOINTS]
+
+
+def _is_cheap(artifact: str) -> bool:
+    return not artifact.startswith("train/") or is_untrained(artifact)
+
+
+def _targets(results: Results, runs: Collection[str]) -> list[str]:
+    return [target for target in results.artifacts("train") if own_folder(target) in runs]
+
+
+def _made_from(
+    results: Results, sources: Iterable[str], counts: Callable[[str], bool]
+) -> list[str]:
+    """In the DAG's order. The search does not go on past an artifact that does not count."""
+    artifacts = [a for a in results.artifacts() if results.is_finished(a) and counts(a)]
     readers: dict[str, list[str]] = defaultdict(list)
-    for artifact in artifacts if doomed else []:
-        is_dear = artifact.startswith("train/") and not is_untrained(artifact)
-        if results.is_finished(artifact) and not is_dear:
+    for artifact in artifacts:
+        with suppress(RobomillError):  # whatever reads a damaged one says so
             for source in read_manifest(results.folder(artifact)).spec.upstream:
                 readers[source].append(artifact)
-    for artifact in doomed:  # which grows meanwhile
-        doomed += readers.pop(artifact, [])
-    return list(dict.fromkeys(doomed))
+    found = list(sources)
+    given = set(found)
+    for artifact in found:  # which grows meanwhile
+        found += readers.pop(artifact, [])
+    made = set(found) - given
+    return [artifact for artifact in artifacts if artifact in made]
+
+
+def _move(results: Results, names: Collection[str]) -> Path:
+    # Whoever holds any target may read any of the run's checkpoints.
+    runs = {own_folder(n) for n in names if is_checkpoint(n) or _is_run(n)}
+    held = {name for name in names if not is_checkpoint(name)}
+    held |= {*runs, *_targets(results, runs), *(f"{run}/{CHECKPOINTS}" for run in runs)}
+    outermost = {
+        name for name in names if name == own_folder(name) or own_folder(name) not in names
+    }
+    trash = results.root / TRASH / timestamp()
+    with lock_all([results.folder(name) for name in sorted(held)], wait=False):
+        # Last steps first, so that a kill leaves nothing finished on top of a discarded input.
+        for name in sorted(outermost, key=_place_in_dag, reverse=True):
+            _rename(results.folder(name), trash / name)
+    return trash
+
+
+def _is_run(name: str) -> bool:
+    return name.startswith("train/") and name == own_folder(name)
+
+
+def _place_in_dag(name: str) -> tuple[int, bool]:
+    return list(STEP_VERSIONS).index(name.partition("/")[0]), not is_checkpoint(name)
+
+
+def _rename(folder: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.rename(destination)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # a step's folder may be a link to another disk
+            raise
+        shutil.copytree(folder, destination, symlinks=True)
+        remove(folder)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from robomill.cli import inspecting
+from robomill.cli import inspecting, tending
 from robomill.cli.options import AsJson, Overrides
 from robomill.errors import exiting_on_errors
 
@@ -77,6 +77,7 @@ def check(
 
 
 app.add_typer(inspecting.app)
+app.add_typer(tending.app)
 
 
 @app.command()
