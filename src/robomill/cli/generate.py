@@ -78,7 +78,8 @@ class Filming:
         way = self._dreamt if self._dreamer else self._one_window
         parts = way(materials, {"task": prompt}, frames, seed)
         first = next(parts)
-        print(*materials.notes, sep="\n", end="\n" * bool(materials.notes), file=sys.stderr)
+        for note in materials.notes:
+            print(note, file=sys.stderr)
         pictures = chain.from_iterable(map(_side_by_side, chain([first], parts)))
         with _drafted(out) as draft:
             write_video(draft, pictures, video_rate(self._rate))

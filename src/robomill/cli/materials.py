@@ -85,9 +85,9 @@ class Materials:
             return [key for key, own in self._inputs.items() if own.kind == kind]
 
         cameras, window = self._clip.cameras, self._clip.window
-        count, takes_source = max(self._given.values(), default=0), self._takes_noise
-        made = ["edges"] * self._takes_edges + ["noise"] * takes_source
-        width = {key: own.shape[-1] for key, own in self._inputs.items()}.get
+        count = max(self._given.values(), default=0)
+        made = ["edges"] * self._takes_edges + ["noise"] * self._takes_noise
+        width = {key: own.shape[-1] for key, own in self._inputs.items()}
         offers = {
             "--image": Offer(
                 list(self._given), "an image" if count == 1 else f"a clip of {count} frames"
@@ -100,10 +100,10 @@ class Materials:
             ),
         }
         for key in keys("actions"):
-            what = f"rows of {width(key)} values, {window.frame_step} for each new frame"
+            what = f"rows of {width[key]} values, {window.frame_step} for each new frame"
             offers["--actions"] = Offer([key], what)
         for key in keys("state"):
-            offers["--state"] = Offer([key], f"rows of {width(key)} values")
+            offers["--state"] = Offer([key], f"rows of {width[key]} values")
         return {option: offer for option, offer in offers.items() if offer.keys}
 
     def _require_fit(self, given: set[str]) -> None:
