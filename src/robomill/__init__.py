@@ -1,6 +1,6 @@
 """From raw robot recordings to a trained, evaluated video world model.
 
-`open_dataset` and `load` are the Python interface; the packages beneath them are internal.
+`open_dataset`, `load` and `robomill.plugins` are the Python interface. All else is internal.
 """
 
 from importlib import import_module

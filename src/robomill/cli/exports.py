@@ -1,9 +1,9 @@
 """The export that a command names."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from robomill.config.data import MAIN
+from robomill.config.dotted import find_module
 from robomill.errors import RobomillError
 
 if TYPE_CHECKING:
@@ -35,10 +35,7 @@ class ChosenExport(NamedTuple):
                 f"--device {self.device}: {cause}. Name cpu, or a GPU as cuda:0."
             ) from None
         if self.module:
-            try:
-                import_module(self.module)
-            except (ImportError, TypeError) as error:
-                raise RobomillError(f"--import {self.module}: {error}.") from None
+            find_module(f"--import {self.module}", self.module)
         model = load(
             self.export,
             revision=self.revision,

@@ -8,8 +8,8 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from robomill.config.dotted import find_class
 from robomill.errors import ConfigError, some
-from robomill.simulation.plugins import find_class
 
 Picture = NDArray[np.uint8]
 Values = NDArray[np.float64]
@@ -71,7 +71,7 @@ class Environment(ABC):
 
 
 def find_adapter(name: str, options: Mapping[str, Any]) -> type[Environment]:
-    adapter = find_class("rollouts.environment", name, BUILT_IN, Environment)
+    adapter = find_class("rollouts.environment", name, Environment, BUILT_IN)
     signature = inspect.signature(adapter)
     try:
         signature.bind(**options)

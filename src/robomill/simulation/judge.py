@@ -7,9 +7,9 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from robomill.config.dotted import find_class
 from robomill.errors import ConfigError
 from robomill.simulation.environment import Picture, Values
-from robomill.simulation.plugins import find_class
 
 BUILT_IN = {"pusht": "robomill.evaluation.pusht_judge.PushTJudge"}
 
@@ -39,7 +39,7 @@ class Judge(ABC):
 
 
 def find_judge(name: str) -> type[Judge]:
-    judge: type[Judge] = find_class("dream.judge", name, BUILT_IN, Judge)
+    judge: type[Judge] = find_class("dream.judge", name, Judge, BUILT_IN)
     if not hasattr(judge, "score"):
         raise ConfigError(
             f'dream.judge={name} has no score. Add `score = "NAME"` to the class, with the name of '
