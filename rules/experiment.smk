@@ -191,3 +191,19 @@ rule report:
         spec=jobs.spec("report"),
     shell:
         RUN_STEP
+
+
+rule comparison:
+    """Put the members of a sweep side by side."""
+    input:
+        jobs.inputs("comparison"),
+    output:
+        jobs.receipt("comparison"),
+    log:
+        jobs.log("comparison"),
+    localrule: True
+    params:
+        command=jobs.command("comparison"),
+        spec=jobs.spec("comparison"),
+    shell:
+        RUN_STEP

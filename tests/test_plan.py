@@ -185,8 +185,8 @@ def test_planning_again_needs_neither_the_hub_nor_torch(project):
     project.plan()
     program = (
         "import sys\n"
-        "from robomill.plan.workflow import compose_experiment, plan_experiment\n"
-        "plan_experiment(compose_experiment(sys.argv[1:]))\n"
+        "from robomill.plan.workflow import plan_command\n"
+        "plan_command(sys.argv[1:])\n"
         "print(*sys.modules)"
     )
     command = [sys.executable, "-c", program, *project.overrides()]

@@ -16,26 +16,34 @@ def link_experiment(results: Results, name: str, links: dict[str, str]) -> None:
         for old in list(_links(home)):
             if old.relative_to(home).as_posix() not in links:
                 old.unlink()
-                if old.parent != home and not any(old.parent.iterdir()):
-                    old.parent.rmdir()
+                _remove_if_empty(old.parent, home)
         for link, artifact in links.items():
             write_link(home / link, results.folder(artifact))
 
 
 def experiments_using(results: Results) -> dict[str, list[str]]:
-    """The names of experiments, by the id of each artifact that they link."""
+    """Names, by the id of each artifact that they link. A sweep's member is `name/key=value`."""
     users: dict[str, list[str]] = {}
     for home in sorted(results.experiment("").glob("[!.]*")):
         for link in _links(home):
             artifact = os.path.relpath(link.parent / link.readlink(), results.root)
-            users.setdefault(artifact, []).append(home.name)
+            first = link.relative_to(home).parts[0]
+            user = f"{home.name}/{first}" if "=" in first else home.name
+            if user not in users.setdefault(artifact, []):
+                users[artifact].append(user)
     return users
 
 
 def _links(home: Path) -> Iterator[Path]:
-    """A step with several artifacts has a folder of links."""
-    for path in home.glob("[!.]*"):
+    """A sweep's member, and a step with several artifacts, has a folder of links."""
+    for path in sorted(home.glob("[!.]*")):
         if path.is_symlink():
             yield path
         elif path.is_dir():
             yield from _links(path)
+
+
+def _remove_if_empty(folder: Path, home: Path) -> None:
+    while folder != home and not any(folder.iterdir()):
+        folder.rmdir()
+        folder = folder.parent

@@ -2,7 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import field
 from typing import Any, Literal
 
 from pydantic_core import PydanticSerializationError, to_json
@@ -34,6 +35,7 @@ STEP_VERSIONS = {
     "export": 2,
     "push": 1,
     "report": 6,
+    "comparison": 1,
 }
 
 
@@ -68,6 +70,9 @@ class Spec:
     """Ids of the artifacts that it reads, by their role."""
     after: list[str]
     """Ids of artifacts that must be finished first, but do not shape the result."""
+    unhashed_keys: list[str] = field(default_factory=list)
+    """Dotted paths into `config` of what is no part of the id."""
+    unhashed_roles: list[str] = field(default_factory=list)
 
     @property
     def step(self) -> str:
@@ -100,12 +105,26 @@ def identify(
     """The spec of a step. `label` must follow from what is hashed, or equal work gets two names."""
     version = STEP_VERSIONS[step]
     roles = {role: list(ids) for role, ids in inputs.items() if ids}
-    hashed = [step, version, plain(dict(config), hashed_only=True), roles]
-    folder = f"{step}/{label}-{digest(hashed)}"
+    watched = {role: list(ids) for role, ids in (unhashed_inputs or {}).items() if ids}
+    hashed, whole = plain(dict(config), hashed_only=True), plain({**config, **(unhashed or {})})
+    folder = f"{step}/{label}-{digest([step, version, hashed, roles])}"
     return Spec(
         id=f"{folder}/{target}" if target else folder,
         version=version,
-        config=plain({**config, **(unhashed or {})}),
-        inputs={role: list(ids) for role, ids in (unhashed_inputs or {}).items() if ids} | roles,
+        config=whole,
+        inputs=watched | roles,
         after=list(after),
+        unhashed_keys=list(_left_out(whole, hashed)),
+        unhashed_roles=[role for role in watched if role not in roles],
     )
+
+
+def _left_out(whole: Any, part: Any) -> Iterator[str]:
+    """The paths that `part` lacks, and which it otherwise shares."""
+    if isinstance(whole, list):
+        whole, part = dict(enumerate(whole)), dict(enumerate(part))
+    for key, value in whole.items():
+        if key not in part:
+            yield str(key)
+        elif value != part[key]:
+            yield from (f"{key}.{inner}" for inner in _left_out(value, part[key]))

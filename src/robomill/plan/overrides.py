@@ -2,11 +2,13 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import is_dataclass
-from typing import Any, get_args, get_origin, get_type_hints
+from types import UnionType
+from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from robomill.config.attributes import Value
@@ -19,18 +21,21 @@ GROUPS = ("experiment", "model")
 BY_SOURCE = ("init", "dream.world")
 """Sections that can be written as their `source` alone."""
 IDS_OR_FILE = ("filter.include", "filter.exclude")
+_PIECE = re.compile(r"""\\.|'[^']*'|"[^"]*"|.""", re.DOTALL)
 
 
-def words_from_snakemake(config: Mapping[str, Any], arguments: Iterable[str]) -> list[str]:
-    """The words in Snakemake's `config`, which came from the `--config` `arguments` or a file."""
+def words_from_snakemake(config: Mapping[str, Any], settings: Any) -> list[str]:
+    """The words in `config`, which came from a file, a module or the `--config` in `settings`."""
     for key, value in config.items():
         if key not in ("experiment", "overrides"):
             raise ConfigError(f'--config {key}={value}: pass it as overrides="{key}={value}".')
     overrides = config.get("overrides") or []
     if not isinstance(overrides, list):
-        # Snakemake reads a value as YAML, which splits text at ": " and " #" and drops quotes.
-        typed = dict(argument.split("=", 1) for argument in arguments)
-        text = typed.get("overrides", str(overrides))
+        text = str(overrides)
+        if settings.config.get("overrides") == overrides:
+            # Snakemake reads a value as YAML, which splits text at ": " and " #" and drops quotes.
+            typed = dict(argument.split("=", 1) for argument in settings.config_args or [])
+            text = typed.get("overrides", text)
         overrides = _split("overrides", text)
     chosen = [f"experiment={config['experiment']}"] if "experiment" in config else []
     return chosen + [str(word) for word in overrides]
@@ -40,11 +45,7 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
     """Values by their dotted key, in Hydra's grammar. The last word for a key counts."""
     values: dict[str, Any] = {}
     for word in words:
-        key, equals, text = word.lstrip("+").partition("=")
-        if not equals:
-            raise ConfigError(f"{word!r} is not of the form KEY=VALUE.")
-        if key in BY_SOURCE and not text.startswith("{"):
-            key += ".source"
+        key, text = key_and_text(word)
         values.pop(key, None)
         if key in GROUPS:
             values[key] = text
@@ -58,6 +59,50 @@ def parse_overrides(words: Iterable[str]) -> dict[str, Any]:
         else:
             values[key] = _parse_value(key, text)
     return values
+
+
+def key_and_text(word: str) -> tuple[str, str]:
+    key, equals, text = word.lstrip("+").partition("=")
+    if not equals:
+        raise ConfigError(f"{word!r} is not of the form KEY=VALUE.")
+    if key in BY_SOURCE and not text.startswith("{"):
+        key += ".source"
+    return key, text
+
+
+def swept_values(key: str, text: str) -> Iterator[str]:
+    """The values that a word gives its key, as typed. Commas in paths and prompts are text, so
+    only `choice(A,B)` sweeps those."""
+    if chosen := re.fullmatch(r"choice\((.*)\)", text, re.DOTALL):
+        return iter(_at_commas(chosen[1]))
+    if key in GROUPS:
+        return iter(_at_commas(text))
+    if key.endswith(".overrides") or _is_text(key, text):
+        return iter([text])
+    if text.startswith("range("):
+        return iter(_parse_override(key, text).sweep_string_iterator())
+    values = _at_commas(text)
+    if len(values) > 1 and _takes_list(key) and not any(v.startswith("[") for v in values):
+        raise ConfigError(f"{key}={text} would be a sweep. For a list, write {key}=[{text}].")
+    return iter(values)
+
+
+def _at_commas(text: str) -> list[str]:
+    """Cut at those outside brackets and quotes. Hydra's parser would respell 1e-4 as 0.0001."""
+    values, depth = [""], 0
+    for piece in _PIECE.findall(text):
+        depth += (piece in ("[", "{", "(")) - (piece in ("]", "}", ")"))
+        if piece == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += piece
+    return [value.strip() for value in values]
+
+
+def _takes_list(key: str) -> bool:
+    kind = _declared_type(key)
+    options = get_args(kind) if get_origin(kind) in (Union, UnionType) else [kind]
+    return any(get_origin(option) in (list, tuple) for option in options)
 
 
 def _split(key: str, text: str) -> list[str]:
@@ -103,10 +148,14 @@ def _verbatim(text: str) -> str:
 
 
 def _parse_value(key: str, text: str) -> Any:
-    try:
-        override = OverridesParser.create().parse_override(f"key={text}")
-    except HydraException as error:
-        raise ConfigError(f"{key}={text} cannot be read: {str(error).splitlines()[0]}") from None
+    override = _parse_override(key, text)
     if override.is_sweep_override():
         raise ConfigError(f"{key}={text} gives several values. For a list, write {key}=[A,B].")
     return override.value()
+
+
+def _parse_override(key: str, text: str) -> Override:
+    try:
+        return OverridesParser.create().parse_override(f"key={text}")
+    except HydraException as error:
+        raise ConfigError(f"{key}={text} cannot be read: {str(error).splitlines()[0]}") from None

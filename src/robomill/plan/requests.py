@@ -26,14 +26,14 @@ class Request:
 
 
 def requests_of(plan: Plan) -> dict[str, Request]:
-    """By step, and by id where an earlier experiment asks for something else."""
+    """By step, and by id where a sweep's member or an earlier experiment asks for another."""
     requests = plan_requests(plan.config)
-    for earlier in plan.earlier:
-        theirs = plan_requests(earlier.config)
-        for artifact in plan.borrowed:
-            step = plan.specs[artifact].step
-            if plan.owner(artifact) is earlier and theirs.get(step) != requests.get(step):
-                requests[artifact] = theirs[step]
+    for other in [*plan.members.values(), *plan.earlier]:
+        theirs = plan_requests(other.config)
+        for artifact, spec in other.specs.items():
+            is_theirs = artifact in plan.specs and plan.owner(artifact) is other
+            if is_theirs and theirs.get(spec.step) != requests.get(spec.step):
+                requests[artifact] = theirs[spec.step]
     return requests
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -27,6 +27,7 @@ def with_upstream(artifacts: Iterable[str], specs: Mapping[str, Spec]) -> set[st
 class Plan:
     name: str
     config: Experiment
+    """Of a sweep, its first member's."""
     results: Results
     specs: dict[str, Spec]
     """By id, each after all that it reads."""
@@ -37,6 +38,13 @@ class Plan:
     """The steps that only earlier experiments and runs have."""
     earlier: list["Plan"]
     """Of the experiments that it starts from or plays in, and of theirs."""
+    members: dict[str, "Plan"] = field(default_factory=dict)
+    """Of a sweep, by their `key=value,...`."""
+
+    @property
+    def experiments(self) -> list["Plan"]:
+        """The members, or else itself."""
+        return list(self.members.values()) or [self]
 
     def owner(self, artifact: str) -> "Plan":
         """Whose keys say how the step is run."""
@@ -44,8 +52,8 @@ class Plan:
 
     @cached_property
     def _owners(self) -> dict[str, "Plan"]:
-        own = ((plan, plan.specs.keys() - plan.borrowed) for plan in self.earlier)
-        return {artifact: plan for plan, ids in own for artifact in ids & self.borrowed}
+        plans = [*self.earlier, *reversed(self.experiments)]  # the last one counts
+        return {a: plan for plan in plans for a in plan.specs if a not in plan.borrowed}
 
 
 class Steps:

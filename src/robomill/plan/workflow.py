@@ -23,13 +23,12 @@ from robomill.config.rollouts import Candidates
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError, exiting_on_errors, some
 from robomill.files import read_json, write_json
-from robomill.plan.compose import compose_experiment
-from robomill.plan.graph import plan_experiment
 from robomill.plan.jobs import Jobs
 from robomill.plan.overrides import words_from_snakemake
 from robomill.plan.requests import Request, requests_of
 from robomill.plan.steps import Plan, with_upstream
 from robomill.plan.submitting import adapt_plugin, await_earlier_jobs, sole_submitter
+from robomill.plan.sweeps import plan_command
 
 JOBS_VARIABLE = "ROBOMILL_JOBS"
 """Names the file from which a compute node, parsing the Snakefile again, learns the specs."""
@@ -62,8 +61,9 @@ class PlannedJobs(Jobs):
         with exiting_on_errors():
             for train in self._trainings:
                 self._check_training(train)
-            for loop in ("rollouts", "dream"):
-                self._check_candidates(loop)
+            for experiment in self._plan.experiments:
+                for loop in ("rollouts", "dream"):
+                    self._check_candidates(experiment.links, loop)
             if self._workflow.executor_plugin is not None and not self._workflow.dryrun:
                 link_experiment(self.results, self._plan.name, self._plan.links)
         # A finished training hides deleted caches, unless they are asked for.
@@ -111,7 +111,7 @@ class PlannedJobs(Jobs):
     @cached_property
     def _trainings(self) -> list[str]:
         """Those that are planned from a recipe, this experiment's last."""
-        plans = [*reversed(self._plan.earlier), self._plan]
+        plans = [*reversed(self._plan.earlier), *self._plan.experiments]
         return list(dict.fromkeys(plan.links["train"] for plan in plans))
 
     @cached_property
@@ -188,9 +188,8 @@ class PlannedJobs(Jobs):
         if self._finished.issuperset(self._plan.targets):
             logger.warning(f"Note: {train} is gone, but not needed. --forcerun train redoes it.")
 
-    def _check_candidates(self, step: str) -> None:
+    def _check_candidates(self, links: dict[str, str], step: str) -> None:
         """Refuse to choose among checkpoints that the run has passed and does not have."""
-        links = self._plan.links
         loop = links.get(step)
         if not loop or loop not in self._wanted() - (self._finished - self._forced):
             return
@@ -212,11 +211,9 @@ def connect(workflow: Any, config: dict[str, Any]) -> Jobs:
         return Jobs(workflow, Results(Path(listed["results"])), listed["specs"], requests)
     collect_garbage_rarely()
     with exiting_on_errors(), making_lasting_objects():
-        words = words_from_snakemake(config, workflow.config_settings.config_args or [])
-        composed = compose_experiment(words)
-        if {"{", "}"} & set(str(composed.results)):
-            raise ConfigError(f"results={composed.results}: Snakemake takes braces for wildcards.")
-        plan = plan_experiment(composed)
+        plan = plan_command(words_from_snakemake(config, workflow.config_settings))
+        if {"{", "}"} & set(root := str(plan.results.root)):
+            raise ConfigError(f"results={root}: Snakemake takes braces for wildcards.")
         jobs = PlannedJobs(workflow, plan, requests_of(plan))
     for note in plan.notes:
         logger.warning(f"Note: {note}")

@@ -1,0 +1,150 @@
+"""Plans a command: one experiment, or with `KEY=A,B` one for each combination, in one graph."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from graphlib import TopologicalSorter
+from itertools import islice, pairwise, product
+from math import prod
+
+from robomill.artifacts.spec import Spec, digest, identify, own_folder
+from robomill.errors import ConfigError, RobomillError
+from robomill.plan.compose import compose_experiment
+from robomill.plan.graph import plan_experiment
+from robomill.plan.overrides import key_and_text, swept_values
+from robomill.plan.steps import Plan
+
+MOST_MEMBERS = 256
+LONGEST_NAME = 200  # bytes; a member's name is a folder's
+COMPARED = ("filter", "train", "evaluate", "rollouts", "horizon", "dream")
+SHARED = ("results", "site")
+
+
+@dataclass(frozen=True)
+class Member:
+    words: list[str]
+    keys: dict[str, str]
+    """The values of the swept keys, as typed."""
+
+    @property
+    def name(self) -> str:
+        typed = ",".join(f"{key}={value}" for key, value in self.keys.items())
+        name = typed.replace("/", "_").encode()[:LONGEST_NAME].decode(errors="ignore")
+        return name if name == typed else f"{name}-{digest(typed)}"
+
+
+def plan_command(words: Sequence[str]) -> Plan:
+    members = members_of(words)
+    if len(members) == 1:
+        return plan_experiment(compose_experiment(members[0].words))
+    plans = {member.name: _plan_member(member) for member in members}
+    _require_distinct(plans)
+    return _join(members, plans)
+
+
+def members_of(words: Sequence[str]) -> list[Member]:
+    """The last key varies fastest. Without a sweep there is one, with no keys."""
+    values: dict[str, list[str]] = {}
+    for key, text in map(key_and_text, words):
+        values.pop(key, None)  # the last word for a key counts, in its place
+        values[key] = list(islice(swept_values(key, text), MOST_MEMBERS + 1))
+        if not values[key]:
+            raise ConfigError(f"{key}={text} gives no value.")
+    swept = {key: choices for key, choices in values.items() if len(choices) > 1}
+    for key, choices in swept.items():
+        if key.partition(".")[0] in SHARED:
+            raise ConfigError(f"{key} cannot be swept: one DAG shares it.")
+        if "" in choices or len(set(choices)) < len(choices):
+            raise ConfigError(f"{key}={','.join(choices)} repeats a value, or has an empty one.")
+    if prod(map(len, swept.values())) > MOST_MEMBERS:
+        raise ConfigError(
+            f"The sweep over {', '.join(swept)} has more than {MOST_MEMBERS} members. Run it in "
+            "parts, which share their data steps all the same."
+        )
+    combinations = (dict(zip(values, row, strict=True)) for row in product(*values.values()))
+    return [
+        Member([f"{key}={value}" for key, value in row.items()], {key: row[key] for key in swept})
+        for row in combinations
+    ]
+
+
+def _plan_member(member: Member) -> Plan:
+    try:
+        return plan_experiment(compose_experiment(member.words))
+    except RobomillError as error:
+        raise ConfigError(f"In the sweep's member {member.name}: {error}") from None
+
+
+def _require_distinct(plans: dict[str, Plan]) -> None:
+    first_with: dict[object, str] = {}
+    for name, plan in plans.items():
+        made = frozenset(plan.links.values()) - {plan.links["preflight"]}
+        if (twin := first_with.setdefault(made, name)) != name:
+            raise ConfigError(
+                f"{twin} and {name} would give the same results, so there is nothing to compare. "
+                "docs/keys.md marks the keys that cannot change a result."
+            )
+        hub = plan.config.export.hub
+        if hub and (twin := first_with.setdefault(hub, name)) != name:
+            raise ConfigError(
+                f"{twin} and {name} would both be pushed to export.hub={hub}. Sweep without it, "
+                "and then run the best one with it."
+            )
+
+
+def _join(members: list[Member], plans: dict[str, Plan]) -> Plan:
+    experiments = list(plans.values())
+    name = ",".join(dict.fromkeys(plan.name for plan in experiments))
+    # Specs of one id may differ in what is not hashed. The first member's own counts.
+    own = {a: s for p in reversed(experiments) for a, s in p.specs.items() if a not in p.borrowed}
+    specs = {a: spec for plan in experiments for a, spec in plan.specs.items()} | own
+    borrowed = frozenset(specs) - own.keys()
+    specs |= _in_turn([specs[plan.links["train"]] for plan in experiments])
+    comparison = _comparison(name, members, plans)
+    specs[comparison.id] = comparison
+    order = TopologicalSorter({artifact: spec.upstream for artifact, spec in specs.items()})
+    links = {f"{n}/{link}": a for n, plan in plans.items() for link, a in plan.links.items()}
+    return replace(
+        experiments[0],
+        name=name,
+        specs={artifact: specs[artifact] for artifact in order.static_order()},
+        links=links | {"comparison": comparison.id},
+        targets=[*dict.fromkeys(a for plan in experiments for a in plan.targets), comparison.id],
+        notes=_notes(plans),
+        borrowed=borrowed,
+        earlier=[earlier for plan in experiments for earlier in plan.earlier],
+        members=plans,
+    )
+
+
+def _in_turn(trainings: list[Spec]) -> dict[str, Spec]:
+    """Targets of one run wait for the shorter ones, whose checkpoints would not be kept else."""
+    distinct = {spec.id: spec for spec in trainings}.values()
+    ordered = sorted(distinct, key=lambda s: (own_folder(s.id), int(s.id.rpartition("-")[2])))
+    return {
+        longer.id: replace(longer, after=[*longer.after, shorter.id])
+        for shorter, longer in pairwise(ordered)
+        if own_folder(shorter.id) == own_folder(longer.id)
+    }
+
+
+def _comparison(name: str, members: list[Member], plans: dict[str, Plan]) -> Spec:
+    config = {"experiment": name, "members": [{"name": m.name, "keys": m.keys} for m in members]}
+    inputs = {
+        f"{number}/{step}": [plan.links[step]]
+        for number, plan in enumerate(plans.values())
+        for step in COMPARED
+        if step in plan.links
+    }
+    return identify("comparison", f"{len(members)}-members", config, inputs)
+
+
+def _notes(plans: dict[str, Plan]) -> list[str]:
+    """One that holds for all is given once."""
+    counts = Counter(note for plan in plans.values() for note in set(plan.notes))
+    notes = (
+        note if counts[note] == len(plans) else f"In {name}: {note}"
+        for name, plan in plans.items()
+        for note in plan.notes
+    )
+    return list(dict.fromkeys(notes))

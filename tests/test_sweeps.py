@@ -1,0 +1,105 @@
+from collections import Counter
+
+import pytest
+
+from robomill.artifacts.links import experiments_using, link_experiment
+from robomill.errors import ConfigError
+from robomill.plan.requests import requests_of
+from robomill.plan.sweeps import members_of, plan_command
+
+
+def sweep(project, *changes):
+    return plan_command(project.overrides(*changes))
+
+
+@pytest.mark.parametrize(
+    ("word", "values"),
+    [
+        ("train.lr=1e-4,3e-4", ["1e-4", "3e-4"]),
+        ("train.ema=0.99, null", ["0.99", "null"]),
+        ("seed=range(3)", ["0", "1", "2"]),
+        ("model=wan,cosmos_2b", ["wan", "cosmos_2b"]),
+        ("normalizer.mode=min_max,z_score", ["min_max", "z_score"]),
+        ("filter.exclude=[1,2],[]", ["[1,2]", "[]"]),
+        ("split={seed:1,val_fraction:0.2},{seed:2}", ["{seed:1,val_fraction:0.2}", "{seed:2}"]),
+        ("captions.default=choice('Go, now',Stop)", ["'Go, now'", "Stop"]),
+        ("captions.default=Go, now", ["Go, now"]),
+        ("dataset.source=a,b", ["a,b"]),
+        ("filter.exclude=[1,2]", ["[1,2]"]),
+    ],
+)
+def test_what_a_word_sweeps_over(word, values):
+    key = word.partition("=")[0]
+    assert [member.words for member in members_of([word])] == [[f"{key}={v}"] for v in values]
+
+
+def test_members_are_named_as_typed_and_the_last_word_for_a_key_counts():
+    members = members_of(["seed=5,6,7", "train.lr=1e-4,3e-4", "size=tiny", "seed=0,1"])
+    names = [f"train.lr={lr},seed={seed}" for lr in ("1e-4", "3e-4") for seed in (0, 1)]
+    assert [member.name for member in members] == names
+
+
+def test_a_members_name_is_one_folder_of_its_own():
+    members = members_of([f"dataset.source=choice(../a/b,.._a_b,{'é' * 300}1,{'é' * 300}2)"])
+    names = {member.name for member in members}
+    assert len(names) == 4
+    assert all("/" not in name and len(name.encode()) < 240 for name in names)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("seed=0,0", "repeats a value"),
+        ("seed=0,", "has an empty one"),
+        ("seed=range(0)", "gives no value"),
+        ("seed=range(1000000000)", "more than 256 members"),
+        ("seed=range(20) split.seed=range(20)", "more than 256 members"),
+        ("dataset.episodes=0,1", r"For a list, write dataset.episodes=\[0,1\]"),
+        ("train.betas=0.9,0.99", "For a list"),
+        ("results=choice(a,b)", "results cannot be swept"),
+        ("train.workers=1,2", "would give the same results"),
+        ("train.lr=1e-4,0.0001", "would give the same results"),
+        ("seed=0,1 export.hub=me/model", "would both be pushed"),
+        ("train.lr=1e-4,-1", "In the sweep's member train.lr=-1: train.lr=-1"),
+        ("train.lrr=1,2", "Did you mean train.lr?"),
+    ],
+)
+def test_a_wrong_sweep_is_refused(project, words, message):
+    with pytest.raises(ConfigError, match=message):
+        sweep(project, *words.split())
+
+
+def test_members_share_their_data_steps_and_are_the_runs_that_they_would_be_alone(project):
+    plan = sweep(project, "train.lr=1e-4,3e-4", "seed=0,1")
+    alone = project.plan("train.lr=3e-4", "seed=1")
+    assert {link: plan.links[f"train.lr=3e-4,seed=1/{link}"] for link in alone.links} == alone.links
+    counts, single = (Counter(spec.step for spec in p.specs.values()) for p in (plan, alone))
+    assert counts - single == Counter(train=3, evaluate=3, export=3, report=3, comparison=1)
+    order = list(plan.specs)
+    assert all(order.index(u) < order.index(a) for a in order for u in plan.specs[a].upstream)
+
+
+def test_the_targets_of_one_run_come_in_turn(project):
+    plan = sweep(project, "train.steps=10,2")
+    shorter, longer = (plan.links[f"train.steps={steps}/train"] for steps in (2, 10))
+    assert shorter in plan.specs[longer].after
+    assert longer not in plan.specs[shorter].upstream
+
+
+def test_each_member_asks_for_its_own_resources(project):
+    plan = plan_command([*project.overrides()[:2], "size=tiny,small"])
+    requests = requests_of(plan)
+    assert (requests["train"].gpus, requests[plan.links["size=small/train"]].gpus) == (0, 1)
+
+
+def test_the_links_are_those_of_the_latest_command(project):
+    for plan in (sweep(project, "seed=0,1"), sweep(project, "seed=1,2")):
+        link_experiment(plan.results, plan.name, plan.links)
+    assert {path.name for path in project.latest.iterdir()} == {"seed=1", "seed=2", "comparison"}
+    users = experiments_using(plan.results)
+    assert users[plan.links["seed=2/train"]] == ["demo/seed=2"]
+    assert users[plan.links["seed=2/stage/000000-000001"]] == ["demo/seed=1", "demo/seed=2"]
+    assert users[plan.links["comparison"]] == ["demo"]
+    alone = project.plan()
+    link_experiment(alone.results, alone.name, alone.links)
+    assert not list(project.latest.glob("*=*"))
