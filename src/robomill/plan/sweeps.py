@@ -1,11 +1,12 @@
 """Plans a command: one experiment, or with `KEY=A,B` one for each combination, in one graph."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 from itertools import islice, pairwise, product
 from math import prod
+from typing import TypeVar
 
 from robomill.artifacts.spec import Spec, digest, identify, own_folder
 from robomill.errors import ConfigError, RobomillError
@@ -14,6 +15,8 @@ from robomill.plan.graph import plan_experiment
 from robomill.plan.overrides import key_and_text, swept_values
 from robomill.plan.steps import Plan
 
+T = TypeVar("T")
+U = TypeVar("U")
 MOST_MEMBERS = 256
 LONGEST_NAME = 200  # bytes; a member's name is a folder's
 COMPARED = ("filter", "train", "evaluate", "rollouts", "horizon", "dream")
@@ -37,8 +40,20 @@ def plan_command(words: Sequence[str]) -> Plan:
     members = members_of(words)
     if len(members) == 1:
         return plan_experiment(compose_experiment(members[0].words))
-    plans = {member.name: _plan_member(member) for member in members}
-    _require_distinct(plans)
+    composed = _for_each({member.name: member.words for member in members}, compose_experiment)
+    hubs = {name: hub for name, own in composed.items() if (hub := own.experiment.export.hub)}
+    if twins := _twins(hubs):
+        raise ConfigError(
+            f"{twins} would both be pushed to one export.hub. Sweep without it, and then run the "
+            "best one with it."
+        )
+    plans = _for_each(composed, plan_experiment)
+    made = {n: frozenset(p.links.values()) - {p.links["preflight"]} for n, p in plans.items()}
+    if twins := _twins(made):
+        raise ConfigError(
+            f"{twins} would give the same results, so there is nothing to compare. "
+            "docs/keys.md marks the keys that cannot change a result."
+        )
     return _join(members, plans)
 
 
@@ -68,28 +83,23 @@ def members_of(words: Sequence[str]) -> list[Member]:
     ]
 
 
-def _plan_member(member: Member) -> Plan:
-    try:
-        return plan_experiment(compose_experiment(member.words))
-    except RobomillError as error:
-        raise ConfigError(f"In the sweep's member {member.name}: {error}") from None
+def _for_each(members: Mapping[str, T], work: Callable[[T], U]) -> dict[str, U]:
+    done = {}
+    for name, member in members.items():
+        try:
+            done[name] = work(member)
+        except RobomillError as error:
+            raise ConfigError(f"In the sweep's member {name}: {error}") from None
+    return done
 
 
-def _require_distinct(plans: dict[str, Plan]) -> None:
-    first_with: dict[object, str] = {}
-    for name, plan in plans.items():
-        made = frozenset(plan.links.values()) - {plan.links["preflight"]}
-        if (twin := first_with.setdefault(made, name)) != name:
-            raise ConfigError(
-                f"{twin} and {name} would give the same results, so there is nothing to compare. "
-                "docs/keys.md marks the keys that cannot change a result."
-            )
-        hub = plan.config.export.hub
-        if hub and (twin := first_with.setdefault(hub, name)) != name:
-            raise ConfigError(
-                f"{twin} and {name} would both be pushed to export.hub={hub}. Sweep without it, "
-                "and then run the best one with it."
-            )
+def _twins(members: Mapping[str, Hashable]) -> str | None:
+    """Names the first two whose values are equal."""
+    first_with: dict[Hashable, str] = {}
+    for name, value in members.items():
+        if (twin := first_with.setdefault(value, name)) != name:
+            return f"{twin} and {name}"
+    return None
 
 
 def _join(members: list[Member], plans: dict[str, Plan]) -> Plan:
