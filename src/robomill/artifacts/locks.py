@@ -70,10 +70,24 @@ def forget_lock(folder: Path) -> None:
 
 
 def is_being_built(folder: Path) -> bool:
+    return _is_refused(folder, shared=True)
+
+
+def is_held(folder: Path) -> bool:
+    """Whether anyone builds or reads it."""
+    return _is_refused(folder, shared=False)
+
+
+def lockable_in(home: Path) -> list[Path]:
+    """All that has a lock file there, whether or not it exists."""
+    return [home / path.stem.removeprefix(".") for path in sorted(home.glob(".?*.lock"))]
+
+
+def _is_refused(folder: Path, *, shared: bool) -> bool:
     if not _lock_file(folder).exists():
         return False
     try:
-        with lock(folder, shared=True, wait=False):
+        with lock(folder, shared=shared, wait=False):
             return False
     except HeldError:
         return True

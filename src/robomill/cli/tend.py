@@ -2,8 +2,18 @@
 
 import json
 import re
+import sys
+from collections import Counter, defaultdict
+from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 
+import typer
+from rich.filesize import decimal
+
+from robomill.artifacts.collecting import collect
+from robomill.artifacts.garbage import TRASHED_WEIGHTS, Garbage, Survey
+from robomill.artifacts.needs import Lineage
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import CHECKPOINTS
 from robomill.artifacts.spec import own_folder
@@ -12,6 +22,52 @@ from robomill.cli.lookup import find_artifact, open_results
 from robomill.cluster.queue import QueuedJob, queued_jobs
 from robomill.cluster.slurm import SlurmError
 from robomill.errors import RobomillError, some
+
+
+def free_space(results: Results, *, yes: bool, trashed_weights: bool, as_json: bool) -> None:
+    survey = Survey(results, _queue(results), trashed_weights=trashed_weights)
+    items = shown = survey.garbage()
+    if not as_json:
+        _describe(shown, survey.spared)
+        if items and not yes and _has_terminal():
+            yes = typer.confirm("Delete it for good?")
+    if yes:
+        with redirect_stdout(sys.stderr):  # it may say whom it waits for
+            items = collect(results, items, _queue(results), trashed_weights=trashed_weights)
+    if as_json:
+        spared = [{"path": path, "reason": reason} for path, reason in survey.spared.items()]
+        facts = {"deleted": yes, "bytes": _total(items), "items": list(map(asdict, items))}
+        print(json.dumps(facts | {"spared": spared}, indent=1))
+    elif items and not yes:
+        print("Nothing was deleted. --yes deletes it.")
+    elif shown:
+        taken = " The rest has come into use, or is gone." * (len(items) < len(shown))
+        print(f"Freed {decimal(_total(items))}.{taken}")
+
+
+def _has_terminal() -> bool:
+    return sys.stdin.isatty() and sys.stdout.isatty()
+
+
+def _total(items: list[Garbage]) -> int:
+    return sum(item.bytes for item in items)
+
+
+def _describe(garbage: list[Garbage], spared: dict[str, str]) -> None:
+    groups: dict[str, list[Garbage]] = defaultdict(list)
+    for item in garbage:
+        groups[item.path.partition("/")[0] if item.kind == "cache" else item.kind].append(item)
+    print(f"{decimal(_total(garbage))} can be freed:" if groups else "Nothing can be freed.")
+    for kind, items in groups.items():
+        is_named = items[0].kind in ("cache", "draft", "trash")
+        names = some((item.path for item in items), 3) if is_named else ""
+        print(f"  {kind:<16} {len(items):>6} {decimal(_total(items)):>11}  {names}".rstrip())
+    if spared:
+        print("Spared:")
+    for reason, count in Counter(spared.values()).items():
+        hint = " (--trashed-weights frees them)" if reason == TRASHED_WEIGHTS else ""
+        names = some((path for path in spared if spared[path] == reason), 3)
+        print(f"  {reason:<16} {count:>6}  {names}{hint}")
 
 
 def remove_named(words: list[str], *, as_json: bool) -> None:
@@ -57,10 +113,13 @@ def _find(results: Results, word: str) -> str:
 
 def _require_unqueued(results: Results, names: list[str]) -> None:
     runs = {own_folder(name) for name in names if is_checkpoint(name) or name == own_folder(name)}
-    queue = _queue(results)
-    if built := [a for a in queue if a in names or own_folder(a) in runs]:
-        jobs = " ".join(queue[artifact].id for artifact in built)
-        raise RobomillError(f"Slurm has a job for {some(built)}. Wait for it, or: scancel {jobs}")
+    lineage, queue = Lineage(results), _queue(results)
+    for artifact, job in queue.items():
+        if any(a in names or own_folder(a) in runs for a in [artifact, *lineage.read_by(artifact)]):
+            raise RobomillError(
+                f"Slurm job {job.id} ({job.state}) needs it, to build {artifact}. "
+                f"Wait for it, or: scancel {job.id}"
+            )
 
 
 def _queue(results: Results) -> dict[str, QueuedJob]:

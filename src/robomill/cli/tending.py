@@ -4,9 +4,28 @@ from typing import Annotated
 
 import typer
 
-from robomill.cli.options import AsJson
+from robomill.cli.options import AsJson, Where
 
 app = typer.Typer()
+
+
+@app.command()
+def gc(
+    where: Where = "",
+    yes: Annotated[bool, typer.Option("--yes", help="Delete without asking.")] = False,
+    trashed_weights: Annotated[
+        bool, typer.Option("--trashed-weights", help="Also the trained weights in the trash.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show what nothing needs any more, then ask whether to delete it.
+
+    Trained weights, their scores, and all that is in use are spared.
+    """
+    from robomill.cli.lookup import open_results
+    from robomill.cli.tend import free_space
+
+    free_space(open_results(where), yes=yes, trashed_weights=trashed_weights, as_json=as_json)
 
 
 @app.command()
