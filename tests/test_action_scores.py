@@ -16,8 +16,8 @@ from robomill.artifacts.job import Job
 from robomill.config.validation import MetricsConfig, ValidationSet
 from robomill.evaluation.action_errors import ActionErrors
 from robomill.evaluation.chunks import Chunks
+from robomill.evaluation.curves import run_charts
 from robomill.evaluation.policy_plots import plot_horizon, plot_trace
-from robomill.evaluation.report import draw_curves
 from robomill.evaluation.scores import score
 from robomill.evaluation.traces import Trace, end_to_end, trace
 from robomill.loading.motion import Motion
@@ -177,7 +177,8 @@ def test_a_film_shows_the_true_clip_as_far_as_the_episode_goes(policy, start, ro
 def test_the_report_has_the_table_and_the_plots(policy):
     page = (policy.latest / "report/index.html").read_text()
     kinds = [url.partition(";")[0] for url in re.findall(r'(?:src|href)="([^"]*)"', page)]
-    assert kinds == 2 * (["data:video/mp4"] * 2 + ["data:image/png"] * 2) + ["data:image/svg+xml"]
+    assert kinds[:8] == 2 * (["data:video/mp4"] * 2 + ["data:image/png"] * 2)
+    assert set(kinds[8:]) == {"data:image/svg+xml"}
     errors = policy.read("evaluate/metrics.json")["sets"]["act"]["actions"]["by_channel"]
     assert f">{errors['rms']['hold_still'][1]:.3g}<" in page
     assert page.count(">constant<") == 2
@@ -201,5 +202,5 @@ def test_constant_channels_get_no_panel():
 
 
 def test_the_curves_show_the_parts_of_the_loss(policy):
-    lines = {axis.get_title(): len(axis.lines) for axis in draw_curves(policy.metrics()).axes}
-    assert (lines["video_loss"], lines["actions_loss"]) == (2, 2)
+    lines = {title: len(figure.axes[0].lines) for title, figure in run_charts(policy.metrics())}
+    assert (lines["Video loss"], lines["Actions loss"], lines["dream: PSNR, dB"]) == (2, 2, 1)

@@ -15,7 +15,7 @@ from support.datasets import LENGTHS, TASKS
 from robomill.artifacts.job import Job
 from robomill.evaluation.dataset import dataset_facts
 from robomill.evaluation.histograms import BINS, Histogram, length_histogram
-from robomill.evaluation.report import render
+from robomill.evaluation.pages import render
 from robomill.sources.episode import Finding
 from robomill.store.selection import Verdict, read_verdicts, write_findings, write_verdicts
 

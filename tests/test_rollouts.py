@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from support import datasets, reach
 from support.loops import LOOP, REACH, play, walker
 from support.project import Project
@@ -16,6 +15,7 @@ import robomill
 from robomill.config.captions import PromptConfig
 from robomill.config.rollouts import Candidates
 from robomill.errors import ConfigError, RobomillError
+from robomill.evaluation.pages import render
 from robomill.evaluation.rollouts import roll_out, summarise
 from robomill.evaluation.wiring import Wiring
 from robomill.inference.prompts import EmbeddedPrompts
@@ -170,9 +170,7 @@ def test_the_task_is_the_datasets_only_one_or_must_be_named(blueprint, tmp_path)
 
 
 def section(rollouts):
-    loader = PackageLoader("robomill.evaluation", ".")
-    pages = Environment(loader=loader, autoescape=True, undefined=StrictUndefined)
-    return pages.get_template("rollouts.html").render(rollouts=rollouts)
+    return render("rollouts.html", rollouts=rollouts)
 
 
 def test_the_report_says_when_the_export_is_another_checkpoint():

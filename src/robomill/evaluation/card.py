@@ -12,6 +12,7 @@ from robomill.artifacts.run import Progress
 from robomill.config.export import CardSource, StartingWeights
 from robomill.config.training import TrainConfig
 from robomill.evaluation.card_usage import diffusers_facts, usage_facts
+from robomill.evaluation.labels import MAKERS, METRICS
 from robomill.inference.exported import ExportedModel
 from robomill.store.selection import Verdict
 
@@ -42,6 +43,8 @@ def model_card(model: ExportedModel, history: History, *, has_diffusers: bool) -
     card = pages.get_template("card.md").render(
         **vars(history),
         **usage_facts(model),
+        makers=MAKERS,
+        measures=METRICS,
         blueprint=blueprint,
         settings=settings,
         acts="actions" in model.generator.generates,

@@ -11,7 +11,7 @@ from typing import Any
 from robomill.artifacts.job import Job
 from robomill.config.report import ShownSource
 from robomill.evaluation.histograms import SIDES, channel_histograms, length_histogram
-from robomill.evaluation.report import data_url
+from robomill.evaluation.pages import data_url
 from robomill.evaluation.texts import count_texts
 from robomill.sources.episode import Finding
 from robomill.store.selection import Verdict, read_findings, read_verdicts

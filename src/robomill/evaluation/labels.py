@@ -1,0 +1,64 @@
+"""What pages and cards call each score and each maker of a guess, and what they warn of."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class Metric(NamedTuple):
+    title: str
+    form: str
+    sign: int = 1
+    """-1 where less is better."""
+
+    def shown(self, value: float | None) -> str:
+        """None is infinite, as in metrics.json."""
+        return "∞" if value in (None, math.inf) else format(value, self.form)
+
+
+METRICS = {
+    "psnr": Metric("PSNR, dB", ".2f"),
+    "ssim": Metric("SSIM", ".4f"),
+    "lpips": Metric("LPIPS", ".4f", -1),
+    "actions_mse": Metric("Squared error of normalised actions", ".4g", -1),
+    "rays_mse": Metric("Squared error of rays", ".4g", -1),
+    "subtask_accuracy": Metric("Share of subtasks named to the letter", ".4f"),
+    "success": Metric("Success", ".1%"),
+    "val_loss": Metric("Held-out loss", ".4g", -1),
+}
+MAKERS = {
+    "model": "Model",
+    "restarted": "Model, fed true frames",
+    "repeat_last": "Repeat the last given frame",
+    "shuffled_actions": "Model, shuffled actions",
+    "hold_still": "Hold still",
+    "mean_action": "The mean action of training",
+    "other_clip": "Another clip's truth",
+    "codec": "Codec alone (the ceiling)",
+    "commonest_subtask": "The task's commonest subtask",
+}
+
+
+def metric(name: str) -> Metric:
+    """Any other is a measure of a closed loop, such as `best_reward`."""
+    return METRICS.get(name) or Metric(f"Mean {name.replace('_', ' ')}", ".3f")
+
+
+def cautions(scores: Mapping[str, Any]) -> list[str]:
+    """What flatters the scores of an evaluation's set, or of a horizon."""
+    found = []
+    if scores["split"] == "train":
+        found += [
+            "No episode was held out. These are training clips, and say nothing of new scenes."
+        ]
+    if scores["from_target"]:
+        found += [
+            f"The model's {' and '.join(scores['from_target'])} came from the target. These scores "
+            "say how well it keeps that structure, not how well it predicts."
+        ]
+    if scores.get("prompt") is not None:
+        found += [
+            f"Every prompt was replaced by “{scores['prompt']}”. The scores compare with the clips "
+            "as they were recorded."
+        ]
+    return found

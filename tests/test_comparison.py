@@ -1,0 +1,193 @@
+"""The comparison of a sweep's members: what is ranked, and what must not be."""
+
+import math
+import re
+import subprocess
+import sys
+from itertools import product
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from support import datasets
+from support.comparing import Untrained, compare, member
+
+from robomill.artifacts.run import Progress
+from robomill.evaluation.curves import nth_pen, sweep_charts
+from robomill.evaluation.members import Member, Score, Sheet, read_member
+from robomill.evaluation.pages import render
+from robomill.evaluation.standings import Table, settings_of, tables_of
+from robomill.evaluation.terms import (
+    CLIPS,
+    DATA,
+    EPISODES,
+    LATENTS,
+    OBJECTIVE,
+    PICTURES,
+    QUESTION,
+    UNITS,
+    WINDOWS,
+    differences,
+    loss_terms,
+)
+from robomill.files import read_json
+
+ALIKE = {"frames": 16}
+POLICY = ["model=flashwam", "model.expert.width=24", "model.expert.ffn_width=32"]
+
+
+def made_up(scores, films=(), **keys):
+    sheet = Sheet(scores, {scene: Path(scene) for scene in films})
+    progress = Progress(step=0, steps_per_epoch=1, parameters=1)
+    return Member(str(keys), keys, progress, [], {"evaluate/val": sheet})
+
+
+def table_of(metric, *values):
+    scores = [{} if value is None else {metric: Score(value, ALIKE)} for value in values]
+    return Table("evaluate/val", [made_up(own, lr=str(n)) for n, own in enumerate(scores)])
+
+
+def words(members):
+    facts = {"tables": tables_of(members), "settings": settings_of(members), "curves": []}
+    page = render("comparison.html", experiment="x", members=members, **facts)
+    return " ".join(re.sub(r"<[^>]*>", " ", page.partition("<body>")[2]).split())
+
+
+# Ranking
+
+
+@pytest.mark.parametrize(
+    ("metric", "values", "best"),
+    [
+        ("psnr", [20, 30, 25], [1]),
+        ("lpips", [0.2, 0.3, 0.25], [0]),
+        ("actions_mse", [None, 0.3, 0.0], [2]),
+        ("psnr", [20, math.inf], [1]),
+        ("psnr", [30.001, 30.002, 25], [0, 1]),
+        ("psnr", [30.001, 30.002], []),
+        ("psnr", [30, None], []),
+    ],
+)
+def test_the_best_is_the_best_figure_that_shows(metric, values, best):
+    assert table_of(metric, *values).columns[metric].best == best
+
+
+def test_seeds_are_averaged_for_each_setting():
+    values = {"a": [20, 22, 27], "b": [23, 24, 25], "c": [40, None, 40], "d": [1, 1, 1]}
+    members = [
+        made_up({"psnr": Score(v, ALIKE)} if (v := values[lr][seed]) else {}, seed=str(seed), lr=lr)
+        for seed, lr in product(range(3), values)
+    ]
+    means = Table("evaluate/val", members).means["psnr"]
+    assert (means.best, means.is_close) == ([1], True)
+    page = words(members)
+    assert "a 3 23.00 ± 3.61 b 3 24.00 ± 1.00 c 3 — d 3 1.00 ± 0.00" in page
+    assert "may lead by chance" in page
+    clear = [own for own in members if own.keys["lr"] != "a"]
+    assert "may lead by chance" not in words(clear)
+    assert not table_of("psnr", 1, 2).means
+
+
+def test_an_exact_prediction_has_a_mean_and_no_spread():
+    values = enumerate([math.inf, 30])
+    members = [made_up({"psnr": Score(v, ALIKE)}, seed=str(seed)) for seed, v in values]
+    assert "2 ∞ Each member" in words(members)
+
+
+def test_unlike_members_have_no_best_among_their_means_either():
+    members = [
+        made_up({"psnr": Score(size + seed, {"frames": size})}, size=str(size), seed=str(seed))
+        for size, seed in product([16, 32], [0, 1])
+    ]
+    table = Table("evaluate/val", members)
+    assert table.columns["psnr"].best == table.means["psnr"].best == []
+    assert "The members differ in frames." in words(members) and "33.00 [2]" in words(members)
+
+
+def test_a_baseline_is_a_row_if_all_share_it_and_is_named_if_none_beats_it():
+    members = [
+        made_up({"psnr": Score(v, ALIKE, {"repeat_last": 30, "shuffled_actions": v - 1})}, lr="1")
+        for v in (20, 25)
+    ]
+    column = Table("evaluate/val", members).columns["psnr"]
+    assert (column.shared, column.own) == ({"repeat_last": "30.00"}, ["shuffled_actions"])
+    assert "no member beats “Repeat the last given frame”" in words(members)
+    members.append(made_up({"psnr": Score(31, ALIKE, {"repeat_last": 30})}, lr="2"))
+    assert "no member beats" not in words(members)
+
+
+def test_a_member_that_did_not_film_the_common_scene_shows_its_own():
+    members = [made_up({}, films, lr="1") for films in (["x"], ["a", "b"], ["b", "a"], [])]
+    ((scene, films),) = Table("evaluate/val", members).scenes()
+    assert (scene, [own for _, own, _ in films]) == ("a", ["x", "a", "a"])
+    for count, scenes in [(2, 3), (24, 1), (30, 1)]:
+        table = Table("evaluate/val", [made_up({}, "abcd", lr="1")] * count)
+        assert [len(films) for _, films in table.scenes()] == [count] * scenes
+
+
+def test_curves_are_overlaid_with_a_pen_for_each_of_24_members():
+    pens = list(map(nth_pen, range(24)))
+    record = {"step": 1, "loss": 0.0, "val/psnr": 9, "val/psnr/0": 9}
+    charts = sweep_charts([[record]] * 23 + [[]], pens)
+    assert len(set(pens)) == 24
+    assert {title: len(figure.axes[0].lines) for title, figure in charts} == {
+        "Training loss": 23,
+        "val: PSNR, dB": 23,
+    }
+
+
+# Real members
+
+
+@pytest.fixture(scope="module")
+def sweep(tmp_path_factory):
+    project = Untrained(tmp_path_factory.mktemp("sweep"))
+    datasets.write_v2(project.data)
+    return project
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shared", "change", "of_score", "of_loss"),
+    [
+        ([], "seed=1", [], []),
+        ([], "model.width=32", [], []),
+        ([], "model=cosmos_2b", [WINDOWS, QUESTION], [WINDOWS, UNITS, LATENTS, OBJECTIVE]),
+        ([], "model.flow.shift=1", [], [OBJECTIVE]),
+        ([], "codec.linear.channels=4", [], [LATENTS]),
+        ([], "frames.height=32", [PICTURES], [PICTURES, LATENTS]),
+        ([], "split.val_fraction=0.5", [EPISODES], [EPISODES, UNITS, LATENTS]),
+        ([], "dataset.flip=vertical", [DATA, PICTURES], [DATA, PICTURES, LATENTS]),
+        ([], "evaluate.clips=2", [CLIPS], []),
+        (POLICY, "normalizer.mode=z_score", [UNITS], [UNITS]),
+        (POLICY, "frames.height=32", [], [PICTURES, LATENTS]),
+    ],
+)
+def test_what_differs_between_two_members_is_named(sweep, shared, change, of_score, of_loss):
+    folders = [
+        {step: sweep.results / own for step, own in member(sweep, *shared, *more).items()}
+        for more in ([], [change])
+    ]
+    table = Table("evaluate/val", [read_member("", {}, own) for own in folders])
+    assert table.columns["actions_mse" if shared else "psnr"].differences == of_score
+    assert differences([loss_terms(own["train"], own["filter"]) for own in folders]) == of_loss
+
+
+def test_the_table_has_each_members_keys_and_scores(sweep):
+    changes = [[], ["frames.height=32"], POLICY]
+    members = [({"kind": f"0{n}"}, member(sweep, *own)) for n, own in enumerate(changes)]
+    folder = compare(sweep, members)
+    rows = pd.read_parquet(folder / "scores.parquet")
+    found = [read_json(sweep.results / ids["evaluate"] / "metrics.json") for _, ids in members]
+    assert (list(rows.kind), list(rows.step)) == (["00", "01", "02"], [0, 0, 0])
+    for maker, column in {"model": "", "repeat_last": "/repeat_last"}.items():
+        assert list(rows[f"evaluate/val/psnr{column}"][:2]) == [f["psnr"][maker] for f in found[:2]]
+    assert list(rows["evaluate/val/psnr/group"][:2]) == [1, 2]
+    assert list(rows["evaluate/val/actions_mse"].isna()) == [True, True, False]
+    page = (folder / "index.html").read_text()
+    assert "No best is marked for PSNR" in page and 'class="number best"' not in page
+
+
+def test_the_step_needs_no_torch():
+    code = "import sys, robomill.steps.comparison; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
