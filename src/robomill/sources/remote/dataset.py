@@ -7,12 +7,13 @@ import sys
 from collections.abc import Iterable
 from dataclasses import fields, replace
 from pathlib import Path
+from typing import Literal
 
 from robomill.artifacts.locks import lock
 from robomill.artifacts.spec import digest
 from robomill.config.base import adapter, parse, section
 from robomill.config.fetch import RemoteFile
-from robomill.errors import SourceError
+from robomill.errors import ConfigError, SourceError
 from robomill.files import fresh_draft, read_json, write_text
 from robomill.sources.formats import READERS, open_reader
 from robomill.sources.reader import Entry, Listing, Reader
@@ -24,6 +25,7 @@ QUIET_BYTES = 100_000_000
 
 @section
 class _Listed:
+    format: Literal[1] = 1
     reader: str
     listing: Listing
     metadata: list[str]
@@ -38,12 +40,12 @@ class RemoteDataset:
         versions = {name: kind.version for name, kind in READERS.items()}
         key = digest([self.identity, format_name, versions, [key.name for key in fields(Listing)]])
         memo = memos / f"{key}.json"
-        if not memo.exists():
+        if not (listed := _remembered(memo)):
             with lock(store / key, holder="run"):
-                if not memo.exists():
-                    listed = self._list(format_name, fresh_draft(store / key))
-                    write_text(memo, json.dumps(adapter(_Listed).dump_python(listed)))
-        listed = parse(_Listed, read_json(memo))
+                if not _remembered(memo):  # another plan may have been at it
+                    found = self._list(format_name, fresh_draft(store / key))
+                    write_text(memo, json.dumps(adapter(_Listed).dump_python(found)))
+            listed = parse(_Listed, read_json(memo))
         self.reader, self.listing = READERS[listed.reader], listed.listing
         self.metadata = self._named(listed.metadata)
         """What the listing read and no episode owns. Reading may need it too, as with zarr."""
@@ -99,6 +101,14 @@ class RemoteDataset:
             url = location.url(self.snapshot.root)
             print(f"Downloading {size / 1e9:,.1f} GB to list {url}", file=sys.stderr, flush=True)
         bring(location, files, self._store, folder)
+
+
+def _remembered(memo: Path) -> _Listed | None:
+    """None also if it is damaged, or in another format. Then the dataset is listed again."""
+    try:
+        return parse(_Listed, read_json(memo))
+    except (FileNotFoundError, ValueError, ConfigError):
+        return None
 
 
 def _lay_out(names: list[str], folder: Path) -> None:
