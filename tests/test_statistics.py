@@ -2,6 +2,7 @@
 
 import json
 import string
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -9,13 +10,19 @@ import pytest
 import torch
 from support import datasets
 from support.datasets import LENGTHS, TASKS, write_v2, write_v3
+from support.families import wam_blueprint
 from transformers import T5Tokenizer, UMT5Config, UMT5EncoderModel
 
+from robomill.config.base import plain
+from robomill.curate.statistics import describe
 from robomill.errors import RobomillError
+from robomill.files import write_json
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import fixed_draws
 from robomill.loading.samples import Samples
+from robomill.steps import normalizer
 from robomill.store.prompts import Embeddings
+from robomill.store.stats import read_stats
 
 ALL_TRAIN = ["model.text=false", "split.val_fraction=0"]
 slow = partial(pytest.param, marks=pytest.mark.slow)
@@ -37,6 +44,18 @@ def all_samples(project, *changes):
     job = project.build("preflight", *changes)
     samples = Samples(job, draw_blueprint(job), "train")
     return samples, samples.batch(fixed_draws(range(len(samples.windows))))
+
+
+def test_a_state_keeps_its_own_statistics_where_it_is_now_the_action_too(project, tmp_path):
+    job = project.build("normalizer", *ALL_TRAIN, "dataset.action=observation.state")
+    actions, states = (describe(np.array([[-9, 9]] * 2) * scale, 1e-4) for scale in (1, 2))
+    earlier = replace(wam_blueprint(), action_stats=actions, state_stats=states)
+    write_json(job.results.folder("init/earlier") / "blueprint.json", plain(earlier))
+    config = job.spec.config | {"state": plain(earlier.samples.state)}
+    spec = replace(job.spec, config=config, inputs=job.spec.inputs | {"init": ["init/earlier"]})
+    normalizer.run(replace(job, spec=spec, out=tmp_path))
+    kept = {"observation.state": actions, "observation.state.absolute": states}
+    assert read_stats(tmp_path) == kept
 
 
 def test_quantiles_are_of_the_pooled_rows_and_not_merged_from_episodes(project):

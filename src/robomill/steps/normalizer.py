@@ -126,8 +126,9 @@ def _channels(
     actions = _relative(recordings, window, anchors[owner]) if window else absolute("action")
     if not streams.state:
         return {streams.action: actions}
-    is_changed = window or any(job.spec.config["layouts"].values())
-    apart = ABSOLUTE if is_changed and streams.state == streams.action else ""
+    # An earlier model may have had two columns, and so two sets of statistics to keep.
+    may_differ = window or any(job.spec.config["layouts"].values()) or job.has("init")
+    apart = ABSOLUTE if may_differ and streams.state == streams.action else ""
     return {streams.state + apart: absolute("state")} | {streams.action: actions}
 
 

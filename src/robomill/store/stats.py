@@ -9,7 +9,7 @@ from robomill.errors import RobomillError
 from robomill.files import read_json, write_json
 
 ABSOLUTE = ".absolute"
-"""Ends the name of a state's statistics, where its own holds those of relative actions."""
+"""Ends the name of a state's statistics, where its own holds those of the actions."""
 
 
 def write_stats(folder: Path, source: str, stats: dict[str, ChannelStats]) -> None:
