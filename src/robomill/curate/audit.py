@@ -13,7 +13,7 @@ from robomill.config.samples import Streams
 from robomill.curate.footage import Footage
 from robomill.curate.pictures import picture_findings
 from robomill.errors import EpisodeError
-from robomill.sources.episode import Episode, Finding
+from robomill.sources.episode import CALIBRATION_VALUES, Episode, Finding
 from robomill.sources.reader import SHARED, Entry, Reader
 from robomill.sources.remedies import in_file
 from robomill.sources.video import VideoFrames
@@ -102,8 +102,9 @@ def _finite_column(episode: Episode, name: str) -> NDArray[np.float64]:
 
 def _calibration(episode: Episode, name: str) -> NDArray[np.float64]:
     values = _finite_column(episode, name)
-    if values.shape[1] != 27:
-        raise EpisodeError("calibration", f"{name} has {values.shape[1]} channels, not 27.")
+    if (channels := values.shape[1]) != CALIBRATION_VALUES:
+        message = f"{name} has {channels} channels, not {CALIBRATION_VALUES}."
+        raise EpisodeError("calibration", message)
     intrinsics, poses = values[:, 2:11].reshape(-1, 3, 3), values[:, 11:].reshape(-1, 4, 4)
     rotations = poses[:, :3, :3]
     checks = {

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from robomill.sources.episode import SMALL_SIDE, Frames, Picture
+from robomill.sources.episode import SMALL_SIDE, Frames, Picture, require_frames
 from robomill.sources.progress import progress
 
 GRID = 12
@@ -20,6 +20,9 @@ SAMPLES = 5
 BLOCK = 32
 GREY = np.array([0.299, 0.587, 0.114], np.float32)
 CLEAR_CHANGE = 16  # grey levels. Videos that change less are alike without being copies.
+NOISE_MEAN, NOISE_FLOOR, NOISE_PEAK = 2.5, 2, 5  # grey levels, and the last in means
+ALIKE_WITHIN = math.floor(NOISE_FLOOR + NOISE_PEAK * NOISE_MEAN) + 1
+"""Grey levels. In frames that `look_alike`, every cell differs by less."""
 DIGEST_BYTES = 16
 Cells = NDArray[np.uint8]
 """Frames x GRID²: the mean grey of each cell, in which most of a codec's noise cancels."""
@@ -48,15 +51,19 @@ class Footage:
                 grids = down @ pixels.astype(np.float32) @ across
                 self.cells[rows], row = np.rint(grids).reshape(len(block), -1), rows.stop
         if not self.frames.is_video:  # its small frames skip pixels
-            for picture in self.frames.read([len(self.cells) // 2]):
-                self._digest.update(picture.tobytes())
+            middle = list(self.frames.read([len(self.cells) // 2]))
+            require_frames(len(middle), 1)
+            self._digest.update(middle[0].tobytes())
 
     def _sampling(self) -> Iterator[Picture]:
-        for row, picture in enumerate(self.frames.small(range(len(self.cells)))):
+        count, given = len(self.cells), 0
+        for picture in self.frames.small(range(count)):
             progress.advance()
-            if row in self.sampled_rows:
-                self._samples += [Image.fromarray(picture)] * self.sampled_rows.count(row)
-            yield picture
+            if given in self.sampled_rows:
+                self._samples += [Image.fromarray(picture)] * self.sampled_rows.count(given)
+            if (given := given + 1) <= count:
+                yield picture
+        require_frames(given, count)
 
     def signature(self) -> bytes | None:
         """A digest, and SAMPLES frames' cells and colours: a copy may have been encoded anew."""
@@ -95,11 +102,6 @@ def _averaging(pixels: int) -> NDArray[np.float32]:
 
 def difference(first: Cells, second: Cells) -> Cells:
     return np.maximum(first, second) - np.minimum(first, second)
-
-
-NOISE_MEAN, NOISE_FLOOR, NOISE_PEAK = 2.5, 2, 5  # grey levels, and the last in means
-ALIKE_WITHIN = math.floor(NOISE_FLOOR + NOISE_PEAK * NOISE_MEAN) + 1
-"""Grey levels. In frames that `look_alike`, every cell differs by less."""
 
 
 def look_alike(first: Cells, second: Cells) -> NDArray[np.bool_]:

@@ -40,6 +40,14 @@ def measured(metres: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.where(np.isfinite(metres) & (metres > 0), metres, np.float32(0))
 
 
+def require_frames(given: int, asked: int) -> None:
+    """A reader that miscounts would pair frames with other rows."""
+    if given != asked:
+        raise EpisodeError(
+            "frame_count", f"The reader gave {given} frames where {asked} were asked for."
+        )
+
+
 class Frames(ABC):
     """One camera's pictures in one episode. Frame i belongs to row i."""
 
@@ -125,7 +133,12 @@ class Episode(ABC):
                 "missing_column",
                 f"Episode {self.id} has no column {name!r}. It has: {some(self.columns, 24)}.",
             )
-        return self._read_column(name)
+        values = self._read_column(name)
+        if len(values) != len(self):
+            raise EpisodeError(
+                "row_count", f"{name} has {len(values)} rows, and episode {self.id} {len(self)}."
+            )
+        return values
 
     def camera(self, name: str) -> Frames:
         if name not in self.cameras + self.depths:
@@ -140,7 +153,9 @@ class Episode(ABC):
     def frames(self, camera: str, indices: Iterable[int]) -> NDArray[np.uint8]:
         """Frames by number, in any order: T x H x W x 3."""
         rising, order = self._sorted(indices)
-        return np.stack(list(self.camera(camera).read(rising)))[order]
+        pictures = list(self.camera(camera).read(rising))
+        require_frames(len(pictures), len(rising))
+        return np.stack(pictures)[order]
 
     def depth(self, name: str, indices: Iterable[int]) -> NDArray[np.float32]:
         """A depth stream's frames in metres: T x H x W, and 0 where nothing was measured."""
@@ -150,7 +165,9 @@ class Episode(ABC):
                 "missing_camera",
                 f"Episode {self.id} has no depth stream {name!r}. It has: {some(self.depths)}.",
             )
-        return np.stack(list(frames.metres(rising)))[order]
+        maps = list(frames.metres(rising))
+        require_frames(len(maps), len(rising))
+        return np.stack(maps)[order]
 
     def _sorted(self, indices: Iterable[int]) -> tuple[list[int], NDArray[np.intp]]:
         """The distinct ones, rising, and the place of each index among them."""

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from robomill.artifacts.spec import digest
 from robomill.files import write_bytes
-from robomill.sources.folders import in_threads
+from robomill.sources.folders import in_threads, require_utf8
 
 FORMAT = 1
 SCHEMA = pa.schema([(column, pa.string()) for column in ("name", "state", "answer")])
@@ -35,6 +35,8 @@ class Memo:
 
     def answers(self, names: Iterable[str], read: Read) -> dict[str, str | None]:
         wanted = list(dict.fromkeys(names))
+        for name in wanted:
+            require_utf8(f"{self._root}/{name}")
         if not self._path:
             return dict(zip(wanted, read(wanted), strict=True))
         # Before the reading, so that a file that changes meanwhile is read again next time.

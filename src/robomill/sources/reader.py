@@ -10,6 +10,7 @@ from robomill.config.base import section
 from robomill.config.reading import Flip, Reading
 from robomill.errors import EpisodeError
 from robomill.sources.episode import Episode, Finding
+from robomill.sources.folders import require_utf8
 from robomill.sources.progress import progress
 
 USUAL_COLUMNS = {"action": ("action", "actions"), "state": ("observation.state", "state")}
@@ -23,6 +24,10 @@ class Part:
     """Relative to the dataset."""
     details: dict[str, Any] = field(default_factory=dict)
     """JSON data for the reader's own use."""
+
+    def __post_init__(self) -> None:
+        for name in self.files:
+            require_utf8(name)
 
 
 @section

@@ -17,7 +17,8 @@ FLIPPED_AXES = {"none": (), "vertical": (0,), "horizontal": (1,), "both": (0, 1)
 
 
 def viewed(episode: Episode, reading: Reading) -> Episode:
-    return episode if reading == Reading() else _View(episode, reading)
+    """It has the names of `Episode` alone, whatever the format's own class adds."""
+    return _View(episode, reading)
 
 
 class _View(Episode):
@@ -28,11 +29,8 @@ class _View(Episode):
         self._reading = reading
         self._rows = reading.rows(len(stored))
         if not self._rows:
-            raise EpisodeError(
-                "no_rows",
-                f"Episode {self.id} has {len(stored)} rows, and action_offset="
-                f"{reading.action_offset} leaves none.",
-            )
+            cause = f", and action_offset={reading.action_offset} leaves none" if stored else ""
+            raise EpisodeError("no_rows", f"Episode {self.id} has {len(stored)} rows{cause}.")
 
     def __len__(self) -> int:
         return len(self._rows)

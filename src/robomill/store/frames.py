@@ -43,7 +43,8 @@ class StoredFrames(FrameStore):
             [PackedArray(camera_array(folder, view)) for view in range(views)] for folder in shards
         ]
         for arrays, rows in zip(self._arrays, staged.shard_rows, strict=True):
-            arrays[0].require_length(rows)
+            for array in arrays:
+                array.require_length(rows)
 
     def batch(self, clips: Sequence[Clip]) -> NDArray[np.uint8]:
         first = self._arrays[0]

@@ -8,6 +8,7 @@ from pathlib import Path
 from string import Formatter
 
 from robomill.errors import SourceError, some
+from robomill.sources.folders import require_utf8
 from robomill.sources.limits import inside
 
 INFO_FILE = "meta/info.json"
@@ -38,7 +39,7 @@ class Template:
         """Whether a file may hold several episodes."""
         self._shared_name = lru_cache(64)(self._format)
 
-    def name(self, episode: int, chunk: int, file: int, camera: str = "") -> str:
+    def name(self, episode: int, chunk: int, file: int, camera: str) -> str:
         if self.is_shared:
             return self._shared_name(0, chunk, file, camera)
         return self._format(episode, chunk, file, camera)
@@ -52,7 +53,10 @@ class Template:
         )
         suffix = Path(self._text).suffix.lower()
         names = glob.iglob(pattern, root_dir=self._root)  # noqa: PTH207 (skips hidden names)
-        return {n for n in names if n.lower().endswith(suffix) and not n.startswith("meta/")}
+        files = {n for n in names if n.lower().endswith(suffix) and not n.startswith("meta/")}
+        for name in files:
+            require_utf8(name)
+        return files
 
     @cached_property
     def own_files(self) -> dict[tuple[int, str], str]:
@@ -69,7 +73,7 @@ class Template:
             names[int(match[EPISODE]), match.groupdict().get(CAMERA, "")].append(match.string)
         return {key: found[0] for key, found in names.items() if len(found) == 1}
 
-    def found(self, name: str, episode: int, camera: str = "") -> str:
+    def found(self, name: str, episode: int, camera: str) -> str:
         """`name`, or else the one file that is plainly meant."""
         return name if name in self.files else self.own_files.get((episode, camera), name)
 
