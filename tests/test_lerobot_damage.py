@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from support import datasets, lerobot
-from support.datasets import CAMERA, TASKS, data_file
+from support.datasets import CAMERA, TASKS, cut_end, data_file
 from support.lerobot import (
     EPISODE_LINES,
     EPISODE_TABLE,
@@ -289,10 +289,6 @@ def test_a_spare_frame_is_not_the_last_where_the_timestamps_skip_one(v2, gap):
     skipping = [(row + (row >= gap)) / 30 for row in range(30)]
     datasets.edit_table(data_file(v2, 1), timestamp=lambda _: skipping)
     assert outcomes(v2) == {1: "frame_count"}
-
-
-def cut_end(path, count=8):
-    path.write_bytes(path.read_bytes()[:-count])
 
 
 def test_a_data_file_with_no_footer_is_named_with_its_episodes(v3):

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 import zarr
 from support import datasets
-from support.datasets import CAMERA, LENGTHS, TASKS, data_file, numbers_in, video_file
+from support.datasets import CAMERA, LENGTHS, TASKS, cut_end, data_file, numbers_in, video_file
 
 import robomill
 from robomill.config.reading import Reading
@@ -119,10 +119,6 @@ def test_metadata_as_windows_saves_it(project):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert errors_of(project.data) == {}
     assert robomill.open_dataset(project.data)[1].task == TASKS[1]
-
-
-def cut_end(path, count):
-    path.write_bytes(path.read_bytes()[:-count])
 
 
 def garble_pictures(path):

@@ -1,9 +1,9 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 import pytest
 from support import layouts
+from support.content import verdicts
 from support.project import Project
 from support.scenes import read_all, scene_project, write_scenes
 
@@ -42,11 +42,6 @@ OTHER = 10**9
 @pytest.fixture
 def drives(tmp_path, monkeypatch):
     return scene_project(tmp_path, monkeypatch, DRIVES)
-
-
-def verdicts(project, *changes):
-    job = project.build("filter", *changes)
-    return pd.read_parquet(job.out / "episodes.parquet").set_index("episode")
 
 
 def data_steps(words):

@@ -27,7 +27,7 @@ def test_jpeg_arrays_read_back_here_and_in_zarr(tmp_path):
     pictures = np.array(datasets.pictures_of(3, 4))
     coded = [as_jpeg(picture, 95) for picture in pictures]
     parts = [write_part(tmp_path / str(n), coded[n : n + 2], is_jpeg=True) for n in (0, 2)]
-    join_parts(tmp_path / "a.zarr", parts, (64, 64, 3), "uint8", is_jpeg=True)
+    join_parts(tmp_path / "a.zarr", parts, (64, 64, 3), is_jpeg=True)
     assert [path.name for path in tmp_path.iterdir()] == ["a.zarr"]
     ours = PackedArray(tmp_path / "a.zarr").read(range(4))
     assert np.abs(ours.astype(int) - pictures).max() <= 3

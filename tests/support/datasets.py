@@ -143,6 +143,10 @@ def write_lines(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
 
+def cut_end(path, count=8):
+    path.write_bytes(path.read_bytes()[:-count])
+
+
 def edit_table(path, **changes):
     """Each change maps a column's values, as a list, to the new ones."""
     table = pq.read_table(path)

@@ -9,10 +9,7 @@ from numpy.typing import NDArray
 
 from robomill.errors import EpisodeError, some
 from robomill.sources.episode import Attribute, Episode, Frames
-from robomill.sources.folders import (
-    composed,
-    split_suffix,
-)
+from robomill.sources.folders import composed, split_suffix
 from robomill.sources.limits import MOST_CAMERAS, inside, require_at_most
 from robomill.sources.pairing import own_video
 from robomill.sources.reader import SHARED, Entry

@@ -32,11 +32,7 @@ from robomill.sources.folders import (
     walk,
 )
 from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
-from robomill.sources.records import (
-    read_head,
-    read_record,
-    wrong_metadata,
-)
+from robomill.sources.records import read_head, read_record, wrong_metadata
 from robomill.sources.video import stated_rate
 
 HEAD_BYTES = 2048  # the videos are named before the numbers, which take up to megabytes

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robomill.errors import EpisodeError, RobomillError, SourceError
-from robomill.sources.folders import files_below, look_in
+from robomill.sources.folders import MAC_EXTRAS, files_below, look_in
 from robomill.sources.limits import (
     MOST_ABSENT_CHUNKS,
     MOST_CHUNK_BYTES,
@@ -56,7 +56,7 @@ class ReplayBuffer:
         self._arrays: dict[str, Array] = {}
         if self.is_zip:
             tops = (name.partition(f"{ENDS}/") for name in self._members)
-            prefixes = sorted({top for top, ends, _ in tops if ends and "__MACOSX" not in top})
+            prefixes = sorted({top for top, ends, _ in tops if ends and MAC_EXTRAS not in top})
         else:
             prefixes = buffer_prefixes(root)
         if len(prefixes) != 1:

@@ -23,7 +23,7 @@ Planes = list[NDArray[np.uint8]]
 """Y, Cb and Cr, as a JPEG file holds them."""
 
 
-def as_rgb(frame: "VideoFrame", height: int, width: int, method: int = BILINEAR) -> Picture:
+def as_rgb(frame: "VideoFrame", height: int, width: int, method: int) -> Picture:
     """Its rows may have gaps between them."""
     scale = _scaler(get_ident(), frame.height, frame.width, height, width).reformat
     plane: Any = scale(frame, width, height, "rgb24", interpolation=method, threads=1).planes[0]

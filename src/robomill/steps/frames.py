@@ -93,7 +93,7 @@ def run(job: Job) -> None:
             parts, shape = _parts(takes, outcomes), (size.height, size.width, 3)
             for view, quality in enumerate(qualities):
                 own, folder = islice(parts, len(usable)), camera_array(job.out, view)
-                join_parts(folder, own, shape, "uint8", is_jpeg=quality is not None)
+                join_parts(folder, own, shape, is_jpeg=quality is not None)
 
 
 def _parts(takes: list[_Take], outcomes: Iterable[Part | Failure]) -> Iterator[Part]:

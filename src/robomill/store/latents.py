@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 
 from robomill.config.data import WindowConfig
 from robomill.store.packed import PackedArray, write_packed
-from robomill.store.staged import Staged
+from robomill.store.staged import EPISODE, Staged
 
 DTYPE = "float16"
-WINDOWS = pa.schema([("episode", pa.int64()), ("start", pa.int64())])
+WINDOWS = pa.schema([EPISODE, ("start", pa.int64())])
 
 
 def write_latents(

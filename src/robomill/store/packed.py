@@ -65,9 +65,9 @@ def write_part(path: Path, items: Iterable[bytes], *, is_jpeg: bool) -> Part:
 
 
 def join_parts(
-    folder: Path, parts: Iterable[Part], shape: tuple[int, ...], dtype: str, *, is_jpeg: bool
+    folder: Path, parts: Iterable[Part], shape: tuple[int, ...], *, is_jpeg: bool
 ) -> None:
-    """Makes an array of them, and deletes them."""
+    """Makes an array of their pictures, and deletes them."""
     with _new_shard(folder, shape, is_jpeg) as file:
         sizes = []
         for part in parts:
@@ -76,7 +76,7 @@ def join_parts(
             part.path.unlink()
             sizes += part.sizes
         file.write(_index(sizes))
-    write_json(folder / "zarr.json", _metadata(len(sizes), shape, dtype, is_jpeg))
+    write_json(folder / "zarr.json", _metadata(len(sizes), shape, "uint8", is_jpeg))
 
 
 class PackedArray:

@@ -9,12 +9,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from robomill.sources.episode import Finding
-from robomill.store.staged import FINDINGS, read_records
+from robomill.store.staged import EPISODE, FINDINGS, read_records
 
 Split = Literal["train", "val"]
 VERDICTS = pa.schema(
     [
-        ("episode", pa.int64()),
+        EPISODE,
         ("frames", pa.int64()),
         ("kept", pa.bool_()),
         ("split", pa.string()),

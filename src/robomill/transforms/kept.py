@@ -15,7 +15,7 @@ def reach(
     kept: ChannelStats,
     own: ChannelStats,
     config: NormalizerConfig,
-    channels: list[int] | None = None,
+    channels: list[int] | None,
 ) -> float:
     """The largest value that the `kept` ones make of the data's `channels`. Raises if unfit."""
     if len(kept.mean) != len(own.mean):

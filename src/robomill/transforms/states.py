@@ -10,7 +10,7 @@ from robomill.transforms.normalizer import Normalizer
 
 
 class StateTransform:
-    def __init__(self, config: StateInput, stats: ChannelStats, width: int | None = None) -> None:
+    def __init__(self, config: StateInput, stats: ChannelStats, width: int | None) -> None:
         """`stats` are of the whole column, and `width` is the model's."""
         self._width = width
         self.config = config

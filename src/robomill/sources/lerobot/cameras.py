@@ -12,11 +12,11 @@ from robomill.sources.lerobot.catalogue import Listed
 from robomill.sources.lerobot.columns import declared, stored_name
 from robomill.sources.lerobot.depth import depth_scale, is_depth
 from robomill.sources.lerobot.info import PICTURES, Info
-from robomill.sources.lerobot.metadata import Record
 from robomill.sources.lerobot.spans import Claim, place_spans
 from robomill.sources.lerobot.tables import DataFile
 from robomill.sources.limits import inside
 from robomill.sources.reader import Part
+from robomill.sources.records import Record
 
 LATEST_SECOND = 1e9
 

@@ -10,9 +10,10 @@ from robomill.errors import EpisodeError, SourceError, some
 from robomill.sources.episode import Finding
 from robomill.sources.lerobot.holdings import Holdings
 from robomill.sources.lerobot.info import Info
-from robomill.sources.lerobot.metadata import Record, read_table, summary, whole
+from robomill.sources.lerobot.metadata import read_table, summary, whole
 from robomill.sources.limits import MOST_EPISODES, MOST_ROWS, require_at_most
 from robomill.sources.memo import Memo
+from robomill.sources.records import Record
 
 EPISODE_LINES = "meta/episodes.jsonl"
 EPISODE_FOLDER = "meta/episodes"

@@ -11,9 +11,9 @@ from robomill.sources.episode import Finding
 from robomill.sources.folders import probes
 from robomill.sources.lerobot.holdings import PROBED_FILES
 from robomill.sources.lerobot.info import PICTURES, Info
-from robomill.sources.lerobot.metadata import Record
 from robomill.sources.lerobot.tables import DataFile
 from robomill.sources.reader import Part
+from robomill.sources.records import Record
 
 NOT_NUMBERS = (*PICTURES, "string", "str", "language")
 BOOKKEEPING = {"timestamp", "frame_index", "episode_index", "index", "task_index"}

@@ -11,8 +11,8 @@ from robomill.errors import EpisodeError
 from robomill.sources.episode import DepthFrames, measured
 from robomill.sources.images import opened_image
 from robomill.sources.lerobot.info import Feature
-from robomill.sources.lerobot.metadata import Record
 from robomill.sources.lerobot.pictures import ImageFrames
+from robomill.sources.records import Record
 from robomill.sources.video import VideoFrames
 
 HIGHEST_CODE = 4095

@@ -137,7 +137,7 @@ class LeRobotEpisode(Episode):
             raise EpisodeError("missing_camera", message)
         video, seconds = self._index_video(part.files[0])
         span = parse(Span, part.details["span"]) if "span" in part.details else None
-        if step := span is None and self._may_trim and frame_step(seconds, len(self), self._fps):
+        if span is None and self._may_trim and (step := frame_step(seconds, len(self), self._fps)):
             message = f"it has {step} frames to a row; each row gets the one at its timestamp"
             self.warn("video_pairing", f"{video.path}: {message}.")
             return video.pick(range(0, len(seconds), step))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from robomill.errors import SourceError
-from robomill.sources.lerobot.metadata import Record, read_json, text_of, whole
+from robomill.sources.lerobot.metadata import read_json, text_of, whole
 from robomill.sources.lerobot.templates import INFO_FILE, Template
 from robomill.sources.limits import (
     MOST_COLUMNS,
@@ -17,6 +17,7 @@ from robomill.sources.limits import (
     MOST_VALUES,
     require_at_most,
 )
+from robomill.sources.records import Record
 
 V2_PATHS = {
     "data_path": "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet",

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from robomill.config.recipe import SUBTASK
 from robomill.errors import EpisodeError
 from robomill.sources.annotations import NEAR_SECONDS, UNREAD_ANNOTATIONS, Annotation
-from robomill.sources.lerobot.metadata import Record
 from robomill.sources.lerobot.subtasks import SUBTASK_FILE, SUBTASK_INDEX, SubtaskTable
 from robomill.sources.lerobot.tables import DataFile, is_list
+from robomill.sources.records import Record
 
 PERSISTENT = "language_persistent"
 EVENTS = "language_events"

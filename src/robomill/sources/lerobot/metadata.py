@@ -18,8 +18,8 @@ from robomill.sources.limits import (
     require_small_file,
 )
 from robomill.sources.reader import require_content
+from robomill.sources.records import Record
 
-Record = dict[str, Any]
 NOT_UNICODE = re.compile("[\ud800-\udfff]")
 """Bytes that were not UTF-8, or half of an emoji, which JSON can hold but no later file could."""
 

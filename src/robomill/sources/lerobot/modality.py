@@ -6,9 +6,10 @@ from typing import Any
 
 from robomill.errors import EpisodeError
 from robomill.sources.episode import Finding
-from robomill.sources.lerobot.metadata import Record, read_json, text_of, whole
+from robomill.sources.lerobot.metadata import read_json, text_of, whole
 from robomill.sources.limits import MOST_COLUMNS, require_at_most
 from robomill.sources.reader import Part
+from robomill.sources.records import Record
 
 MODALITY_FILE = "meta/modality.json"
 SLICED = {"state": "observation.state", "action": "action"}

@@ -15,7 +15,7 @@ from robomill.sources.lerobot.columns import column_parts, probe
 from robomill.sources.lerobot.episode import LeRobotEpisode
 from robomill.sources.lerobot.info import Info, read_info
 from robomill.sources.lerobot.language import ANNOTATION_COLUMNS
-from robomill.sources.lerobot.metadata import Record, read_texts
+from robomill.sources.lerobot.metadata import read_texts
 from robomill.sources.lerobot.modality import MODALITY_FILE, Modality
 from robomill.sources.lerobot.subtasks import SUBTASK_FILE, SUBTASK_INDEX, SubtaskTable
 from robomill.sources.lerobot.tables import DataFile
@@ -24,6 +24,7 @@ from robomill.sources.lerobot.templates import INFO_FILE
 from robomill.sources.lerobot.totals import unmatched_files, wrong_totals
 from robomill.sources.memo import Memo
 from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
+from robomill.sources.records import Record
 from robomill.sources.video import index_video
 
 METADATA_FILES = (INFO_FILE, EPISODE_LINES, *TASK_FILES, SUBTASK_FILE, MODALITY_FILE)

@@ -92,7 +92,7 @@ class DataFile:
             raise EpisodeError("ragged_column", f"{self.path}: {name} is not one number a row.")
         return values.reshape(-1)
 
-    def numbers(self, name: str, rows: NDArray[np.intp] | None = None) -> NDArray[Any]:
+    def numbers(self, name: str, rows: NDArray[np.intp] | None) -> NDArray[Any]:
         if name not in self.numeric:
             raise EpisodeError("missing_column", f"{self.path} has no numbers named {name!r}.")
         if name not in self._columns:

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from robomill.errors import EpisodeError, some
 from robomill.sources.episode import Finding
 from robomill.sources.lerobot.catalogue import Listed
-from robomill.sources.lerobot.metadata import Record, read_texts, summary, text_of
+from robomill.sources.lerobot.metadata import read_texts, summary, text_of
 from robomill.sources.lerobot.tables import DataFile
+from robomill.sources.records import Record
 
 TASK_FILES = ("meta/tasks.jsonl", "meta/tasks.parquet")
 TASK_INDEX = "task_index"
