@@ -3,18 +3,22 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass
+from difflib import get_close_matches
 from functools import cache
 from typing import Annotated, Any, TypeVar, dataclass_transform
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
+from robomill.config.keys import declared_keys, describe_unknown
 from robomill.errors import ConfigError
 
 T = TypeVar("T")
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+_UNKNOWN = "unexpected_keyword_argument"
+_TRIED_TYPE = re.compile(r"\[|^(bool|(constrained-)?(str|int|float))$")
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -60,19 +64,26 @@ def parse(kind: type[T], data: Any) -> T:
     try:
         return adapter(kind).validate_python(data)
     except ValidationError as error:
-        raise ConfigError("\n".join(map(_describe, error.errors()))) from None
+        # A mistyped key comes first, since it is often why another is missing.
+        faults = sorted(error.errors(), key=lambda fault: fault["type"] != _UNKNOWN)
+        lines = dict.fromkeys(_describe(fault, kind, data) for fault in faults)
+        raise ConfigError("\n".join(lines)) from None
 
 
-def _describe(error: ErrorDetails) -> str:
+def _describe(error: ErrorDetails, kind: type, data: Any) -> str:
     # Within a union, pydantic adds the name of each type that it tried.
-    key = ".".join(
-        str(part) for part in error["loc"] if not re.search(r"\[|^str$|-int$", str(part))
-    )
+    key = ".".join(str(part) for part in error["loc"] if not _TRIED_TYPE.search(str(part)))
+    value = error["input"]
+    wrong = f"{key}={value!r}: {error['msg']}."
+    if error["type"] == _UNKNOWN:
+        return describe_unknown(key, (own.name for own in declared_keys(kind, data)), value)
     match error["type"]:
-        case "unexpected_keyword_argument":
-            return f"{key} is not a config key. docs/configuration.md lists them."
         case "missing":
             return f"{key} has no value. Set it in the recipe, or pass {key}=VALUE."
         case "value_error":
             return str(error["ctx"]["error"])
-    return f"{key}={error['input']!r}: {error['msg']}."
+        case "literal_error":
+            choices = re.findall("'(.*?)'", error["ctx"]["expected"])
+            if nearest := get_close_matches(str(value), choices, n=1):
+                return f"{wrong} Did you mean {nearest[0]}?"
+    return wrong

@@ -13,6 +13,7 @@ from robomill.config.base import adapter, section
 from robomill.config.data import MAIN
 from robomill.config.features import Pretrained
 from robomill.config.init import StartKind
+from robomill.config.keys import ChosenBy
 from robomill.config.language import ActionCodes
 from robomill.config.samples import ControlKind, SampleConfig, Tiling
 from robomill.config.sampling import SamplingConfig
@@ -97,6 +98,10 @@ class ModelConfig:
 
 def parse_model(data: Any) -> ModelConfig:
     """A model's keys, as the dataclass that their `type` names."""
+    return adapter(_named_type(data)).validate_python(data)
+
+
+def _named_type(data: Any) -> type[ModelConfig]:
     name = data.get("type") if isinstance(data, dict) else None
     try:
         kind = resolve_name(str(name))
@@ -104,7 +109,7 @@ def parse_model(data: Any) -> ModelConfig:
         raise ValueError(f"model.type={name!r} cannot be imported: {error}.") from None
     if not (isinstance(kind, type) and issubclass(kind, ModelConfig)):
         raise ValueError(f"model.type={name!r} is not a subclass of ModelConfig.")
-    return adapter(kind).validate_python(data)
+    return kind
 
 
 def require_known_type(blueprint: Mapping[str, Any], origin: str) -> None:
@@ -121,7 +126,7 @@ def require_known_type(blueprint: Mapping[str, Any], origin: str) -> None:
         )
 
 
-AnyModelConfig = Annotated[ModelConfig, PlainValidator(parse_model)]
+AnyModelConfig = Annotated[ModelConfig, PlainValidator(parse_model), ChosenBy(_named_type)]
 
 
 @section
