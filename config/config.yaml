@@ -1,4 +1,4 @@
-# What all experiments share. docs/configuration.md lists every key and its default.
+# What all experiments share. docs/keys.md lists every key and its default.
 # The top level holds the values of size=full, and `sizes` the presets of the others.
 defaults:
   - _self_

@@ -13,12 +13,14 @@ HIGHEST_RANK = 4096
 @section
 class LoraConfig:
     rank: Annotated[int, Field(ge=1, le=HIGHEST_RANK)]
+    """Of each adapter."""
     alpha: PositiveFloat | None = None
-    """An adapter counts alpha / rank times. By default once."""
+    """A weight becomes W + alpha / rank * up @ down. By default the rank."""
     targets: Annotated[list[Name], Field(min_length=1)] | None = None
-    """Where linear layers get adapters. By default in the model's blocks."""
+    """Patterns for where linear layers get adapters. By default the model's blocks."""
     full: list[Name] | None = None
-    """What learns in full. By default all outside the blocks and targets but embedding tables."""
+    """Patterns for what learns in full, and gets no adapter. By default all outside the blocks and
+    targets but embedding tables."""
 
     @property
     def scale(self) -> float:
@@ -30,6 +32,9 @@ class Adapting:
     """The keys of `train` that a model without weights suffices to check."""
 
     freeze: list[Name] = field(default_factory=list)
+    """Patterns for weights that keep their bits, and get no adapter."""
     lr_scales: dict[Name, PositiveFloat] = field(default_factory=dict)
-    """Factors of `train.lr`. Those of all patterns that name a weight multiply."""
+    """Factors of `train.lr`, by pattern. All that name a weight multiply, as does the model's own,
+    and hold for its adapter too."""
     lora: LoraConfig | None = None
+    """Giving it a rank turns LoRA on."""

@@ -20,9 +20,12 @@ class MirrorConfig:
     """A reflection under which the task stays the same."""
 
     axis: Literal["vertical", "horizontal", "diagonal", "antidiagonal"]
-    """The line in the picture that stays in place. The diagonal starts at the top left."""
+    """The line that stays in place, in every view. The diagonal starts at the top left."""
     action: Affine | None = None
+    """A row for each channel: a factor for every channel, and then a constant, in the robot's
+    units. Applied twice, it must give the values back."""
     state: Affine | None = None
+    """The same for the state, up to the last channel that the model reads."""
 
     def __post_init__(self) -> None:
         for key, rows in [("action", self.action), ("state", self.state)]:
@@ -46,16 +49,21 @@ class RandomConfig:
     """Changes of which each view gets some, in random order. Null turns one off."""
 
     count: PositiveInt = 3
+    """Changes for each view; no more than are on."""
     brightness: Factors | None = (0.8, 1.2)
+    """The range of a factor, by which 0 gives black and 1 changes nothing."""
     contrast: Factors | None = (0.8, 1.2)
+    """The range of a factor, by which 0 gives the frame's mean grey."""
     saturation: Factors | None = (0.5, 1.5)
+    """The range of a factor, by which 0 gives a grey picture."""
     hue: tuple[Turn, Turn] | None = (-0.05, 0.05)
-    """In whole turns of the colour circle."""
+    """The range of a shift, in whole turns of the colour circle."""
     sharpness: Factors | None = (0.5, 1.5)
+    """The range of a factor, by which 0 gives a 3 x 3 blur."""
     degrees: Annotated[float, Field(gt=0, le=180)] | None = 5.0
-    """Each way. With `translate` it makes one change, the affine."""
+    """The largest rotation about the centre, either way. With `translate` it is one change."""
     translate: Annotated[float, Field(gt=0, lt=1)] | None = 0.05
-    """Each way, as a share of the side."""
+    """The largest move either way, as a share of the side."""
 
     def __post_init__(self) -> None:
         for name, (low, high) in self.ranges.items():
@@ -83,10 +91,12 @@ class RandomConfig:
 @section
 class AugmentConfig:
     shift: NonNegativeInt = 0
-    """Pixels by which a view's clip may move each way. Actions and states stay as they are."""
+    """Pixels by which a view's clip may move each way. Its edge repeats."""
     mirror: MirrorConfig | None = None
-    """Half of the samples are reflected."""
+    """Reflects half of the samples. Only for a task that is the same in the mirror."""
     random: RandomConfig | None = None
+    """Changes of colour and place. `{}` turns them on, and null for one of its keys that one
+    off."""
 
     def __bool__(self) -> bool:
         return bool(self.shift or self.mirror or self.random)

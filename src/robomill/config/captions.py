@@ -13,6 +13,7 @@ class PromptConfig:
     """How a text becomes a prompt, in training and in an export."""
 
     template: str = "{task}"
+    """The prompt, around an episode's text."""
     default: str = "A robot performs a task."
     """The whole prompt where an episode has no text."""
 
@@ -27,17 +28,21 @@ class PromptConfig:
 @section
 class CaptionsConfig(PromptConfig):
     describe: Literal["none", "missing", "all"] = "none"
-    """Which episodes get the VLM's caption in place of the dataset's text."""
+    """Which episodes get the VLM's caption: `missing` is those with no text in any row. With `none`
+    no VLM is fetched, and the keys below do nothing."""
     vlm: Pretrained
+    """The vision-language model."""
     instruction: Name = (
         "These are frames of one video, in order. "
         "In two sentences, describe the scene, the objects in it and what the robot does."
     )
+    """What it is asked. It follows the frames, in the model's chat template."""
     frames: PositiveInt = 8
-    """How many the VLM sees, spread evenly over the episode."""
+    """How many it sees, spread from the first to the last. 1 takes the middle one."""
     camera: Name | None = None
-    """Any of the first source's; by default the first that the model trains on."""
+    """Any of the first source's; by default the first that is trained on."""
     max_tokens: PositiveInt = 128
+    """The longest answer. With `text.overflow=error`, at most `text.length`."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -25,13 +25,20 @@ class SiteConfig:
     """What is null is left to the profile, and then to Slurm."""
 
     partition: SlurmName | None = None
+    """Null, here and below, leaves the choice to the profile and then to Slurm."""
     gpu_partition: SlurmName | None = None
+    """For jobs with a GPU; by default `site.partition`."""
     account: SlurmName | None = None
+    """Without one, Snakemake takes that of your latest job."""
     qos: SlurmName | None = None
+    """Slurm's quality of service."""
     gpu_qos: SlurmName | None = None
+    """For jobs with a GPU; by default `site.qos`."""
     gpu_type: SlurmName | None = None
+    """As in `--gres=gpu:TYPE:N`."""
     scratch: Name | None = None
-    """A folder on each node's own disk. The node expands its `$VARIABLES`."""
+    """A folder on each node's own disk; by default `$TMPDIR` or `/tmp`. The node expands
+    `$VARIABLES`; of Slurm's, use `$SLURM_JOB_ID` or `$SLURMD_NODENAME`."""
 
 
 @section
@@ -39,18 +46,30 @@ class ResourcesConfig:
     """Of the train job, for each of its nodes, unless a key's name says otherwise."""
 
     nodes: PositiveInt = 1
+    """Of the training."""
     gpus: NonNegativeInt = 1
+    """For each node, with a rank on each, also without Slurm. With 0, no job asks for one."""
     cpus: PositiveInt | None = None
+    """For each node. By default `train.workers` + 2 a rank, and at least 8."""
     memory_gb: PositiveInt | None = None
+    """For each node. By default `resources.model_memory_gb` a rank."""
     time: Text = "4h"
+    """Of one attempt, as `48h`, `90m` or `1d12h`. A longer training is requeued until it is
+    done."""
     save_seconds: Annotated[int, Field(ge=10, le=LATEST_WARNING)] | None = None
-    """How long before the time limit training stops to save."""
+    """How long before that limit training stops to save. By default a quarter of it, at most
+    600."""
     nodelist: Annotated[str, Field(pattern=r"^\w[\w.,\[\]-]*$")] | None = None
+    """For the training, as in `--nodelist`."""
     env: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Text] = field(default_factory=dict)
+    """Variables for the training's processes. They are stored in the spec, so export secrets in
+    your shell instead."""
     copy_inputs: bool = False
+    """Copy the artifacts that training reads to `site.scratch` first."""
     model_memory_gb: PositiveInt = 64
     """Host memory for a process that holds a model: a rank, or a step such as evaluate."""
     inference_time: Text = "4h"
+    """The limit of each other job that holds a model."""
 
     def __post_init__(self) -> None:
         for key in ("time", "inference_time"):

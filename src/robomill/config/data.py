@@ -31,45 +31,56 @@ IDS_PER_SOURCE = 10**9
 @section
 class SourceConfig:
     source: Name
-    """A folder or file, `hf://`, `s3://`, or `demo://pusht/N` for N scripted Push-T episodes."""
+    """A folder or file, `hf://`, `s3://`, or `demo://pusht/N` for N scripted Push-T episodes. Its
+    content counts in ids, and not its path."""
     format: str = AUTO
+    """The name of a format. `auto` finds it from the files."""
     cameras: list[str] | None = None
-    """By default the source's first cameras, as many as the model takes."""
+    """Names, also of depth streams. By default the first cameras, as many as the model takes."""
     control_cameras: list[str] | None = None
-    """One for each view, for a model that takes its control from cameras."""
+    """One for each view, for `model.control=cameras`."""
     action: Columns = AUTO
+    """A column, or several side by side as the column `action`. `auto` is `action` or `actions`."""
     state: Columns = AUTO
+    """A column, or several side by side as `state`. `auto` is `observation.state` or `state`."""
     fps: PositiveFloat | None = None
-    """For formats that store no rate."""
+    """Rows in a second, for formats that store no rate."""
     episodes: IdSet | str | None = None
-    """Ids, or a half-open range `START:STOP`. Other episodes are never read."""
+    """Ids, or a half-open range such as `0:50`. Other episodes are never read or fetched."""
     flip: Flip | None = None
+    """Of all cameras; `both` is a half turn. By default what the format needs."""
     action_offset: NonNegativeInt | None = None
-    """This and `flip` are by default what the format is known to need."""
+    """Row i gets the action stored in row i + n, and the last n rows are left out. By default what
+    the format needs."""
     row_step: PositiveInt = 1
+    """Only every nth row is read. The actions and events between are lost."""
     decoder: Decoder = "av"
+    """For videos. `decord` needs the extra of that name."""
     layout: ActionLayout | None = None
-    """With one, the model's actions have the 20-channel form for two arms."""
+    """What the action's channels mean. With one, they are put in one form for all robots."""
     weight: PositiveFloat | None = None
-    """Of its share of the samples. If no source has one, every window is as likely; else 1."""
+    """Of its share of a mixture's samples. If no source has one, every window is as likely;
+    otherwise the default is 1."""
 
 
 @section
 class OtherSourceConfig(SourceConfig):
     normalizer: Name | None = None
-    """The source whose statistics it shares, being of the same robot. By default it has its own."""
+    """A source of the same robot, such as `main`, to pool its statistics with. By default it has
+    its own."""
     anchors: Anchors | None = None
-    """In place of `actions.anchors`."""
+    """In place of `actions.anchors`. All null keeps this source's actions absolute."""
 
 
 @section
 class DatasetConfig(SourceConfig):
     shard_size: PositiveInt = 64
+    """Episode ids in a shard. It is part of all later ids, so choose it before training."""
     others: Annotated[
         dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], OtherSourceConfig],
         BeforeValidator(without_nulls),
     ] = field(default_factory=dict)
-    """Further sources. The nth adds n * IDS_PER_SOURCE to its episodes' ids."""
+    """Further sources, by name. The nth adds n * 1,000,000,000 to its episodes' ids."""
 
     def __post_init__(self) -> None:
         if MAIN in self.others:
@@ -107,15 +118,20 @@ class DatasetConfig(SourceConfig):
 @section
 class FrameSize:
     height: PositiveInt
+    """Pixels, of one camera. A multiple of the codec's stride times the model's patch."""
     width: PositiveInt
+    """Likewise."""
     fit: Literal["stretch", "crop", "pad"] = "stretch"
+    """How a picture of another shape gets there. `crop` is centred, and `pad` is black."""
 
 
 @section
 class FramesConfig(FrameSize):
     store: Literal["auto", "jpeg", "lossless", "source"] = "auto"
-    """`auto` keeps exact pictures exact, and stores those from videos as JPEG."""
+    """`auto` is JPEG for videos, and lossless for the rest. With `source` nothing is copied, and
+    training decodes the videos."""
     jpeg_quality: Annotated[int, Field(ge=1, le=100)] = 95
+    """Of frames that are stored as JPEG."""
 
     @property
     def size(self) -> FrameSize:
@@ -127,7 +143,9 @@ class CannyConfig:
     """Thresholds on the gradient of the grey picture, at training size."""
 
     low: PositiveFloat = 100.0
+    """A gradient above it makes an edge where it joins another."""
     high: PositiveFloat = 200.0
+    """A gradient above it makes an edge."""
 
     def __post_init__(self) -> None:
         if self.low > self.high:
@@ -139,16 +157,17 @@ class WindowConfig:
     """The stretch of an episode that makes one sample."""
 
     frames: PositiveInt
+    """In a sample: 1 plus a multiple of the codec's time stride."""
     given: NonNegativeInt = 1
-    """Leading frames that the model sees; it predicts the rest."""
+    """Leading frames that the model sees: 0, or a count like `window.frames` and below it."""
     frame_step: PositiveInt = 1
     """Rows from one frame to the next. The actions of all rows are kept."""
     stride: PositiveInt = 1
     """Rows from one window's start to the next."""
     pad: bool = False
-    """Let windows reach past the episode's end. Its last row repeats there, and does not count."""
+    """Let windows reach past the episode's end, where nothing counts. Not for video models."""
     chunk: PositiveInt | None = None
-    """The actions that follow a window of one frame."""
+    """The actions that follow a window of one frame. Only for pi0.5."""
 
     def __post_init__(self) -> None:
         if self.chunk and (self.frames, self.frame_step) != (1, 1):
@@ -190,9 +209,10 @@ class WindowConfig:
 @section
 class ActionsConfig:
     mode: Literal["absolute", "relative"] = "absolute"
-    """`relative` subtracts the state at the window's first frame."""
+    """`relative` subtracts the state at the window's first row."""
     anchors: Anchors | None = None
-    """For each action channel, the state channel to subtract; null keeps it absolute."""
+    """For each action channel, the state channel to subtract, or null to keep it absolute. Needed
+    where the widths differ."""
 
     def __post_init__(self) -> None:
         if self.anchors is not None and self.mode == "absolute":
@@ -202,12 +222,14 @@ class ActionsConfig:
 @section
 class StateConfig:
     channels: Annotated[IdSet, Field(min_length=1)] | None = None
-    """Those that a model with proprio reads; by default all."""
+    """Those that a model with `model.proprio` reads; by default all."""
 
 
 @section
 class NormalizerConfig:
     mode: NormalizerMode = "min_max"
+    """What becomes -1 and 1: the extremes, or q01 and q99. `z_score` gives a mean of 0 and a
+    standard deviation of 1."""
     tolerance: PositiveFloat = 1e-4
     """A channel whose range is under this is constant."""
     limit: PositiveFloat = 100.0
@@ -219,8 +241,12 @@ class ExpectConfig:
     """What a recipe knows of its own dataset. Preflight checks each key that is set."""
 
     episodes: PositiveInt | None = None
+    """How many the first source has that can be read."""
     fps: PositiveFloat | None = None
+    """Its rate."""
     constant_actions: IdSet | None = None
+    """Exactly these channels of the action are constant."""
     constant_states: IdSet | None = None
+    """Exactly these channels of the state are constant."""
     constant_margin: Annotated[float, Field(gt=1)] | None = None
     """No channel's range may lie within this factor of `normalizer.tolerance`."""

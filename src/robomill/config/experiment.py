@@ -38,42 +38,74 @@ DEFAULT_RESULTS = "results"
 @section
 class Experiment:
     size: Literal["tiny", "small", "full"]
+    """The preset. A recipe may name another as its own."""
     results: Name = DEFAULT_RESULTS
+    """The folder of all artifacts."""
     seed: NonNegativeInt = 0
     """Decides the first weights, the order of samples and their noise."""
 
     dataset: DatasetConfig
+    """The recordings, and how they are read."""
     expect: ExpectConfig = field(default_factory=ExpectConfig)
+    """What a recipe knows of its own dataset. Preflight checks each key that is set."""
     frames: FramesConfig
+    """The pictures at training size."""
     captions: CaptionsConfig
+    """How an episode gets its prompt."""
     canny: CannyConfig = field(default_factory=CannyConfig)
+    """Edges for `model.control=canny`."""
     filter: FilterConfig = field(default_factory=FilterConfig)
+    """Which of the staged episodes are kept."""
     split: SplitConfig = field(default_factory=SplitConfig)
+    """Which of those are held out."""
     window: WindowConfig
+    """The stretch of an episode that makes one sample."""
     actions: ActionsConfig = field(default_factory=ActionsConfig)
+    """What a window's actions are measured from."""
     state: StateConfig = field(default_factory=StateConfig)
+    """What a policy reads of the state."""
     normalizer: NormalizerConfig = field(default_factory=NormalizerConfig)
+    """How actions and state are scaled."""
     text: TextConfig
+    """Embeddings of the prompts, for a model that takes them."""
     language: LanguageConfig | None = None
+    """Text as tokens. A model that reads those needs these keys, and no other takes them."""
     codec: CodecConfig
+    """How frames become the model's latents."""
     model: AnyModelConfig
+    """Keys that every model has."""
     init: InitConfig = field(default_factory=InitConfig)
+    """The first weights. `init=X` is short for `init.source=X`."""
     train: TrainConfig
+    """The training."""
     validation: ValidationConfig
+    """How a training is watched. No key here makes it train again."""
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    """How the model generates: in validation, in all scores and as an export."""
     evaluate: EvaluateConfig = field(default_factory=EvaluateConfig)
+    """The scores of the trained model."""
     rollouts: RolloutsConfig = field(default_factory=RolloutsConfig)
+    """A policy in a simulator."""
     horizon: HorizonConfig = field(default_factory=HorizonConfig)
+    """A world model's error as it goes on from its own frames."""
     dream: DreamConfig = field(default_factory=DreamConfig)
+    """A policy in a world model."""
     export: ExportConfig = field(default_factory=ExportConfig)
+    """The model as a folder that stands alone."""
 
     # No id depends on these.
     site: SiteConfig = field(default_factory=SiteConfig)
+    """The cluster. `config/site.yaml` holds these keys without their prefix."""
     resources: ResourcesConfig = field(default_factory=ResourcesConfig)
+    """What jobs ask for."""
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    """How ranks share a training."""
     checkpoints: CheckpointsConfig = field(default_factory=CheckpointsConfig)
+    """Which are kept, and where."""
     monitor: MonitorConfig = field(default_factory=MonitorConfig)
+    """What a run writes to its `diagnostics/`."""
     wandb: WandbConfig = field(default_factory=WandbConfig)
+    """Weights & Biases. It needs the `wandb` extra."""
 
     def __post_init__(self) -> None:
         needs = self.model.needs

@@ -37,8 +37,9 @@ def is_hub_id(text: str) -> bool:
 @section
 class ExportConfig:
     hub: str | None = None
-    """The repository to push it to, as owner/name."""
+    """The repository to push it to, as `owner/name`."""
     private: bool = True
+    """Whether that repository is private."""
     diffusers: bool = False
     """Also write the model in diffusers' format."""
 

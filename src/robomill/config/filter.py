@@ -15,9 +15,9 @@ USUAL_VAL_FRACTION = 0.1
 @section
 class FilterConfig:
     include: IdSet | str | None = None
-    """Ids, or the path of a file of them. By default all."""
+    """Only these are kept: ids, or the path of a file of them. By default all."""
     exclude: IdSet | str = field(default_factory=list)
-    """The same. It goes before `include`."""
+    """These are dropped, even if `filter.include` has them: ids, or a file of them."""
     require: Annotated[list[Name], AfterValidator(lambda styles: sorted(set(styles)))] = field(
         default_factory=list
     )
@@ -27,14 +27,19 @@ class FilterConfig:
     )
     """Codes of the warnings for which an episode is dropped, as it is for any error."""
     trim_idle: bool = False
-    """Leave out the rows in which the robot rests, at an episode's start and end."""
+    """Leave out the rows in which the robot rests at an episode's start and end, but for 3 on each
+    side of the motion."""
     max_dropped: Annotated[float, Field(ge=0, le=1)] = 0.5
-    """The share of a source's episodes that may be lost to faults, findings and shortness."""
+    """The share of a source's episodes that may be lost to errors, `filter.drop`, an unusual width
+    or shortness. Beyond it the run stops."""
     min_frames: PositiveInt | None = None
+    """An episode that is shorter after trimming is dropped."""
     max_frames: PositiveInt | None = None
+    """An episode that is longer after trimming is dropped."""
     where: Where = field(default_factory=dict)
+    """For each attribute, the value or values of which an episode must have one."""
     balance: Name | None = None
-    """An attribute, for each of whose values equally many training episodes are kept."""
+    """An attribute. Each of its values keeps as many training episodes as the rarest has."""
 
 
 @section
@@ -48,5 +53,7 @@ class FilterRules(FilterConfig):
 @section
 class SplitConfig:
     val_fraction: Fraction | None = None
-    """By default the source's own split if it has both sides, or else USUAL_VAL_FRACTION."""
+    """The share of each source's episodes. By default the source's own split, if kept episodes lie
+    on both sides, or else 0.1."""
     seed: NonNegativeInt = 0
+    """Decides which, and those that `filter.balance` keeps."""

@@ -10,19 +10,22 @@ from robomill.config.base import Fraction, section
 @section
 class FlowConfig:
     predict: Literal["velocity", "clean"] = "velocity"
-    """A model that is narrow beside its tokens cannot carry the noise through: use `clean`."""
+    """A model about as narrow as its tokens cannot carry the noise through, and needs `clean`."""
     levels: Literal["uniform", "log_normal"] = "uniform"
-    """Wan's noise levels, or Cosmos's."""
+    """How noise levels are drawn: as by Wan, or as by Cosmos."""
     shift: PositiveFloat = 5.0
     """Multiplies the ratio of noise to signal. Above 1, more time is spent at high noise."""
     shift_by_frames: bool = False
-    """Multiply it by the root of the latent frames too, since more frames hide less."""
+    """Multiply it by the root of the number of latent frames too, since more frames hide less."""
     weighting: Literal["plain", "edm", "bell"] = "plain"
-    """The squared error of what is predicted; that of the clean sample times 1 + 1 / sigma²; or the
-    first, weighted by a bell around the middle level."""
+    """`plain` is the squared error of what is predicted, and `edm` that of the clean sample times 1
+    + 1 / sigma². `bell` favours the middle levels."""
     loss_scale: PositiveFloat = 1.0
+    """Multiplies the loss."""
     level_per_view: bool = False
+    """Draw a level for each view, in place of one for the sample."""
     level_per_frame: bool = False
+    """Draw a level for each latent frame."""
     given_level: Fraction | None = 0.0
     """The level that given frames are said to have; null is that of the noisy ones."""
     given_noise: tuple[Fraction, Fraction] = (0.0, 0.0)
@@ -44,3 +47,4 @@ class StructuredNoiseConfig:
     channels: PositiveInt = 4
     """The first latent channels, which alone get it."""
     seed: NonNegativeInt = 0
+    """Joins each sample's own seed, for this noise."""

@@ -15,11 +15,12 @@ class TrainedSource:
     """Names a model that robomill has trained, or is to train first."""
 
     source: Name | None = None
-    """An experiment, a run's id, a path, `s3://` or a Hub repository."""
+    """An experiment, a run's id, a path, `s3://` or a Hub repository. `init` also takes `random`
+    and `published`, which is its default where there are `model.weights`."""
     revision: str = "main"
-    """On the Hub."""
+    """A branch, tag or commit, for a source on the Hub."""
     overrides: list[str] = field(default_factory=list)
-    """For an experiment."""
+    """An experiment's `KEY=VALUE` words: one quoted text, or in a recipe a list."""
 
 
 @section
@@ -29,4 +30,5 @@ class InitConfig(TrainedSource):
     weights: Averaging | None = None
     """Of a run or a checkpoint; by default the averaged ones, if it kept any."""
     normalizer: Literal["keep", "refit"] | None = None
-    """By default the statistics that the weights were trained with, if they have any."""
+    """`refit` takes the new training episodes. By default the statistics that the weights were
+    trained with are kept, if they have any."""

@@ -29,24 +29,28 @@ class FastFit:
     """The keys of the action_tokenizer step."""
 
     vocabulary: Annotated[int, Field(ge=256)] = 1024
-    """At most so many codes, of which 256 are the bytes."""
+    """The most codes. 256 of them are the bytes, and little data may not fill the rest."""
     scale: PositiveFloat = 10.0
-    """Multiplies the cosine coefficients before they are rounded."""
+    """Multiplies the coefficients before they are rounded. Higher is finer, and takes more
+    tokens."""
     chunks: PositiveInt = 16_384
-    """At most so many are fitted on, and as many others are measured."""
+    """The most that are fitted on, the most other training chunks that are measured, and the most
+    held-out ones."""
     length: PositiveInt = 256
-    """Tokens of one chunk."""
+    """The most tokens of one chunk."""
     max_error: PositiveFloat = unhashed(0.1)
-    """RMS, of normalised actions after a round trip."""
+    """The highest RMS error of normalised actions after a round trip."""
     max_channel_error: PositiveFloat = unhashed(0.2)
+    """The same, for any one channel."""
 
 
 @section
 class FastConfig(FastFit):
     published: Pretrained | None = None
-    """A tokenizer to check and use, in place of fitting one."""
+    """A tokenizer to check and use, in place of fitting one. It brings its own vocabulary and
+    scale."""
     skip: NonNegativeInt = 1152
-    """Ids at the end of the model's vocabulary that the codes leave alone. They count down."""
+    """Ids at the end of the model's vocabulary that the codes leave alone."""
 
     @property
     def fit(self) -> FastFit:
@@ -56,13 +60,18 @@ class FastConfig(FastFit):
 @section
 class LanguageConfig:
     tokenizer: Pretrained
+    """Files among which is a `tokenizer.json`."""
     bos: Name
+    """Its token for the start."""
     eos: Name
+    """Its token for the end of a target."""
     length: PositiveInt = 200
-    """Tokens of a sample's text."""
+    """Tokens of a sample's text. Preflight goes through all texts, and refuses a longer one."""
     recipe: str | None = None
-    """A blend of prompts: a built-in one's name, or a YAML file. By default the task alone."""
+    """A blend of prompts: the name of a built-in one or of one in `config/prompts/`, or a path. By
+    default the task alone."""
     fast: FastConfig | None = None
+    """The model also learns to write actions as tokens. `{}` turns it on."""
 
     def __post_init__(self) -> None:
         if self.recipe == "":

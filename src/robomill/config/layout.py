@@ -22,8 +22,10 @@ class ActionLayout:
     """For each arm in turn: x, y, z, a rotation in radians, and the gripper."""
 
     rotation: Rotation
-    """Euler angles are about the fixed axes in lower case, and about the moving ones in upper."""
+    """In radians. Euler angles are about the fixed axes in lower case, and about the moving ones in
+    upper."""
     arms: Annotated[tuple[Literal["left", "right"], ...], Field(min_length=1)] = ("left",)
+    """In the action's order. Each has x, y, z, a rotation and a gripper."""
 
     def __post_init__(self) -> None:
         if len(set(self.arms)) < len(self.arms):

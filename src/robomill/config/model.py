@@ -61,9 +61,9 @@ class ModelConfig:
     """Those that a run must share with the trained model that it starts from."""
 
     type: str
-    """The dotted name of this dataclass."""
+    """The dotted name of the model's dataclass. `model=NAME` chooses a file that sets it."""
     weights: Pretrained | None = None
-    """Where its published weights are, if it has any."""
+    """Its published weights, if it has any."""
 
     @property
     def label(self) -> str:

@@ -14,15 +14,18 @@ FEWEST_CPUS = 8
 @section
 class ParallelConfig:
     ranks: PositiveInt | None = None
-    """Processes over all nodes. By default one for each GPU, or else one for each node."""
+    """Over all nodes. By default one for each GPU, or else for each node. Set it only for several
+    ranks on CPUs, with `resources.gpus=0`."""
     shard_size: PositiveInt = 1
-    """Ranks that hold one copy of the model between them. 1 is DDP."""
+    """Ranks that hold one copy of the weights, gradients, moments and average between them; all, if
+    there are fewer. 1 is DDP, all ranks FSDP2, and a divisor HSDP."""
     unsharded: list[Name] = field(default_factory=list)
-    """Modules or weights that every rank holds whole, as patterns of their names."""
+    """Patterns for modules or weights that every rank holds whole, such as `"*.times"`."""
     context: PositiveInt = 1
-    """Ranks that share the tokens of each sample."""
+    """Ranks that share each sample's tokens. Only for video models, and a divisor of
+    `model.heads`."""
     timeout_seconds: PositiveInt = 1800
-    """A rank that makes no progress for so long has hung."""
+    """How long the ranks may make no progress. It must cover loading and compiling."""
 
 
 @section

@@ -13,8 +13,9 @@ class SelectConfig:
     """The episodes on which a checkpoint is chosen."""
 
     episodes: PositiveInt | None = None
-    """Without any, the target's checkpoint is taken."""
+    """On how many a checkpoint is chosen. Without any, the target's is taken."""
     first_seed: NonNegativeInt = 200_000
+    """Their seeds count up from it, and must not overlap the reported ones."""
 
     @property
     def seeds(self) -> range:
@@ -34,13 +35,13 @@ class LoopConfig:
     cameras: list[Name] | None = None
     """The environment's camera for each of the model's; by default by name, or else in order."""
     task: str | None = None
-    """One of the dataset's texts; by default its only one."""
+    """What a model with text is told: one of the dataset's texts, and by default its only one."""
     execute: PositiveInt | None = None
     """Actions of each chunk that are carried out before the next is planned; by default all."""
     max_steps: PositiveInt | None = None
-    """By default the environment's."""
+    """An episode ends there, if not at a success or by itself. By default the environment's."""
     batch_size: PositiveInt = unhashed(128)
-    """Episodes that are under way at once."""
+    """Episodes that are under way at once: the policy's batch, and the number of simulators."""
 
     @property
     def name(self) -> str:
@@ -50,11 +51,14 @@ class LoopConfig:
 @section
 class RolloutsConfig(LoopConfig):
     episodes: PositiveInt = 500
+    """How many are played and reported."""
     first_seed: NonNegativeInt = 100_000
+    """Their seeds count up from it."""
     videos: NonNegativeInt = 3
-    """Of successes, and as many of failures."""
+    """How many of the first successes are filmed, and as many failures."""
     select: SelectConfig = field(default_factory=SelectConfig)
     cpus: PositiveInt = unhashed(16)
+    """Cores that the job asks for, with a worker process on each. `--cores` caps it."""
 
     def __post_init__(self) -> None:
         own, other = self.seeds, self.select.seeds

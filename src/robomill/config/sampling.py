@@ -17,22 +17,26 @@ ONLY_FOR_WORLD_MODELS = ("guidance", "given_views", "generates", "given_noise", 
 @section
 class SamplingConfig:
     steps: PositiveInt = 10
+    """Of the solver."""
     solver: Literal["euler", "two_step"] = "euler"
+    """`two_step` is Cosmos's, of second order at the same cost."""
     shift: PositiveFloat | None = None
-    """Of uniform levels; by default that of training."""
+    """As `model.flow.shift`, for `uniform` levels only; by default that of training."""
     guidance: Annotated[float, Field(ge=1)] = 1.0
-    """How far to push away from the negative prompt; 1 is not at all."""
+    """Classifier-free guidance, for video models. 1 is none, and Cosmos's 7 is 8 here."""
     negative_prompt: str = ""
+    """What guidance pushes away from. An empty one is what `train.dropped_text` says."""
 
     # What training leaves to chance.
     tasks: Tasks | None = None
-    """By default world_model if it is trained, or else the likeliest; and those always drawn."""
+    """A combination that training can draw. By default `world_model` if it is trained, or else the
+    likeliest; and those of probability 1."""
     given_views: list[NonNegativeInt] = field(default_factory=lambda: [0])
-    """In dyn_view_synth."""
+    """Those that `dyn_view_synth` is given."""
     generates: Literal["video", "control"] = "video"
-    """In cross_modal."""
+    """The stream that `cross_modal` generates."""
     given_noise: NonNegativeFloat | None = None
-    """By default the lowest of training."""
+    """The standard deviation of noise on given frames; by default the lowest of training."""
     cutoff: NonNegativeFloat | None = None
     """Of structured noise; by default the mean of training."""
 

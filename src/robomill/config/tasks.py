@@ -18,12 +18,19 @@ class TasksConfig:
     """Each is drawn on its own. A sample that draws none gets the likeliest."""
 
     forecast: Probability = 1.0
+    """From each view's first frames, the rest."""
     world_model: Probability = 0.0
+    """From the first frames and the actions, the rest."""
     policy: Probability = 0.0
+    """From the first frames, the actions."""
     inv_dyn: Probability = 0.0
+    """From all video, the actions."""
     dyn_view_synth: Probability = 0.0
+    """From some views, the others. It needs two or more."""
     cross_modal: Probability = 0.0
+    """From the control the video, or half the time the reverse. It needs `model.control`."""
     pose_est: Probability = 0.0
+    """From all video, the rays. It needs calibrated cameras."""
 
     def __post_init__(self) -> None:
         if not self.trained:

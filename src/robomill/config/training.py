@@ -15,11 +15,15 @@ WIDEST_EMA = 0.28  # about that of a plain mean over the whole run
 @section
 class ScheduleConfig:
     kind: Literal["constant", "linear", "cosine", "lambda_linear"] = "constant"
+    """How the rate falls after the warm-up. `lambda_linear` is Cosmos's, and counts steps from
+    0."""
     warmup: NonNegativeInt = 0
+    """Steps in which the rate rises from its start to its peak."""
     length: PositiveInt | None = None
-    """Steps, warm-up included, until the rate reaches its floor. It never follows `train.steps`."""
+    """Steps, warm-up included, until a falling rate reaches its floor. It never follows the target:
+    set both for a longer run from scratch."""
     floor: Fraction = 0.0
-    """The last rate, as a share of `train.lr`."""
+    """Where a falling rate ends, as a share of `train.lr`."""
     start: Fraction = 0.0
     """The share from which the warm-up rises."""
     peak: PositiveFloat = 1.0
@@ -50,9 +54,13 @@ class TrainLength:
     """Drop an epoch's incomplete last batch, in place of filling it."""
     # The target is not part of a run's id, so a higher one continues the run.
     steps: NonNegativeInt | None = unhashed(None)
+    """The target. A higher one continues the run, and 0 only scores the first weights."""
     epochs: PositiveInt | None = unhashed(None)
+    """The target, in place of `train.steps`. Overriding one unsets the other."""
     checkpoint_every: PositiveInt = unhashed(1000)
+    """Steps or epochs between checkpoints."""
     checkpoint_unit: Literal["steps", "epochs"] = unhashed("steps")
+    """Which of the two."""
 
     @property
     def target(self) -> str:
@@ -71,38 +79,53 @@ class TrainLength:
 @section
 class TrainConfig(TrainLength, Adapting):
     lr: PositiveFloat
+    """AdamW's learning rate."""
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's."""
     weight_decay: NonNegativeFloat = 0.01
+    """AdamW's. Only matrices decay."""
     clip: PositiveFloat | None = 1.0
+    """The largest norm of the gradient."""
     ema: Fraction | None = 0.999
-    """The decay, or for a power average the width of its profile as a share of the run."""
+    """The decay of the averaged weights, or for a `power` average its width as a share of the run.
+    Null keeps no average."""
     ema_kind: Literal["decay", "power"] = "decay"
+    """How the average forgets: at a fixed rate, or ever more slowly."""
     text_dropout: Fraction = 0.0
-    """Share of samples that get the empty prompt, which guidance needs."""
+    """The share of samples that go without their prompt, which guidance needs."""
     dropped_text: Literal["empty", "zeros"] = "empty"
     """What those get: the empty prompt's embedding, or zeros in its place."""
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     precision: Literal["bf16", "fp32"] = "bf16"
+    """`bf16` is autocast over fp32 weights."""
 
     # How the work is laid out.
     device: Literal["auto", "cpu", "cuda"] = unhashed("auto")
+    """Where it runs. Other steps take a GPU if they see one."""
     micro_batch: PositiveInt | Literal["auto"] | None = unhashed(None)
-    """Samples in one forward pass: by default a rank's whole share, or the most that fit."""
+    """Samples in one pass; the rest accumulates. By default a rank's whole share. `auto` takes the
+    largest divisor of that which fits."""
     recompute: Literal["auto", "none", "selective", "attention", "full"] = unhashed("auto")
+    """How much of a block the backward pass computes again. `auto` keeps as much as fits."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] = unhashed(0.95)
-    """The share of it that `auto` fills, for the two keys above."""
+    """The share of the GPU's memory that the two `auto`s above fill."""
     workers: NonNegativeInt = unhashed(4)
+    """Loader processes for each rank."""
     prefetch: PositiveInt = unhashed(2)
     """Steps that each worker loads ahead."""
     compile: bool = unhashed(False)
+    """Compile each block, and on a GPU the Wan VAE's norms."""
     cuda_graph: bool = unhashed(False)
-    """Launch a whole step as one graph, for a model so small that the GPU waits for the host."""
+    """Launch a whole step as one graph, for a model so small that the GPU waits for the host. It
+    needs one rank, and does nothing on a CPU."""
     resident_frames: bool = unhashed(False)
-    """Hold all training frames in the device's memory."""
+    """Each rank holds all training frames on its device, as bytes. It is refused if they need over
+    half of the free memory."""
 
     # How it is watched.
     log_every: PositiveInt = unhashed(50)
+    """Steps between lines of `metrics.jsonl`."""
 
     def __post_init__(self) -> None:
         if (self.steps is None) == (self.epochs is None):
@@ -119,6 +142,9 @@ class TrainConfig(TrainLength, Adapting):
 @section
 class EvaluateConfig:
     clips: Annotated[int, Field(ge=2)] = 256
-    """At least two, since the control gives each clip another's actions."""
+    """Scored, of each validation set. Two are needed, since a control takes another clip's
+    actions."""
     videos: NonNegativeInt = 6
+    """How many of those are filmed."""
     batch_size: PositiveInt = unhashed(32)
+    """Clips in one pass."""

@@ -18,12 +18,13 @@ Views = Annotated[list[NonNegativeInt], AfterValidator(lambda v: sorted(set(v)))
 @section
 class ValidationSet:
     where: Where = field(default_factory=dict)
+    """Conditions, as in `filter.where`."""
     prompt: str | None = None
-    """Stands in for every episode's own."""
+    """The whole prompt of every sample; `captions.template` does not apply."""
     episodes: PositiveInt | None = None
     """At most so many, spread evenly over those that match."""
     windows: Literal["spread", "first"] = "spread"
-    """All windows of an episode are on offer, or just its first."""
+    """Samples are spread over all windows, or over each episode's first."""
     tasks: Tasks | None = None
     """In place of `sampling.tasks`."""
 
@@ -36,8 +37,11 @@ class MetricsConfig:
     """The views that each is measured on."""
 
     psnr: Views = "all"
+    """The views that it is measured on in training."""
     ssim: Views = "all"
+    """The views that it is measured on in training."""
     lpips: Views = field(default_factory=list)
+    """The views that it is measured on, in evaluation too. It needs the `lpips` extra."""
 
     def by_name(self, views: int) -> dict[str, Sequence[int]]:
         return {name: range(views) if own == "all" else own for name, own in asdict(self).items()}
@@ -52,25 +56,31 @@ class ValidationConfig:
     """No run's id depends on it. Evaluation shares the sets, and LPIPS."""
 
     every: PositiveInt = 500
+    """Steps between validations. The last step is validated too."""
     first_step: PositiveInt | None = None
-    """An early one, so that a validation that cannot work fails at once."""
+    """The step of an early one, so that a validation that cannot work fails at once."""
     loss_samples: NonNegativeInt = 128
+    """Windows for `val_loss`, with tasks drawn as in training. 0 turns it off."""
     clips: NonNegativeInt = 8
-    """Sampled and scored, of each set."""
+    """Sampled and scored, of each set. 0 turns it off."""
     steps: PositiveInt | None = None
     """In place of `sampling.steps`."""
     videos: NonNegativeInt = 2
-    """Of each set's clips."""
+    """How many of each set's clips are filmed."""
     training_videos_every: PositiveInt | None = None
+    """Steps between videos of as many training samples, as the model got them."""
     first_samples: NonNegativeInt = 0
-    """Of the first step, which are drawn as they were given to the model."""
+    """How many samples of the first step are shown so, with their text, in the report."""
     metrics: MetricsConfig = field(default_factory=MetricsConfig)
     lpips_trunk: Pretrained
+    """The VGG-16 under LPIPS."""
     sets: Annotated[
         dict[FileName, ValidationSet],
         BeforeValidator(without_nulls),
         AfterValidator(_or_all_held_out),
     ] = field(default_factory=lambda: _or_all_held_out({}))
+    """Subsets of the held-out episodes, by name. They serve evaluation too. By default `val` has
+    all."""
 
     @property
     def shows_training(self) -> bool:

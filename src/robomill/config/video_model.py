@@ -32,10 +32,13 @@ class ActionConfig:
     span: Literal["frame", "chunk"] = "frame"
     """A latent frame is told the actions that lead to it, or all of the window's."""
     scale: PositiveFloat = 1.0
+    """Multiplies the normalised actions. Predictions are divided by it."""
     pad_to: PositiveInt | None = None
-    """Channels; so that one checkpoint can serve robots with fewer."""
+    """Given actions get zeros up to so many channels, so that one checkpoint serves more robots."""
     octaves: NonNegativeInt = 4
+    """Of sine and cosine features of each given value."""
     loss_weight: PositiveFloat = 1.0
+    """Of generated actions, which count like one view."""
 
 
 @section
@@ -43,12 +46,14 @@ class SurgeryConfig:
     """How to start what the first weights lack."""
 
     views: Literal["previous", "first", "zero"] = "previous"
+    """The view that a new one copies. With `zero` its projections start at zero."""
     copy: dict[Stream, Stream] = field(default_factory=dict)
-    """A stream starts as a copy of another; those not named start at zero."""
+    """`{control: video}` starts a new stream as a copy of one of the checkpoint's, and not at
+    zero."""
     fresh: list[Stream | Literal["views", "actions"]] = field(default_factory=list)
-    """These count as lacking even where the checkpoint has them."""
+    """These count as new even though the checkpoint has them."""
     unused: list[Name] = field(default_factory=list)
-    """Tensors or streams of the checkpoint that may be left out, as patterns."""
+    """Patterns for tensors or streams of the checkpoint that may be left out."""
 
 
 @section
@@ -61,47 +66,66 @@ class VideoModelConfig(ModelConfig):
     )
 
     backbone: Backbone = "wan"
+    """The kind of block."""
     width: PositiveInt
+    """Channels of a token."""
     layers: PositiveInt
+    """Blocks."""
     heads: PositiveInt
+    """Of attention. They split the width into even sizes."""
     ffn_width: PositiveInt
+    """Hidden channels of a block's feed-forward part."""
     adaln_rank: PositiveInt | None = None
-    """Of Cosmos's modulation."""
+    """Of Cosmos's modulation. Set it for that backbone, and no other."""
     rope_scale: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (1.0, 1.0, 1.0)
     """Stretches the slowest rotation over frames, rows and columns."""
     patch: PositiveInt = 2
     """A token covers patch x patch latents of one frame."""
     fp32_stream: bool = True
-    """Add up the blocks' outputs in fp32 also at `train.precision=bf16`."""
+    """Add up the blocks' outputs in fp32 also at `train.precision=bf16`. In bf16, as diffusers has
+    it, they take less memory and time."""
     surgery: SurgeryConfig = field(default_factory=SurgeryConfig)
 
     views: PositiveInt = 1
+    """Cameras, in the order of `dataset.cameras`."""
     view_projections: bool = True
+    """Each view has its own input projection and head."""
     view_timesteps: bool = True
+    """Each view has its own timestep embedder."""
     view_embedding_std: NonNegativeFloat = 0.06
+    """Of the learned vector that each view but the first starts with."""
     view_weights: list[NonNegativeFloat] | None = None
+    """Each view's weight in the loss; by default 1."""
     shuffle_views: bool = False
+    """Put each training sample's views in a random order."""
 
     control: ControlKind | None = None
+    """A second picture for each view: its edges, or one of `dataset.control_cameras`."""
     rays: bool = False
+    """Give each latent its camera ray. `pose_est` turns it on."""
     text: bool = True
+    """Cross-attention to the prompt's embedding."""
     actions: ActionConfig = field(default_factory=ActionConfig)
     tasks: TasksConfig = field(default_factory=TasksConfig)
+    """Probabilities, each drawn on its own. A sample that draws no task gets the likeliest."""
     given_frames: (
         Annotated[list[NonNegativeInt], Field(min_length=1)] | Literal["random"] | None
     ) = None
-    """How many a training sample may have; by default `window.given`."""
+    """How many first frames a training sample may have; by default `window.given`. `random` is any
+    count that the codec takes, below two thirds of the window."""
 
     flow: FlowConfig = field(default_factory=FlowConfig)
     structured_noise: StructuredNoiseConfig | None = None
+    """Noise with the phase of the clean video at low frequencies. `{}` turns it on."""
 
     # For models from scratch.
     given_as: Literal["tokens", "channels"] = "tokens"
-    """Given frames as clean tokens, or, in half the time, as more channels of the noisy ones."""
+    """`channels` joins the given frames to the noisy tokens, so that there are fewer. It allows
+    only `forecast` and `world_model`, with one number of given frames."""
     residual: bool = False
     """Generate the change from the last given latent, so that a still scene is the easy case."""
     learned_positions: bool = False
-    """Adds a vector for each place, scaled by the actions. Models from scratch learn faster."""
+    """Add a vector for each place, and another that the actions scale."""
 
     def __post_init__(self) -> None:
         least = 6 if set(self.rope_scale) == {1} else 12

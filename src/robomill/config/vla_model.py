@@ -18,10 +18,15 @@ class VisionConfig:
     """SigLIP."""
 
     width: PositiveInt
+    """SigLIP's channels."""
     layers: PositiveInt
+    """Its blocks."""
     heads: PositiveInt
+    """Its heads, which split the width."""
     ffn_width: PositiveInt
+    """Its feed-forward channels."""
     patch: PositiveInt = 14
+    """Pixels along a token's side. Frames are square, and a multiple of it."""
 
 
 @section
@@ -29,9 +34,11 @@ class VlaExpertConfig:
     """Its depth and its heads are the language model's."""
 
     width: PositiveInt
+    """The action expert's channels. It has Gemma's depth and heads."""
     ffn_width: PositiveInt
+    """Its feed-forward channels."""
     channels: PositiveInt | None = 32
-    """Actions are padded to so many with zeros."""
+    """Actions are padded to so many with zeros; with null, not at all."""
     draws: PositiveInt = 1
     """Noisy chunks for each training sample. They share its pass through the language model."""
 
@@ -39,8 +46,11 @@ class VlaExpertConfig:
 @section
 class LossWeights:
     flow: PositiveFloat = 1.0
+    """The weight of `flow_loss`."""
     text: PositiveFloat = 1.0
+    """The weight of `text_loss`. It needs `language.recipe`."""
     fast: PositiveFloat = 1.0
+    """The weight of `fast_loss`. It needs `language.fast`."""
 
 
 @section
@@ -54,21 +64,31 @@ class VlaConfig(ModelConfig):
 
     # The language model. All of a layer's query heads share one key and value.
     width: PositiveInt
+    """Gemma's channels."""
     layers: PositiveInt
+    """Its blocks."""
     heads: PositiveInt
+    """Its query heads. Those of a layer share one key and value."""
     head_size: PositiveInt
+    """Channels of a head."""
     ffn_width: PositiveInt
+    """Its feed-forward channels."""
     vocabulary: PositiveInt
+    """It must hold the tokenizer's ids. FAST's count down from its end, less `language.fast.skip`,
+    and may share ids with rare words, as in PaliGemma."""
     vision: VisionConfig
     expert: VlaExpertConfig
 
     views: PositiveInt = 1
+    """Cameras, in the order of `dataset.cameras`."""
     proprio: bool = True
+    """Whether the text has the state."""
     insulate: bool = False
-    """Keep the flow loss from the vision and language models."""
+    """Keep the flow loss from PaliGemma. With no `language.recipe` and no FAST, only the expert
+    then learns, which needs first weights."""
     losses: LossWeights = field(default_factory=LossWeights)
     head_lr_scale: PositiveFloat = 1.0
-    """For the token embedding, which is the language model's head too."""
+    """Multiplies the learning rate of the token embedding, which is Gemma's head too."""
 
     def __post_init__(self) -> None:
         for key, value, factor in [

@@ -26,8 +26,11 @@ class ExpertFlow:
     """Those keys of `FlowConfig` that an expert has."""
 
     predict: Literal["velocity", "clean"] = "velocity"
+    """An expert about as narrow as its tokens cannot carry the noise through, and needs `clean`."""
     shift: PositiveFloat = 5.0
+    """Multiplies the ratio of noise to signal, which comes from a uniform level."""
     weighting: Literal["plain", "bell"] = "bell"
+    """`plain` is the squared error of what is predicted. `bell` favours the middle levels."""
 
     @property
     def whole(self) -> FlowConfig:
@@ -39,17 +42,23 @@ class ActionExpertConfig:
     """Its heads are the video expert's, in number and size."""
 
     width: PositiveInt
+    """The action expert's channels. Its heads are the video expert's, in number and size."""
     layers: PositiveInt
+    """Its blocks, of any number."""
     ffn_width: PositiveInt
+    """Its feed-forward channels."""
     reads: Literal["layers", "fused"] = "fused"
-    """Each layer reads the video layer at its own depth, or a learned mix of all."""
+    """With `fused`, each head mixes all video layers' keys and values by a learned softmax. With
+    `layers`, each layer reads one: evenly spaced, and the last the last."""
     undo_rope: bool = True
-    """Read the video's keys unturned, as if they stood at the first action."""
+    """Read keys without their 3D rotation, as if at the first action, since actions have a 1D
+    one."""
     cross_attention: bool = False
     """Without it, text and proprio arrive only through the video's keys and values."""
     init: Literal["random", "video"] = "random"
-    """With `video` it starts as the published video expert, resized."""
+    """With `video` it starts as the published video expert, resized, and needs as many layers."""
     flow: ExpertFlow = field(default_factory=ExpertFlow)
+    """The actions have noise levels of their own."""
     draws: PositiveInt = 1
     """Noisy chunks for each training sample. They share its pass through the video expert."""
 
@@ -66,23 +75,35 @@ class WamConfig(ModelConfig):
 
     # The video expert.
     width: PositiveInt
+    """The video expert's channels."""
     layers: PositiveInt
+    """Its blocks."""
     heads: PositiveInt
+    """Its heads, which split the width into even sizes."""
     ffn_width: PositiveInt
+    """Its feed-forward channels."""
     patch: PositiveInt = 2
+    """A token covers patch x patch latents of one frame."""
     flow: ExpertFlow = field(default_factory=ExpertFlow)
     video_loss_weight: NonNegativeFloat = 1.0
+    """That of the actions is 1."""
     expert: ActionExpertConfig
 
     views: PositiveInt = 1
+    """Cameras, in the order of `dataset.cameras`. They are coded as one picture."""
     tiling: Tiling = "side_by_side"
+    """With `first_above`, the others shrink to share a row under the first."""
     text: bool = True
+    """Whether the context has the prompt's embedding."""
     proprio: bool = True
+    """Whether it has one more token: the normalised state at the first row."""
 
     # For models from scratch.
     stem_width: PositiveInt | None = None
-    """Of convolutions over the first frame's latents, which add to its tokens."""
+    """From scratch: channels of three convolutions over the first frame's latents, which add to its
+    tokens."""
     learned_positions: bool = False
+    """From scratch: add a vector for each place, beside RoPE."""
 
     def __post_init__(self) -> None:
         self.video_expert  # noqa: B018 (it checks the widths)
