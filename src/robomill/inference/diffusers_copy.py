@@ -22,8 +22,9 @@ from robomill.features.wan_vae import WanVae
 from robomill.files import write_json
 from robomill.inference.diffusers_use import COSMOS_PIPELINE, stock_pipeline, transformer_channels
 from robomill.models.layers.wan import IMAGE_CHANNELS
+from robomill.models.video.network import flow_over
 from robomill.models.video.published import COSMOS, WAN
-from robomill.models.video.streams import channels_of, ranges
+from robomill.models.video.streams import channels_of, ranges, video_config
 from robomill.tensors import renamed, require_fit
 from robomill.training.checkpoint import map_file, read_blueprint
 
@@ -58,8 +59,7 @@ def write_diffusers(export: Path, sampling: SamplingConfig) -> None:
 
 def as_diffusers(blueprint: Blueprint, weights: Mapping[str, Tensor]) -> Any:
     """diffusers' transformer, on these very tensors."""
-    config = blueprint.model
-    assert isinstance(config, VideoModelConfig)
+    config = video_config(blueprint)
     with torch.device("meta"):
         transformer = _outline(blueprint, config)
     wanted = transformer.state_dict()
@@ -127,6 +127,5 @@ def _input_layer(
 
 
 def _shift(blueprint: Blueprint, sampling: SamplingConfig) -> float:
-    assert isinstance(blueprint.model, VideoModelConfig)
-    flow, frames = blueprint.model.flow, blueprint.samples.clip.latent_shape[1]
-    return sampling.shift or flow.shift * (math.sqrt(frames) if flow.shift_by_frames else 1)
+    frames = blueprint.samples.clip.latent_shape[1]
+    return sampling.shift or flow_over(frames, video_config(blueprint).flow).shift

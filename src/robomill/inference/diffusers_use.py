@@ -4,8 +4,7 @@ from collections.abc import Iterator
 
 from robomill.config.model import Blueprint
 from robomill.config.sampling import SamplingConfig
-from robomill.config.video_model import VideoModelConfig
-from robomill.models.video.streams import channels_of, published_channels
+from robomill.models.video.streams import channels_of, published_channels, video_config
 
 COSMOS_PIPELINE, WAN_PIPELINE = "Cosmos2VideoToWorldPipeline", "WanPipeline"
 COSMOS_BASE_FPS = 24  # at any other, diffusers stretches the rotation over time
@@ -14,7 +13,7 @@ COSMOS_STRIDE, COSMOS_MULTIPLE = 8, 16  # pixels, of a latent and of a picture's
 
 def transformer_channels(blueprint: Blueprint) -> dict[str, int]:
     """Its input, by stream: those of the published model in their order, and then the others."""
-    config, clip = _video_config(blueprint), blueprint.samples.clip
+    config, clip = video_config(blueprint), blueprint.samples.clip
     ours = channels_of(blueprint).inputs
     folded = {"video_generated"}
     if config.backbone != "cosmos" and not any(config.given_choices(clip)):
@@ -25,7 +24,7 @@ def transformer_channels(blueprint: Blueprint) -> dict[str, int]:
 
 def stock_pipeline(blueprint: Blueprint) -> str | None:
     """The one that feeds the transformer as training did, if there is one."""
-    config, clip = _video_config(blueprint), blueprint.samples.clip
+    config, clip = video_config(blueprint), blueprint.samples.clip
     flow, streams = config.flow, list(transformer_channels(blueprint))
     if clip.codec.kind != "wan_vae" or flow.predict != "velocity" or config.structured_noise:
         return None
@@ -45,7 +44,7 @@ def stock_pipeline(blueprint: Blueprint) -> str | None:
 
 def pipeline_arguments(blueprint: Blueprint, sampling: SamplingConfig) -> dict[str, float]:
     """Those of a call that stand for the export's window and sampling."""
-    clip, level = blueprint.samples.clip, _video_config(blueprint).flow.given_level or 0
+    clip, level = blueprint.samples.clip, video_config(blueprint).flow.given_level or 0
     arguments: dict[str, float] = {
         "height": clip.frames.height,
         "width": clip.frames.width,
@@ -71,12 +70,7 @@ def pipeline_departures(blueprint: Blueprint, sampling: SamplingConfig) -> Itera
         return
     if 1 < sampling.guidance <= 2:
         yield "It does not guide at a `guidance_scale` of 1 or less, and robomill does."
-    lowest = _video_config(blueprint).flow.given_noise[0]
+    lowest = video_config(blueprint).flow.given_noise[0]
     if lowest if sampling.given_noise is None else sampling.given_noise:
         yield "It adds no noise to the given frames, and robomill does."
     yield "It draws the given frames' latents from the VAE, where robomill takes their mean."
-
-
-def _video_config(blueprint: Blueprint) -> VideoModelConfig:
-    assert isinstance(blueprint.model, VideoModelConfig)
-    return blueprint.model

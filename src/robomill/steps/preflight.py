@@ -158,8 +158,6 @@ def _check_validation(job: Job, model: Model) -> None:
 
 
 def _check_rollouts(job: Job, model: Model) -> None:
-    config, sampling = (
-        job.config("rollouts", RolloutsConfig),
-        job.config("sampling", SamplingConfig),
-    )
+    config = job.config("rollouts", RolloutsConfig)
+    sampling = job.config("sampling", SamplingConfig)
     rehearse(config, model, sampling, open_prompts(job), job.optional("fps", float))

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from robomill.artifacts.destination import Destination
 from robomill.artifacts.job import Job
-from robomill.config.base import parse, plain
-from robomill.config.export import CONTENTS, SETTINGS, ExportSettings
-from robomill.files import read_json, write_json
+from robomill.config.base import plain
+from robomill.config.export import CONTENTS, SETTINGS
+from robomill.files import write_json
+from robomill.inference.finding import read_settings
 
 
 def run(job: Job) -> None:
@@ -30,5 +31,5 @@ def uploads(export: Path) -> dict[str, Path | bytes]:
         for name, path in paths.items()
         if path.is_file() and name.partition("/")[0] in CONTENTS
     }
-    placeless = plain(parse(ExportSettings, read_json(export / SETTINGS)), hashed_only=True)
+    placeless = plain(read_settings(export), hashed_only=True)
     return files | {SETTINGS: (json.dumps(placeless, indent=1) + "\n").encode()}

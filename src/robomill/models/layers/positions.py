@@ -16,7 +16,7 @@ class Rotation(NamedTuple):
     sin: Tensor
     """With the sign that each channel's partner gets."""
     pairs_neighbours: bool
-    """As Wan does; Cosmos pairs a channel of each half."""
+    """As Wan does; Cosmos and Gemma pair a channel of each half."""
 
     @classmethod
     def by(cls, angles: Tensor, *, pairs_neighbours: bool) -> "Rotation":
@@ -46,11 +46,11 @@ def grid_positions(frames: range, height: int, width: int, device: torch.device)
     return torch.cartesian_prod(*(torch.arange(*span, device=device) for span in spans)).float()
 
 
-def rotation_1d(steps: int, head_size: int, device: torch.device) -> Rotation:
-    """The whole of each head turns with the step."""
-    pairs = torch.arange(head_size // 2, dtype=torch.float64, device=device)
-    angles = torch.arange(steps, device=device)[:, None, None] * BASE ** -(pairs / len(pairs))
-    return Rotation.by(angles, pairs_neighbours=True)
+def rotation_1d(positions: Tensor, head_size: int, *, pairs_neighbours: bool) -> Rotation:
+    """The whole of each head turns with the position. `positions` are (..., tokens)."""
+    pairs = torch.arange(head_size // 2, dtype=torch.float64, device=positions.device)
+    angles = positions[..., None, None] * BASE ** -(pairs / len(pairs))
+    return Rotation.by(angles, pairs_neighbours=pairs_neighbours)
 
 
 def rotation_3d(

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from robomill.config.flow import FlowConfig
 from robomill.config.model import Blueprint
-from robomill.config.video_model import VideoModelConfig
 from robomill.errors import ConfigError
 from robomill.models.diffusion import draws
 from robomill.models.diffusion.solvers import Streams
@@ -21,7 +21,7 @@ from robomill.models.layers.text import Text
 from robomill.models.layers.transformer import Transformer
 from robomill.models.model import Model, Role
 from robomill.models.video.actions import ActionEmbedding, ActionTokens
-from robomill.models.video.streams import BATCH_KEYS, channels_of
+from robomill.models.video.streams import BATCH_KEYS, channels_of, video_config
 
 
 @dataclass(frozen=True)
@@ -43,15 +43,13 @@ class Conditions:
 class VideoNetwork(Model):
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
-        assert isinstance(blueprint.model, VideoModelConfig)
-        self.config = config = blueprint.model
+        self.config = config = video_config(blueprint)
         self.clip = clip = blueprint.samples.clip
         _, frames, height, width = clip.latent_shape
         self.grid = (height // config.patch, width // config.patch)
         past = clip.codec.latent_frames(clip.window.given) if config.given_as == "channels" else 0
         self.frames = range(past, frames)  # the latent frames that are tokens
-        gain = math.sqrt(frames) if config.flow.shift_by_frames else 1
-        self.flow = replace(config.flow, shift=config.flow.shift * gain)
+        self.flow = flow_over(frames, config.flow)
 
         self.channels = channels = channels_of(blueprint)
         actions = blueprint.action_channels or 0
@@ -156,6 +154,12 @@ class VideoNetwork(Model):
         if frame_condition is not None:
             places = places + frame_condition[:, :, None, : self.config.width] * self.place_gain
         return places.flatten(1, 2)
+
+
+def flow_over(latent_frames: int, flow: FlowConfig) -> FlowConfig:
+    """With the shift that a clip of this length is trained at."""
+    gain = math.sqrt(latent_frames) if flow.shift_by_frames else 1
+    return replace(flow, shift=flow.shift * gain)
 
 
 def spread(name: str, values: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from robomill.files import read_json
 from robomill.models.inherited import Axis, inherit, is_trained
 from robomill.models.layers.transformer import Transformer
 from robomill.models.model import require_fit
-from robomill.models.video.streams import Channels, channels_of, published_channels
+from robomill.models.video.streams import Channels, channels_of, published_channels, video_config
 from robomill.tensors import read_weights, renamed
 
 # Each table is applied in order. It takes original names and diffusers' alike to ours.
@@ -82,8 +82,7 @@ class Checkpoint:
 
 
 def read_checkpoint(folder: Path, blueprint: Blueprint) -> Checkpoint:
-    config = blueprint.model
-    assert isinstance(config, VideoModelConfig)
+    config = video_config(blueprint)
     own = inherit(folder, blueprint, _action_axes) if is_trained(folder) else None
     tensors, unused = {}, {}
     for name, tensor in (own.tensors if own else read_weights(folder)).items():
@@ -120,8 +119,7 @@ def as_transformer(
 
 def published_outline(blueprint: Blueprint) -> dict[str, Tensor]:
     """All tensors of the model before surgery, on the meta device."""
-    config = blueprint.model
-    assert isinstance(config, VideoModelConfig)
+    config = video_config(blueprint)
     channels = published_channels(config.backbone, blueprint.samples.clip.codec.channels)
     with torch.device("meta"):
         transformer = Transformer(
@@ -160,11 +158,10 @@ def _check_settings(folder: Path, config: VideoModelConfig) -> None:
 
 
 def _action_axes(blueprint: Blueprint) -> dict[str, Axis]:
-    config, clip, channels = blueprint.model, blueprint.samples.clip, blueprint.action_channels
-    assert isinstance(config, VideoModelConfig)
+    clip, channels = blueprint.samples.clip, blueprint.action_channels
     if not channels:
         return {}
-    actions, window = config.actions, clip.window
+    actions, window = video_config(blueprint).actions, clip.window
     steps = window.frame_step * clip.codec.time_stride
     return {
         "action_embedding.hidden.weight": Axis(

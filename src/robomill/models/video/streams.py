@@ -17,10 +17,14 @@ class Channels(NamedTuple):
     outputs: dict[str, int]
 
 
+def video_config(blueprint: Blueprint) -> VideoModelConfig:
+    assert isinstance(blueprint.model, VideoModelConfig)
+    return blueprint.model
+
+
 def channels_of(blueprint: Blueprint) -> Channels:
     """A stream that may be generated has two masks: where it is given, and where generated."""
-    config, clip = blueprint.model, blueprint.samples.clip
-    assert isinstance(config, VideoModelConfig)
+    config, clip = video_config(blueprint), blueprint.samples.clip
     size, inputs, outputs = clip.codec.channels, {}, {}
     for name, channels, is_there, is_generated in [
         ("video", size, True, True),

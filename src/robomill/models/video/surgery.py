@@ -7,11 +7,10 @@ from typing import cast
 from torch import Tensor
 
 from robomill.config.model import Blueprint
-from robomill.config.video_model import VideoModelConfig
 from robomill.errors import RobomillError, some
 from robomill.models.model import Origin, Published, require_fit
 from robomill.models.video.published import Checkpoint
-from robomill.models.video.streams import channels_of, ranges
+from robomill.models.video.streams import channels_of, ranges, video_config
 
 OF_A_VIEW = re.compile(r"transformer\.(inputs|times|heads)\.(\d+)\.(.+)")
 OF_ACTIONS = ("action_", "transformer.extra_head.", "place_gain")
@@ -38,10 +37,10 @@ def operate(
 
 class _Surgeon:
     def __init__(self, checkpoint: Checkpoint, blueprint: Blueprint) -> None:
-        assert isinstance(blueprint.model, VideoModelConfig)
+        config = video_config(blueprint)
         self._checkpoint = checkpoint
-        self._rules = blueprint.model.surgery
-        self._places = blueprint.model.patch**2
+        self._rules = config.surgery
+        self._places = config.patch**2
         self._channels = channels_of(blueprint)
         self.tensors: dict[str, Tensor] = {}
         self.origins: list[Origin] = []

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robomill.config.vla_model import VlaConfig
-from robomill.models.vla.gemma import AdaptiveNorm, Block, Memory, rotation_at
+from robomill.models.layers.positions import rotation_1d
+from robomill.models.vla.gemma import AdaptiveNorm, Block, Memory
 from robomill.models.vla.sequence import action_attention
 
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
@@ -35,7 +36,7 @@ class ActionExpert(nn.Module):
         `kinds` are those of the tokens in the `memories`.
         """
         positions, sees = action_attention(kinds, *noisy.shape[1:3])
-        rotation = rotation_at(positions, self.head_size)
+        rotation = rotation_1d(positions, self.head_size, pairs_neighbours=False)
         # bf16 would round an action to a 256th of its size.
         in_fp32 = torch.autocast(noisy.device.type, enabled=False)
         with in_fp32:

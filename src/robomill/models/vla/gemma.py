@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from robomill.config.vla_model import VlaConfig
 from robomill.models.layers.attention import EPS, attend
-from robomill.models.layers.positions import BASE, Rotation
+from robomill.models.layers.positions import Rotation
 
 
 class Memory(NamedTuple):
@@ -19,13 +19,6 @@ class Memory(NamedTuple):
 
     def then(self, later: "Memory") -> "Memory":
         return Memory(*(torch.cat(pair, dim=1) for pair in zip(self, later, strict=True)))
-
-
-def rotation_at(positions: Tensor, head_size: int) -> Rotation:
-    """(B, tokens)"""
-    pairs = torch.arange(head_size // 2, dtype=torch.float64, device=positions.device)
-    angles = positions[..., None, None] * BASE ** -(pairs / len(pairs))
-    return Rotation.by(angles, pairs_neighbours=False)
 
 
 def _unit(tokens: Tensor) -> Tensor:

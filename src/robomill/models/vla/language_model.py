@@ -11,7 +11,8 @@ from transformers import SiglipVisionConfig, SiglipVisionModel
 
 from robomill.config.language import Kind
 from robomill.config.vla_model import VlaConfig
-from robomill.models.vla.gemma import Block, Memory, Norm, rotation_at
+from robomill.models.layers.positions import rotation_1d
+from robomill.models.vla.gemma import Block, Memory, Norm
 from robomill.models.vla.sequence import Attending, prefix_attention, with_pictures
 
 
@@ -94,7 +95,8 @@ class VisionLanguageModel(nn.Module):
     def _run(
         self, hidden: Tensor, attending: Attending, earlier: Sequence[Memory] = ()
     ) -> tuple[Tensor | None, list[Memory]]:
-        rotation, memories = rotation_at(attending.positions, self.head_size), []
+        rotation = rotation_1d(attending.positions, self.head_size, pairs_neighbours=False)
+        memories = []
         for depth, block in enumerate(self.blocks):
             hidden, own = block(
                 hidden, rotation, attending.sees, earlier[depth] if earlier else None

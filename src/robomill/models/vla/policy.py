@@ -75,7 +75,7 @@ class VisionLanguageActionModel(Model):
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         is_cut = batch["kinds"][:, -1] == Kind.CODE  # whole codes end in a mark
         # The host must wait for these, so they are found before any work is queued.
-        places = self._learned_places(batch["kinds"]) if self.learned else None
+        places = _learned_places(batch["kinds"]) if self.learned else None
         hidden, memories = self.vlm(*_inputs(batch))
         if self.config.insulate:
             memories = [Memory(keys.detach(), values.detach()) for keys, values in memories]
@@ -141,9 +141,6 @@ class VisionLanguageActionModel(Model):
         errors = (velocity - (noise - clean))[..., : self.channels].square().mean((1, 3))
         return mean_within(errors * batch["acts"][:, None], batch.get("length"))
 
-    def _learned_places(self, kinds: Tensor) -> tuple[Tensor, ...]:
-        return ((kinds == Kind.TARGET) | (kinds == Kind.CODE)).nonzero(as_tuple=True)
-
     def _token_losses(
         self, batch: Batch, hidden: Tensor, places: tuple[Tensor, ...]
     ) -> dict[str, Tensor]:
@@ -166,6 +163,10 @@ class VisionLanguageActionModel(Model):
 def _uncompiled() -> AbstractContextManager[None]:
     """Or the blocks would be compiled anew for each length of prompt."""
     return torch.compiler.set_stance("force_eager")
+
+
+def _learned_places(kinds: Tensor) -> tuple[Tensor, ...]:
+    return ((kinds == Kind.TARGET) | (kinds == Kind.CODE)).nonzero(as_tuple=True)
 
 
 def _inputs(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:

@@ -65,7 +65,8 @@ class ActionExpert(nn.Module):
         text = None
         if self.text_embedding:
             text = _for_each_chunk(self.text_embedding(context), len(x))
-        rotation = rotation_1d(x.shape[1], self.head_size, x.device)
+        steps = torch.arange(x.shape[1], device=x.device)
+        rotation = rotation_1d(steps, self.head_size, pairs_neighbours=True)
         around = Surroundings(self.time(levels.reshape(-1, 1), None), rotation, text, None, None)
         for block, memory in zip(self.blocks, memories, strict=True):
             x = block(x, around, memory)
