@@ -64,12 +64,8 @@ def prepare(model: str, path: Path) -> None:
         state_stats=stats,
         text_channels=TEXT_CHANNELS,
     )
-    write_json(
-        path,
-        plain(
-            Policy(blueprint=blueprint, sampling=config.sampling, captions=config.captions.prompts)
-        ),
-    )
+    policy = Policy(blueprint=blueprint, sampling=config.sampling, captions=config.captions.prompts)
+    write_json(path, plain(policy))
 
 
 def predictor(config: Policy, scratch: Path, device: torch.device, replays: bool) -> Predictor:

@@ -17,7 +17,7 @@ LEROBOT_AV1 = {"g": "2", "crf": "30", "preset": "12"}
 def copy(source: Path, root: Path) -> Path:
     """Writable, even if the source is not."""
     for file in filter(Path.is_file, source.rglob("*")):
-        shutil.copyfile(file, _made_way_for(root / file.relative_to(source)))
+        shutil.copyfile(file, made_way_for(root / file.relative_to(source)))
     return root
 
 
@@ -63,7 +63,7 @@ def _repeat_annotated(root: Path, times: int) -> None:
             for video in record["videos"]:
                 old = Path(video["video_path"])
                 new = old.parent.with_name(str(record["episode_id"])) / old.name
-                shutil.copyfile(root / old, _made_way_for(root / new))
+                shutil.copyfile(root / old, made_way_for(root / new))
                 video["video_path"] = str(new)
             path.with_stem(str(record["episode_id"])).write_text(json.dumps(record))
 
@@ -99,16 +99,16 @@ def _repeat_v3(root: Path, times: int) -> tuple[int, int]:
 
 def _copy_shifted(old: Path, new: Path, shifts: dict[str, int]) -> None:
     if old.suffix != ".parquet":
-        shutil.copyfile(old, _made_way_for(new))
+        shutil.copyfile(old, made_way_for(new))
         return
     table = pq.read_table(old)
     columns = [
         pc.add(table[name], shifts[name]) if name in shifts else table[name]
         for name in table.column_names
     ]
-    pq.write_table(pa.table(columns, schema=table.schema), _made_way_for(new))
+    pq.write_table(pa.table(columns, schema=table.schema), made_way_for(new))
 
 
-def _made_way_for(path: Path) -> Path:
+def made_way_for(path: Path) -> Path:
     path.parent.mkdir(parents=True, exist_ok=True)
     return path

@@ -21,7 +21,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
-from many_episodes import CAMERAS, SIDE, VERSIONS, write_dataset
+from recordings import VERSIONS, Content, fades, write_dataset
 
 from robomill.artifacts.job import Job, execute
 from robomill.artifacts.results import Results
@@ -29,8 +29,16 @@ from robomill.artifacts.spec import own_folder
 from robomill.plan.compose import WORKFLOW, compose_experiment
 from robomill.plan.graph import plan_experiment
 
+SIDE = 16
+TINY = Content(
+    cameras=[f"observation.images.{name}" for name in ("left", "right", "wrist")],
+    size=(SIDE, SIDE),
+    rows=(10, 13),
+    tasks=[f"put object {number} in the drawer" for number in range(50)],
+    film=fades,
+)
 KEYS = [
-    f"model.views={len(CAMERAS)}",
+    f"model.views={len(TINY.cameras)}",
     f"frames.height={SIDE}",
     f"frames.width={SIDE}",
     "codec.linear.patches=1000",
@@ -188,7 +196,7 @@ def main() -> None:
             for count in options.episodes:
                 case = Case(home / f"{version}-{count}", options.keys)
                 if not (case.folder / "data/meta/info.json").exists():
-                    write_dataset(case.folder / "data", version, count)
+                    write_dataset(case.folder / "data", version, count, TINY)
                 steps = finish(case)
                 for work, cost in measure(case, steps, options.repeats):
                     figures = "{:.1f} | {:.1f} | {:.0f} | {:.1f}".format(*cost)

@@ -64,6 +64,7 @@ CASES = {
         "language.bos=<|endoftext|> language.eos=<|endoftext|>",
     ),
 }  # fmt: skip
+SENTENCE = "Pick up the red cup on the left side of the table and put it in the sink."  # 18 tokens
 KINDS_OF_KERNEL = {
     "attention": "sdpa|fmha|flash",
     "convolutions": "implicit_|fprop",
@@ -75,11 +76,18 @@ KINDS_OF_KERNEL = {
 
 def prepare(recipe: str, folder: Path, keys: list[str]) -> None:
     from recipe import planned_jobs
+    from recordings import Content, pans, write_dataset
 
-    case, cpu = CASES[recipe], torch.device("cpu")
-    data = stand_ins.write_recordings(
-        folder / "data", min(case.samples, 4), case.cameras, case.video, case.sentences
+    case, cpu, data = CASES[recipe], torch.device("cpu"), folder / "data"
+    content = Content(
+        cameras=[f"observation.images.{view:02d}" for view in range(case.cameras)],
+        size=case.video[1:],
+        rows=(case.video[0], case.video[0]),
+        tasks=[" ".join([SENTENCE] * case.sentences)],
+        film=pans,
+        attributes={"rain": False},  # by which driving_canny chooses its validation sets
     )
+    write_dataset(data, "v2.1", min(case.samples, 4), content)
     words = [f"experiment={recipe}", f"dataset.source={data}", f"results={folder / 'results'}"]
     words += ["model.weights=null", "resources.gpus=1", "split.val_fraction=0", "train.prefetch=1"]
     words += [f"train.batch_size={case.samples}", f"train.log_every={case.steps}"]
@@ -151,7 +159,7 @@ def time_ours(job: Job, world: World, scratch: Path, peer: dict[str, float]) -> 
     job = replace(job, out=scratch / "run/target", copies=scratch)
     job.out.mkdir(parents=True)
     for codec in job.spec.inputs.get("codec", []):  # in place of the narrow one
-        stand_ins.save_vae(scratch / codec, world.device, **stand_ins.WAN_21_VAE)
+        stand_ins.save_vae(scratch / codec, world.device)
     with patch("robomill.training.learner.first_weights") as first_weights:
         first_weights.side_effect = lambda own, *_: stand_ins.random_weights(own, world.device)
         trainer = TimedTrainer(job, world, Pulse(scratch, 0))
@@ -175,10 +183,8 @@ def main() -> None:
     if options.only == "prepare":
         return
     job = Job.read(spec.resolve())
-    wanted = environment(job.config("resources", ResourcesConfig)) | {
-        "RANK": "0",
-        "LOCAL_RANK": "0",
-    }
+    wanted = environment(job.config("resources", ResourcesConfig))
+    wanted |= {"RANK": "0", "LOCAL_RANK": "0"}
     if wanted != os.environ:  # some variables count only if a process starts with them
         keyless = [word for word in sys.argv if word not in options.keys]
         os.execve(sys.executable, [sys.executable, *keyless], wanted)
