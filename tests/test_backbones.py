@@ -7,14 +7,12 @@ from diffusers.loaders.single_file_utils import (
     convert_cosmos_transformer_checkpoint_to_diffusers,
     convert_wan_transformer_to_diffusers,
 )
-from safetensors.torch import save_file
 from support import pretrained
 from support.families import COSMOS, WORLD_MODEL, random_batch, video_blueprint
 
 from robomill.config.base import plain
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError
-from robomill.files import write_json
 from robomill.models.diffusion import draws
 from robomill.models.layers.patches import from_tokens, to_tokens
 from robomill.models.layers.positions import grid_positions
@@ -217,10 +215,7 @@ def test_the_table_says_where_each_tensor_came_from(tmp_path):
 
 
 def export_of(folder, **keys):
-    model = pretrained.randomise(build_model(video_blueprint(**keys)))
-    save_file(model.state_dict(), folder / "model.safetensors")
-    write_json(folder / "blueprint.json", plain(model.blueprint))
-    return model.state_dict()
+    return pretrained.trained(folder, video_blueprint(**keys)).state_dict()
 
 
 @pytest.mark.parametrize(

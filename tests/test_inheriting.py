@@ -5,8 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
-from support import pretrained
 from support.families import (
     COSMOS,
     ODD,
@@ -16,24 +14,16 @@ from support.families import (
     vla_blueprint,
     wam_blueprint,
 )
+from support.pretrained import trained
 
-from robomill.config.base import plain
 from robomill.config.model import ChannelStats
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import ConfigError
-from robomill.files import write_json
 from robomill.models.model import build_model
 from robomill.training.first_weights import first_weights, hollow_model
 
 UNPADDED = {"width": 14, "ffn_width": 19, "channels": None}
 ACTING = {"forecast": 0.5, "world_model": 0.5, "policy": 0.5}
-
-
-def trained(folder, blueprint):
-    model = pretrained.randomise(build_model(blueprint))
-    save_file({n: t.clone() for n, t in model.state_dict().items()}, folder / "model.safetensors")
-    write_json(folder / "blueprint.json", plain(blueprint))
-    return model
 
 
 def heir(folder, blueprint):

@@ -5,13 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
+from support.alone import world_of_one
 from support.families import Family, kinds_of, vla_batch, vla_blueprint
 from support.parity import random_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from robomill.config.language import Kind
-from robomill.config.parallel import Layout
 from robomill.config.sampling import SamplingConfig
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError
@@ -19,7 +19,6 @@ from robomill.models.model import build_model
 from robomill.models.vla import next_token
 from robomill.models.vla.sequence import action_attention, prefix_attention
 from robomill.training.learner import Learner
-from robomill.training.world import World
 
 ACT = SamplingConfig(steps=3)
 
@@ -218,9 +217,8 @@ def test_cross_entropy_never_holds_all_logits(monkeypatch):
 
 def test_the_head_learns_at_its_own_rate():
     blueprint = vla_blueprint(head_lr_scale=5)
-    layout = Layout(nodes=1, ranks=1, shard_size=1, context=1, cpus=1, memory_gb=1)
     config = TrainConfig(batch_size=8, steps=1, lr=0.01, weight_decay=0, precision="fp32")
-    learner = Learner(blueprint, config, World(0, torch.device("cpu"), layout, None))
+    learner = Learner(blueprint, config, world_of_one())
     learner.begin(seed=0)
     vlm = learner.model.vlm
     weights = [vlm.embedding.weight, vlm.projector.weight]

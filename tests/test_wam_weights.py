@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from diffusers import WanTransformer3DModel
-from safetensors.torch import save_file
 from support import pretrained
 from support.families import video_blueprint
 
@@ -15,7 +14,6 @@ from robomill.config.base import plain
 from robomill.config.model import parse_model
 from robomill.config.samples import StateInput
 from robomill.errors import ConfigError, RobomillError
-from robomill.files import write_json
 from robomill.models.model import build_model
 from robomill.models.origins import origin_table
 from robomill.models.video.published import as_transformer
@@ -188,13 +186,6 @@ def test_published_weights_that_do_not_fit_are_refused(wan, tmp_path, layout, ke
         origins(tmp_path / layout, **keys)
 
 
-def export(folder, blueprint):
-    weights = pretrained.randomise(build_model(blueprint)).state_dict()
-    save_file(weights, folder / "model.safetensors")
-    write_json(folder / "blueprint.json", plain(blueprint))
-    return weights
-
-
 @pytest.mark.parametrize(
     "keys",
     [
@@ -203,7 +194,7 @@ def export(folder, blueprint):
     ],
 )
 def test_an_export_loads_whole(tmp_path, keys):
-    weights = export(tmp_path, wam_blueprint(**keys))
+    weights = pretrained.trained(tmp_path, wam_blueprint(**keys)).state_dict()
     planned = wam_blueprint(**keys)
     planned.model.check_start("trained", planned.samples)
     torch.testing.assert_close(started(tmp_path, **keys).state_dict(), weights, atol=0, rtol=0)
@@ -222,12 +213,12 @@ def test_an_export_loads_whole(tmp_path, keys):
     ],
 )
 def test_an_export_that_does_not_fit_is_refused(tmp_path, keys, message):
-    export(tmp_path, wam_blueprint())
+    pretrained.trained(tmp_path, wam_blueprint())
     with pytest.raises(RobomillError, match=message):
         origins(tmp_path, **keys)
 
 
 def test_an_export_of_another_family_is_refused(tmp_path):
-    export(tmp_path, video_blueprint(48))
+    pretrained.trained(tmp_path, video_blueprint(48))
     with pytest.raises(RobomillError, match=r"model of .*VideoModelConfig.* one of .*WamConfig"):
         origins(tmp_path)

@@ -5,6 +5,10 @@ from diffusers import AutoencoderKLWan, CosmosTransformer3DModel, WanTransformer
 from safetensors.torch import save_file
 from torch import nn
 
+from robomill.config.base import plain
+from robomill.files import write_json
+from robomill.models.model import build_model
+
 
 def randomise(module):
     """All weights, since zero gates and unit norms would hide mistakes."""
@@ -13,6 +17,14 @@ def randomise(module):
         for weight in module.parameters():
             weight.normal_(std=0.2)
     return module
+
+
+def trained(folder, blueprint):
+    """A random model of robomill's own, saved with its blueprint."""
+    model = randomise(build_model(blueprint))
+    save_file({n: t.clone() for n, t in model.state_dict().items()}, folder / "model.safetensors")
+    write_json(folder / "blueprint.json", plain(blueprint))
+    return model
 
 
 def wan_transformer(channels=4, text_channels=10, control=False):
