@@ -360,6 +360,34 @@ def test_what_is_no_export_is_named(tiny, export, hub, tmp_path):
     assert hub.downloads == ["export.json"]
 
 
+def test_a_newer_blueprint_is_refused_before_the_weights_are_downloaded(export, hub):
+    edit(export / "blueprint.json", lambda b: b.update(format=2, model={"kind": "later"}))
+    hub.commit(f"models/{NAME}", files_in(export))
+    for place in (export, NAME):
+        with pytest.raises(RobomillError, match=r"blueprint\.json has format 2.*Upgrade"):
+            robomill.load(place)
+    assert hub.downloads == ["export.json", "blueprint.json"]
+
+
+@pytest.mark.parametrize("device", ["gpu", "cuda:99", "meta"])
+def test_a_device_that_is_not_there_is_named(tiny, device):
+    with pytest.raises(RobomillError, match=f"device={device}: .*Name cpu"):
+        robomill.load(tiny, device=device)
+
+
+def test_observations_and_seeds_must_come_in_pairs(tiny):
+    model, seen = robomill.load(tiny), {"task": exports.TASK}
+    assert model.predict_many([], []) == []
+    for observations, seeds, message in [
+        (seen, [0], "takes a list of observations"),
+        ([seen, seen], [0], "2 observations need as many seeds, not 1"),
+        ([np.zeros(3)], [0], "is ndarray, not a dict"),
+        ([seen], [0.5], "0.5 is no whole number"),
+    ]:
+        with pytest.raises(RobomillError, match=message):
+            model.predict_many(observations, seeds)
+
+
 @pytest.mark.parametrize("name", ["export.json", "blueprint.json", "prompts/prompts.parquet"])
 def test_a_damaged_file_is_named(export, name):
     (export / name).write_bytes(b"{")

@@ -14,6 +14,7 @@ from diffusers import (
 )
 from torch import Tensor
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.config.export import DIFFUSERS, WEIGHTS
 from robomill.config.model import CODEC, Blueprint
 from robomill.config.sampling import SamplingConfig
@@ -26,7 +27,7 @@ from robomill.models.video.network import flow_over
 from robomill.models.video.published import COSMOS, WAN
 from robomill.models.video.streams import channels_of, ranges, video_config
 from robomill.tensors import renamed, require_fit
-from robomill.training.checkpoint import map_file, read_blueprint
+from robomill.training.checkpoint import map_file
 
 COSMOS_EXTENT, WAN_EXTENT = (128, 240, 240), 1024  # of diffusers' rotation tables, by default
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path, PurePosixPath
 
-from robomill.artifacts.remotes import asking_hub, asking_s3, describe_object, s3_client
 from robomill.config.export import PinnedFiles
 from robomill.config.fetch import HubFiles, LocalFiles, S3Files, file_names
 from robomill.errors import RobomillError, some
 from robomill.sources.fingerprint import fingerprint
+from robomill.sources.remote.model_files import from_hub, from_s3
 
 KEY = "text.encoder"
 
@@ -19,11 +19,11 @@ def gather(files: PinnedFiles, copy: Path | None, out: Path) -> None:
     if copy:
         _link(_in_folder(files, copy), out)
     elif isinstance(files, HubFiles):
-        _link(_from_hub(files), out)
+        _link(from_hub(KEY, files), out)
     elif isinstance(files, LocalFiles) and files.root:
         _link(_in_folder(files, Path(files.root)), out)
     elif isinstance(files, S3Files) and files.bucket:
-        _from_s3(files, out)
+        from_s3(KEY, files, lambda name: out / Path(name).name)
     else:
         raise RobomillError(f"The export does not say where its files are: {some(names)}.")
 
@@ -45,22 +45,3 @@ def _in_folder(files: PinnedFiles, folder: Path) -> list[Path]:
     if changed := [name for name in pinned if fingerprint(paths[name]) != pinned[name]]:
         raise RobomillError(f"{folder} has another {some(changed)} than training had.")
     return list(paths.values())
-
-
-def _from_hub(files: HubFiles) -> list[Path]:
-    from huggingface_hub import hf_hub_download
-
-    repository, commit = files.repository, files.commit
-    with asking_hub(KEY, repository, commit):
-        return [Path(hf_hub_download(repository, name, revision=commit)) for name in files.names]
-
-
-def _from_s3(files: S3Files, out: Path) -> None:
-    url = f"s3://{files.bucket}/{files.prefix}"
-    with asking_s3(KEY, url):
-        client = s3_client()
-        for name, pinned in files.objects.items():
-            if describe_object(client, files.bucket, files.prefix + name) != pinned:
-                raise RobomillError(f"{url}{name} has changed or gone since training.")
-        for name in files.objects:
-            client.download_file(files.bucket, files.prefix + name, str(out / Path(name).name))

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.manifest import MANIFEST, RECEIPT
 from robomill.config.base import parse, plain
 from robomill.config.data import MAIN
@@ -36,7 +37,7 @@ from robomill.inference.new_prompts import NewPrompts
 from robomill.inference.predictor import Predictor
 from robomill.inference.prompts import EmbeddedPrompts, Prompts
 from robomill.inference.trained import trained_generator
-from robomill.training.checkpoint import best_weights, map_file, read_blueprint
+from robomill.training.checkpoint import best_weights, map_file
 
 PLACE_KEYS = {"_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file"}
 """In which diffusers and transformers note where a model once lay."""
@@ -111,6 +112,7 @@ def load(
     copy = None if text_encoder is None else Path(text_encoder).expanduser().absolute()
     if copy and not copy.is_dir():
         raise RobomillError(f"text_encoder={text_encoder} is no folder.")
+    place = _working_device(device) if device else best_device()
     if names_repository(export):
         folder = downloaded_export(str(export), revision)
         # Whoever wrote it has no say in which of this site's folders and buckets are read.
@@ -120,8 +122,16 @@ def load(
         settings = read_settings(folder)
         if revision is not None:
             raise RobomillError(f"revision={revision} is for the Hub, and {folder} is a folder.")
-    place = torch.device(device) if device else best_device()
     try:
         return ExportedModel(folder, settings, place, dataset, copy)
     except (OSError, ValueError, SafetensorError) as error:
         raise RobomillError(f"{folder} is incomplete or damaged: {error}") from error
+
+
+def _working_device(name: str) -> torch.device:
+    try:
+        torch.zeros(1, device=name).item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # by the kind of device
+        cause = str(error).partition("\n")[0]
+        raise RobomillError(f"device={name}: {cause}. Name cpu, or a GPU as cuda:0.") from None
+    return torch.device(name)

@@ -10,7 +10,7 @@ from robomill.artifacts.remotes import LOG_IN
 from robomill.artifacts.run import damaged
 from robomill.config.base import parse
 from robomill.config.export import FORMAT, LOADED, SETTINGS, ExportSettings, is_hub_id
-from robomill.config.model import BLUEPRINT, require_known_type
+from robomill.config.model import BLUEPRINT, Blueprint, require_known_type
 from robomill.errors import ConfigError, RobomillError
 from robomill.files import read_json
 
@@ -47,12 +47,7 @@ def downloaded_export(repository: str, revision: str | None) -> Path:
 
 
 def read_settings(folder: Path) -> ExportSettings:
-    stored = _read_object(folder / SETTINGS)
-    if isinstance(version := stored.get("format"), int) and version > FORMAT:
-        raise RobomillError(
-            f"{folder / SETTINGS} has format {version}, and this robomill reads up to {FORMAT}. "
-            "Upgrade robomill."
-        )
+    stored = _read_object(folder / SETTINGS, FORMAT)
     try:
         return parse(ExportSettings, stored)
     except ConfigError as error:
@@ -60,14 +55,22 @@ def read_settings(folder: Path) -> ExportSettings:
 
 
 def require_known_model(folder: Path) -> None:
-    require_known_type(_read_object(folder / BLUEPRINT), str(folder / BLUEPRINT))
+    path = folder / BLUEPRINT
+    require_known_type(_read_object(path, Blueprint.format), str(path))
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def _read_object(path: Path, newest: int) -> dict[str, Any]:
+    """A copied export has no manifest, so its two JSON files say which format it has."""
     try:
-        return dict(read_json(path))
+        stored = dict(read_json(path))
     except (OSError, ValueError, TypeError) as error:
         raise damaged(path, error) from None
+    if isinstance(version := stored.get("format"), int) and version > newest:
+        raise RobomillError(
+            f"{path} has format {version}, and this robomill reads up to {newest}. "
+            "Upgrade robomill."
+        )
+    return stored
 
 
 def _require_contained(folder: Path) -> None:

@@ -1,6 +1,6 @@
 """A model that takes raw observations, under the dataset's own keys."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ class Predictor:
         `observation` holds each camera's given frames (uint8, T x H x W x 3, of any size), the
         action column (steps x channels, in the robot's units) where actions are given, the first
         row of the state column if they are relative, and `task`: one of the dataset's texts, or
-        none. docs/models.md has the other streams. pi0.5 takes any task. If it acts on a
+        none. docs/exports.md has the other streams. pi0.5 takes any task. If it acts on a
         `subtask`, it writes that unless the observation has one, and the answer includes it.
         """
         return self.predict_many([observation], [seed])[0]
@@ -40,6 +40,9 @@ class Predictor:
         self, observations: Sequence[Observation], seeds: Sequence[int]
     ) -> list[dict[str, Any]]:
         """In one batch. Up to rounding, each answer is that of `predict`."""
+        _require_paired(observations, seeds)
+        if not len(observations):
+            return []
         generator, batch = self.generator, self._batch(observations, seeds)
         cues: Sequence[Cue] = list(map(self._cue, observations))
         if generator.speaker and generator.speaker.needs_subtask:
@@ -58,13 +61,11 @@ class Predictor:
 
         Beside the pictures and the state, `observation` has a text for each slot that comes before.
         """
+        _require_paired([observation], [0])
         batch = self._batch([observation], [0])
         return self.generator.write(batch, [self._cue(observation)], branch)[0]
 
     def _batch(self, observations: Sequence[Observation], seeds: Sequence[int]) -> Batch:
-        for seed in seeds:
-            if not isinstance(seed, int | np.integer) or not -SEEDS <= int(seed) < SEEDS:
-                raise RobomillError(f"The seed {seed!r:.40} is no whole number of 64 bits.")
         samples = [
             {"seed": np.array(seed, np.int64)} | self.translator.sample(observation)
             for observation, seed in zip(observations, seeds, strict=True)
@@ -85,6 +86,20 @@ class Predictor:
         places = {task: place for place, task in enumerate(dict.fromkeys(tasks))}
         distinct = torch.from_numpy(np.stack([prompts[task] for task in places]))
         return distinct.to(self.generator.device)[[places[task] for task in tasks]]
+
+
+def _require_paired(observations: Sequence[Observation], seeds: Sequence[int]) -> None:
+    if isinstance(observations, Mapping):
+        raise RobomillError("predict_many takes a list of observations. For one, call predict.")
+    if len(observations) != len(seeds):
+        raise RobomillError(
+            f"{len(observations)} observations need as many seeds, not {len(seeds)}."
+        )
+    for observation, seed in zip(observations, seeds, strict=True):
+        if not isinstance(observation, Mapping):
+            raise RobomillError(f"The observation is {type(observation).__name__}, not a dict.")
+        if not isinstance(seed, int | np.integer) or not -SEEDS <= int(seed) < SEEDS:
+            raise RobomillError(f"The seed {seed!r:.40} is no whole number of 64 bits.")
 
 
 def _task(observation: Observation) -> str:

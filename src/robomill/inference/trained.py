@@ -7,12 +7,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
 from robomill.config.model import Blueprint
 from robomill.features.codecs import clip_codec
 from robomill.models.model import Model, linear_weights, require_fit
 from robomill.scoring.generator import Generator
-from robomill.training.checkpoint import best_weights, codec_folder, read_blueprint, read_config
+from robomill.training.checkpoint import best_weights, codec_folder, read_config
 from robomill.training.first_weights import hollow_model
 
 

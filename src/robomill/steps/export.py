@@ -1,5 +1,6 @@
 """Writes the trained model as a folder that stands alone."""
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT, read_progress
 from robomill.config.captions import PromptConfig
@@ -21,7 +22,7 @@ from robomill.files import read_json, write_text
 from robomill.inference.exported import load, write_export
 from robomill.store.prompts import Captions
 from robomill.store.selection import read_verdicts
-from robomill.training.checkpoint import codec_folder, read_blueprint, read_config
+from robomill.training.checkpoint import codec_folder, read_config
 
 
 def run(job: Job) -> None:

@@ -4,13 +4,14 @@ import shutil
 
 from safetensors.torch import save_file
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT, PROGRESS
 from robomill.config.model import BLUEPRINT, CODEC
 from robomill.features.codecs import load_codec
 from robomill.files import share
 from robomill.models.model import require_fit
-from robomill.training.checkpoint import MODEL, map_file, read_blueprint, tensor_file, whole_weights
+from robomill.training.checkpoint import MODEL, map_file, tensor_file, whole_weights
 from robomill.training.first_weights import hollow_model
 
 
