@@ -56,7 +56,7 @@ def test_a_truncated_input_is_named(tmp_path):
     first = job_for(tmp_path)
     execute(first, write_file)
     (first.out / "file").write_text("con")
-    with pytest.raises(RobomillError, match=f"not the 7 bytes .* Delete {first.out}"):
+    with pytest.raises(RobomillError, match=f"(?s)not the 7 bytes .* robomill rm {first.spec.id} "):
         execute(job_for(tmp_path, "frames", stage=[first.spec.id]), write_file)
 
 

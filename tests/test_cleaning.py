@@ -43,7 +43,8 @@ class Shelf:
         def save(job):
             checkpoint = Run(job.out.parent).checkpoint(steps)
             checkpoint.mkdir(parents=True)
-            (checkpoint / "model.safetensors").write_bytes(bytes(10_000))
+            empty = (9_992).to_bytes(8, "little") + b"{}".ljust(9_992)  # a header alone
+            (checkpoint / "model.safetensors").write_bytes(empty)
             write_link(job.out / "checkpoint", checkpoint)
 
         job = self.plan("train", label, *inputs, target=f"steps-{steps}")

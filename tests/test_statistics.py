@@ -156,8 +156,8 @@ def narrowed(stats):
 @pytest.mark.parametrize(
     ("damage", "is_padded", "message"),
     [
-        slow(renamed, False, r"stats.json is missing or not the \d+ bytes .* Delete"),
-        slow(narrowed, False, r"stats.json is missing or not the \d+ bytes .* Delete"),
+        slow(renamed, False, r"stats.json is missing or not the \d+ bytes (?s:.*) robomill rm"),
+        slow(narrowed, False, r"stats.json is missing or not the \d+ bytes (?s:.*) robomill rm"),
         (renamed, True, r"stats.json has no statistics of action. Delete"),
         (narrowed, True, "do not have the 2 channels"),
     ],

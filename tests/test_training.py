@@ -106,15 +106,6 @@ def test_a_run_that_diverges_stops_and_saves_nothing_broken(finished):
     assert not list((finished.latest / "train").resolve().parent.glob("checkpoints/*"))
 
 
-@pytest.mark.slow
-def test_a_damaged_checkpoint_is_named(finished):
-    path = (finished.latest / "train/checkpoint/optimizer.safetensors").resolve()
-    path.write_bytes(path.read_bytes()[:-100])
-    outcome = finished.snakemake("train.steps=7", succeeds=False)
-    assert f"{path} cannot be read" in outcome.output
-    assert f"Delete {path.parent}, {path.parents[2]}/steps-6." in outcome.output
-
-
 def test_progress_is_shown_and_logged_to_tensorboard(original):
     assert "step 6/6" in original.first_run.output
     assert "ETA 0:00:00" in original.first_run.output

@@ -2,15 +2,43 @@
 
 import json
 import os
+import re
 import shutil
 import uuid
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from robomill.errors import RobomillError
+
+_JSON_END = b"\n}\n"
+
+
+class BrokenJsonError(RobomillError, ValueError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path = path
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"{self.path} cannot be read: {self.reason}"
+
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise BrokenJsonError(path, f"it is cut short, or no JSON ({error}).") from None
+
+
+def is_whole_json(path: Path) -> bool:
+    """Whether an indented object is there up to its closing line. It reads only the end."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(file.seek(0, os.SEEK_END) - len(_JSON_END), 0))
+            return file.read() == _JSON_END
+    except FileNotFoundError:
+        return False
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -24,10 +52,14 @@ def write_text(path: Path, text: str) -> None:
 def write_bytes(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _unique_draft(path)
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+    try:
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:  # a failed write names no file
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
     draft.replace(path)
 
 
@@ -89,6 +121,11 @@ def share(source: Path, destination: Path) -> None:
         destination.hardlink_to(source.resolve())
     except OSError:
         shutil.copyfile(source, destination)
+
+
+def is_leftover(path: Path) -> bool:
+    """Whether it is the draft of a file or link, whose writer was killed."""
+    return bool(re.fullmatch(r"\..+\.[0-9a-f]{32}", path.name))
 
 
 def _unique_draft(path: Path) -> Path:

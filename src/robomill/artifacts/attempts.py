@@ -1,6 +1,8 @@
 """The record of each start of a run, and of why it ended."""
 
 import socket
+import sys
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,7 +10,7 @@ from typing import Literal, get_args
 
 from robomill.artifacts.run import Run
 from robomill.config.base import parse, plain, section
-from robomill.files import read_json, write_json
+from robomill.files import is_whole_json, read_json, write_json
 
 RECORD = "attempt.json"
 OwnError = Literal["out of memory", "not finite", "bad data", "error", "killed", "hung"]
@@ -88,7 +90,11 @@ class Attempt:
     def report(self, witness: str, ending: Ending, order: float = 0) -> None:
         """One process's account. Of those with the same cause, the lowest `order` counts."""
         report = _Report(ending=ending, order=order)
-        write_json(self.folder / f"reports/{witness}.json", plain(report))
+        try:
+            write_json(self.folder / f"reports/{witness}.json", plain(report))
+        except OSError as error:  # a full disk may be the very thing to report
+            with suppress(OSError):
+                print(f"{ending}. {ending.message}\nNot on record: {error}", file=sys.stderr)
 
     def first_cause(self) -> Ending | None:
         paths = sorted(self.folder.glob("reports/[!.]*.json"))
@@ -102,7 +108,7 @@ class Attempt:
 
 
 def attempts(run: Run) -> list[Attempt]:
-    folders = (path.parent for path in run.attempts.glob(f"[0-9]*/{RECORD}"))
+    folders = (path.parent for path in run.attempts.glob(f"[0-9]*/{RECORD}") if is_whole_json(path))
     return [Attempt(folder) for folder in sorted(folders, key=lambda path: int(path.name))]
 
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from robomill.artifacts.run import damaged
+from robomill.artifacts.damage import damaged
 from robomill.config.base import parse
 from robomill.config.model import BLUEPRINT, Blueprint
 from robomill.errors import ConfigError

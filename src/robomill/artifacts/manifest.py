@@ -11,10 +11,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
+from robomill.artifacts.damage import damaged
 from robomill.artifacts.spec import Spec
 from robomill.config.base import parse, plain, section
-from robomill.errors import ConfigError, RobomillError
-from robomill.files import read_json, write_json
+from robomill.errors import ConfigError
+from robomill.files import BrokenJsonError, is_leftover, read_json, write_json
 
 MANIFEST = "manifest.json"
 RECEIPT = "done.json"
@@ -39,7 +40,8 @@ class Manifest:
 
 def write_manifest(folder: Path, spec: Spec, started: float) -> None:
     """`started` is a reading of `time.monotonic`."""
-    files = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != RECEIPT)
+    paths = (path for path in folder.rglob("*") if path.name != RECEIPT and not is_leftover(path))
+    files = sorted(path for path in paths if path.is_file())
     manifest = Manifest(
         spec=spec,
         finished=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -56,10 +58,11 @@ def write_manifest(folder: Path, spec: Spec, started: float) -> None:
 def read_manifest(folder: Path) -> Manifest:
     try:
         return parse(Manifest, read_json(folder / MANIFEST))
-    except (ValueError, ConfigError) as error:
-        raise RobomillError(
-            f"{folder / MANIFEST} is damaged, or from a newer robomill: {error}"
-        ) from None
+    except BrokenJsonError as error:
+        raise damaged(folder / MANIFEST, error) from None
+    except ConfigError as error:
+        reason = f"it is damaged, or from a newer robomill. {error}"
+        raise damaged(folder / MANIFEST, reason) from None
 
 
 def _peak_memory() -> int:

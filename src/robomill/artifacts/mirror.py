@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
-from robomill.artifacts.run import METRICS, Progress, Run, read_progress
+from robomill.artifacts.run import METRICS, Progress, Run, read_progress, verify_checkpoint
 from robomill.config.base import parse, plain, section
 from robomill.config.training import TrainLength
 from robomill.errors import ConfigError, RobomillError
@@ -62,6 +62,7 @@ class Mirror:
 
     def push(self, run: Run, step: int) -> None:
         folder, home = run.checkpoint(step), self._checkpoint(run, step)
+        verify_checkpoint(folder)  # or its damage would come back from the mirror
         paths = (path for path in folder.rglob("*") if path.is_file())
         files = {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
         index = _Index(progress=read_progress(folder), files=files)

@@ -1,14 +1,17 @@
 """The layout of a results folder."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from robomill.artifacts.damage import DamagedError, mended_by
 from robomill.artifacts.manifest import MANIFEST, RECEIPT, read_manifest
+from robomill.artifacts.run import CHECKPOINT, verify_checkpoint
 from robomill.artifacts.spec import STEP_VERSIONS, Spec, digest, digest_bytes
 from robomill.config.base import plain
 from robomill.errors import RobomillError
-from robomill.files import write_bytes, write_json
+from robomill.files import BrokenJsonError, is_whole_json, read_json, write_bytes, write_json
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,16 @@ class Results:
 
     def pin(self, asked: object) -> Path:
         """Where the Hub's or S3's answer is kept."""
-        return self.planner_file(f"revisions/{digest(plain(asked))}.json")
+        path = self.planner_file(f"revisions/{digest(plain(asked))}.json")
+        if path.exists() and not is_whole_json(path):
+            try:
+                read_json(path)
+            except BrokenJsonError as error:  # asking anew, unbidden, might give another model
+                raise RobomillError(
+                    f"{error} It held which revision to use, and the source may have a newer one "
+                    f"by now.\n{mended_by('rm', path.absolute())}"
+                ) from None
+        return path
 
     @property
     def downloads(self) -> Path:
@@ -63,10 +75,10 @@ class Results:
                 yield folder.relative_to(self.root).as_posix()
 
     def write_spec(self, spec: Spec) -> Path:
-        """Specs are named by content and never rewritten, so no edit can reach a queued job."""
+        """Specs are named by content and never changed, so no edit can reach a queued job."""
         name = spec.id.partition("/")[2].replace("/", ".")
         path = self.root / "specs" / spec.step / f"{name}.{digest_bytes(spec.as_json())}.json"
-        if not path.exists():
+        if not is_whole_json(path):
             write_bytes(path, spec.as_json(indent=1) + b"\n")
         return path
 
@@ -82,14 +94,36 @@ class Results:
         return finished
 
     def verify(self, artifact: str) -> None:
-        """Raise unless the artifact is finished and its files have their recorded sizes."""
+        """Raise unless it is finished, its files have their sizes, and its checkpoint is whole."""
         folder = self.folder(artifact)
         if not self.is_finished(artifact):
             raise RobomillError(f"{folder} is missing. Run the same command again to rebuild it.")
-        for name, size in read_manifest(folder).files.items():
-            path = folder / name
-            if not path.exists() or path.stat().st_size != size:
-                raise RobomillError(
-                    f"{path} is missing or not the {size} bytes that were written. "
-                    f"Delete {folder} and run the same command again."
-                )
+        if not artifact.startswith("train/"):
+            _verify_sizes(folder)
+            return
+        try:
+            _verify_sizes(folder)
+            verify_checkpoint(folder / CHECKPOINT)
+        except DamagedError as error:
+            # While they are there nothing needs the training, and on GPUs it comes out otherwise.
+            raise DamagedError(error.finding, error.path, self._products(artifact)) from None
+
+    def _products(self, target: str) -> list[str]:
+        """The scores, exports and pages of a training's target."""
+        steps, found = list(STEP_VERSIONS), [target]
+        for artifact in filter(
+            self.is_finished, self.artifacts(*steps[steps.index("train") + 1 :])
+        ):
+            with suppress(DamagedError):  # which is named in its turn
+                if set(found).intersection(read_manifest(self.folder(artifact)).spec.upstream):
+                    found.append(artifact)
+        return found[1:]
+
+
+def _verify_sizes(folder: Path) -> None:
+    for name, size in read_manifest(folder).files.items():
+        path = folder / name
+        if not path.exists() or path.stat().st_size != size:
+            raise DamagedError(
+                f"{path} is missing or not the {size} bytes that were written.", path
+            )

@@ -1,6 +1,6 @@
 """Which checkpoints a run keeps."""
 
-from robomill.artifacts.run import Run, read_progress
+from robomill.artifacts.run import Run, read_progress, verify_checkpoint
 from robomill.config.rollouts import Candidates
 from robomill.config.watching import CheckpointsConfig
 from robomill.errors import ConfigError, some
@@ -35,4 +35,6 @@ def kept_candidates(run: Run, candidates: Candidates, target: int) -> list[int]:
             f"has ({some(saved, 24)}), set rollouts.select.episodes=null and "
             "dream.checkpoints=target, or train anew with --forcerun train."
         )
+    for step in steps:
+        verify_checkpoint(run.checkpoint(step))
     return steps

@@ -1,15 +1,18 @@
 """The folder of a training run, which all of its targets share."""
 
 import json
+import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from robomill.artifacts.damage import damaged, mended_by
 from robomill.config.base import parse, section
 from robomill.config.training import TrainLength
 from robomill.errors import ConfigError, RobomillError, some
-from robomill.files import read_json, timestamp, write_json
+from robomill.files import BrokenJsonError, read_json, timestamp, write_json
 
 PROGRESS = "progress.json"
 SPEC = "spec.json"
@@ -33,24 +36,36 @@ class Progress:
     """False for the trial and for a save on being stopped, which the next checkpoint replaces."""
 
 
-def damaged(path: Path, error: Exception) -> RobomillError:
-    """The error for an unreadable file of a checkpoint, or of an export."""
-    folder = path.parent.resolve()
-    if folder.parent.name != CHECKPOINTS:
-        return RobomillError(f"{path} cannot be read: {error}")
-    links = folder.parents[1].glob(f"*/{CHECKPOINT}")
-    targets = [link.parent for link in links if link.resolve() == folder]
-    return RobomillError(
-        f"{folder / path.name} cannot be read: {error}\nDelete {some([folder, *targets])}. "
-        "The same command then trains on from the checkpoint before it."
-    )
-
-
 def read_progress(checkpoint: Path) -> Progress:
     try:
         return parse(Progress, read_json(checkpoint / PROGRESS))
     except (OSError, ValueError, ConfigError) as error:
         raise damaged(checkpoint / PROGRESS, error) from None
+
+
+def verify_checkpoint(checkpoint: Path) -> None:
+    """Raise if a file is cut short. It reads no tensor, and leaves what is gone to its reader."""
+    for path in sorted([*checkpoint.glob("[!.]*"), *checkpoint.glob("[!.]*/[!.]*")]):
+        try:
+            with suppress(FileNotFoundError):  # a running training prunes its checkpoints
+                if path.suffix == ".json":
+                    read_json(path)
+                elif path.suffix == ".safetensors":
+                    _verify_length(path)
+        except ValueError as error:
+            raise damaged(path, error) from None
+
+
+def _verify_length(path: Path) -> None:
+    """A safetensors file is the length of its header, the header, and the bytes that this lists."""
+    with path.open("rb") as file:
+        size, start = os.fstat(file.fileno()).st_size, 8 + int.from_bytes(file.read(8), "little")
+        if size < start:
+            raise ValueError(f"it ends within its header, after {size} bytes.")
+        entries = json.loads(file.read(start - 8)).values()
+    ends = (entry["data_offsets"][1] for entry in entries if "data_offsets" in entry)
+    if size != (written := start + max(ends, default=0)):
+        raise ValueError(f"it has {size} bytes, not the {written} that were written.")
 
 
 @dataclass(frozen=True)
@@ -85,7 +100,10 @@ class Run:
     def origin(self) -> str | None:
         """When this training began. It tells a forced run from the one before, in S3 and W&B."""
         path = self.folder / ORIGIN
-        return read_json(path)["origin"] if path.exists() else None
+        try:
+            return read_json(path)["origin"] if path.exists() else None
+        except BrokenJsonError as error:
+            raise RobomillError(f"{error}\n{mended_by('rm', path.absolute())}") from None
 
     def set_origin(self, origin: str | None = None) -> None:
         write_json(self.folder / ORIGIN, {"format": 1, "origin": origin or timestamp()})
@@ -115,14 +133,19 @@ class Run:
         return max(self.saved_steps(), default=0)
 
     def reached(self, train: TrainLength) -> int | None:
-        """The step of the target's checkpoint, or None if the run has yet to get there."""
+        """The step of the target's checkpoint, or None if the run has yet to get there.
+
+        Raises if that checkpoint is damaged, or the one to go on from.
+        """
         saved = self.saved_steps()
         if not saved:
             return None
         target = train.last_step(read_progress(self.checkpoint(saved[-1])).steps_per_epoch)
         if target in saved:
+            verify_checkpoint(self.checkpoint(target))
             return target
         if target > saved[-1]:
+            verify_checkpoint(self.checkpoint(saved[-1]))
             return None
         raise ConfigError(
             f"train.{train.target.replace('-', '=')}: {self.folder} is already at step "

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from robomill.artifacts.damage import damaged
 from robomill.artifacts.remotes import LOG_IN
-from robomill.artifacts.run import damaged
 from robomill.config.base import parse
 from robomill.config.export import FORMAT, LOADED, SETTINGS, ExportSettings, is_hub_id
 from robomill.config.model import BLUEPRINT, Blueprint, require_known_type

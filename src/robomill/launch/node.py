@@ -1,4 +1,4 @@
-"""Readies a node and runs torchrun: `python -m robomill.launch.node SPEC ATTEMPT HOST PORT`."""
+"""Readies a node for torchrun: `python -m robomill.launch.node SPEC ATTEMPT HOST PORT PID`."""
 
 import os
 import socket
@@ -29,11 +29,11 @@ THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 COPY_SECONDS = 6 * 3600  # how much longer than another a node may take to copy its inputs
 
 
-def main(job: Job, attempt: Attempt, host: str, port: str) -> bool:
-    stop = StopRequest()
-    die_with(os.getppid())
+def main(job: Job, attempt: Attempt, host: str, port: str, supervisor: str) -> bool:
+    stop, layout = StopRequest(), job.config("layout", Layout)
+    # By its id, since it may be dead already. With more nodes the parent is Slurm's.
+    die_with(int(supervisor) if layout.nodes == 1 else os.getppid())
     collect_garbage_rarely()
-    layout = job.config("layout", Layout)
     try:
         with ExitStack() as held:
             folder = _prepare(job, layout, held)
@@ -104,5 +104,5 @@ def _report_killed(attempt: Attempt, folder: Path, signals: dict[int, str]) -> N
 
 
 if __name__ == "__main__":
-    spec_file, attempt_folder, *meeting_place = sys.argv[1:]
-    sys.exit(not main(Job.read(Path(spec_file)), Attempt(Path(attempt_folder)), *meeting_place))
+    spec_file, attempt_folder, *others = sys.argv[1:]
+    sys.exit(not main(Job.read(Path(spec_file)), Attempt(Path(attempt_folder)), *others))

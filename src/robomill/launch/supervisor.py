@@ -74,7 +74,8 @@ def _run_nodes(job: Job, layout: Layout, attempt: Attempt, stop: StopRequest) ->
         options = [f"--cpus-per-task={layout.cpus}", "--kill-on-bad-exit", "--export=ALL"]
         command, host = on_every_node(layout.nodes, *options) + command, address_of(own_node())
     with reserved_port() as port:
-        command += [str(job.spec_file.absolute()), str(attempt.folder.absolute()), host, str(port)]
+        arguments = [job.spec_file.absolute(), attempt.folder.absolute(), host, port, os.getpid()]
+        command += map(str, arguments)
         # Some variables, such as those of malloc, count only if a process starts with them.
         process = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=environment(resources))
         passed_on = None

@@ -31,8 +31,9 @@ class Watchdog(threading.Thread):
         idle = 0.0  # in ticks and not by the clock, so that being suspended is no hang
         while not self._ended.wait(TICK):
             if self._request.signal and self._request.signal != passed_on:
-                passed_on = self._request.signal
-                ask_to_stop(self._folder, passed_on)
+                with suppress(OSError):  # on a full disk it tries again, and still watches
+                    ask_to_stop(self._folder, asked := self._request.signal)
+                    passed_on = asked
             beats = read_beats(self._folder)
             idle = idle + TICK if beats and beats == last else 0
             last = beats
@@ -57,7 +58,8 @@ class Watchdog(threading.Thread):
         for number, pause in [(STACK_SIGNAL, LAST_WORDS / len(beats)), (signal.SIGKILL, 0)]:
             for rank, beat in sorted(beats.items()):
                 if pause:
-                    print(f"Rank {rank} hangs at:", flush=True)
+                    with suppress(OSError):  # the output's reader may be gone
+                        print(f"Rank {rank} hangs at:", flush=True)
                 with suppress(ProcessLookupError):
                     os.kill(beat.pid, number)
                 time.sleep(pause)

@@ -1,5 +1,7 @@
 """Runs one job: `python -m robomill.steps SPEC`."""
 
+import errno
+import os
 import sys
 import time
 from importlib import import_module
@@ -13,6 +15,7 @@ from robomill.cluster.slurm import describe_host, own_job
 from robomill.errors import RobomillError, exiting_on_errors
 
 LOCK_PATIENCE = 900  # seconds
+NO_ROOM = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 def main(spec_file: Path) -> None:
@@ -23,7 +26,16 @@ def main(spec_file: Path) -> None:
         _await_release(job.out)
     elif own_job():  # each node of a training describes itself
         print(describe_host(), flush=True)
-    execute(job, _build, in_place=trains)
+    try:
+        execute(job, _build, in_place=trains)
+    except Exception as error:
+        # By its words, since each library that writes has a type of error of its own.
+        if not any(words in str(error) for words in NO_ROOM):
+            raise
+        raise RobomillError(
+            f"{job.spec.id} ran out of space: {error}\n"
+            "Make room and run the same command again. Nothing finished is lost."
+        ) from None
 
 
 def _await_release(folder: Path) -> None:

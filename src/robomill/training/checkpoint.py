@@ -11,8 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from robomill.artifacts.damage import damaged
 from robomill.artifacts.job import Job
-from robomill.artifacts.run import SPEC, damaged, read_progress
+from robomill.artifacts.run import SPEC, read_progress
 from robomill.config.base import parse
 from robomill.config.model import BLUEPRINT, CODEC, Blueprint
 from robomill.config.samples import CodecShape
@@ -51,7 +52,10 @@ def whole_weights(checkpoint: Path, kind: str) -> dict[str, Tensor]:
 
 
 def read_config(checkpoint: Path) -> TrainConfig:
-    return parse(TrainConfig, read_json(checkpoint / SPEC)["config"]["train"])
+    try:
+        return parse(TrainConfig, read_json(checkpoint / SPEC)["config"]["train"])
+    except (OSError, ValueError, ConfigError) as error:
+        raise damaged(checkpoint / SPEC, error) from None
 
 
 def map_file(path: Path) -> dict[str, Tensor]:

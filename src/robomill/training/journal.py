@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 import time
 from collections.abc import Iterable
 from datetime import timedelta
@@ -18,11 +19,19 @@ from robomill.training.tracker import Tracker
 SECONDS_BETWEEN_LINES = 10
 
 
+def _hide_write_errors(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard's thread dies of a full disk, which its writer raises again at the next call."""
+    is_boards = type(failure.thread).__module__.startswith("tensorboard.")
+    if not (is_boards and isinstance(failure.exc_value, OSError)):
+        threading.__excepthook__(failure)
+
+
 class Journal:
     def __init__(self, job: Job, run: Run, saved_step: int, last_step: int) -> None:
         """What was recorded after `saved_step` belongs to steps that are about to be redone."""
         write_text(run.metrics, run.metrics_until(saved_step))
         self._file = run.metrics.open("a")
+        threading.excepthook = _hide_write_errors
         self._board = SummaryWriter(str(run.tensorboard), purge_step=saved_step + 1)
         wandb = job.config("wandb", WandbConfig)
         self._tracker = Tracker(job, run, wandb) if wandb.project else None

@@ -1,5 +1,6 @@
 """Writes checkpoints while training goes on. Each is whole or invisible."""
 
+import shutil
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import cache
 from pathlib import Path
@@ -87,6 +88,7 @@ class Saver:
             if leads:
                 publish(draft, folder)
         except (OSError, SafetensorError) as error:
+            shutil.rmtree(draft, ignore_errors=True)  # on a full disk, the report needs the room
             raise RobomillError(f"{folder} could not be saved: {error}") from None
 
     def _describe(self, draft: Path, progress: Progress) -> None:

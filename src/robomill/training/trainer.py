@@ -116,7 +116,7 @@ class Trainer:
         self.world.meet()
         if journal:
             journal.close(failed=False)
-        stopped = pulse.step < self.last_step
+        stopped = stop_signal and pulse.step < self.last_step
         return Ending(cause=CAUSES[stop_signal], step=pulse.step) if stopped else None
 
     def salvage(self) -> None:

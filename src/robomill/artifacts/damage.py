@@ -1,0 +1,56 @@
+"""Names a damaged file, and the command that has it made again."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from robomill.artifacts.spec import HASH_DIGITS, STEP_VERSIONS
+from robomill.errors import RobomillError
+from robomill.files import BrokenJsonError
+
+_NAME = rf"[^/]+-[0-9a-f]{{{HASH_DIGITS}}}"
+_IN_RESULTS = re.compile(
+    rf"(?P<root>.*)/(?P<id>train/{_NAME}/(checkpoints/step|steps|epochs)-\d+"
+    rf"|(?!train/)({'|'.join(STEP_VERSIONS)})/{_NAME})(/.*)?",
+    re.DOTALL,
+)
+
+
+class DamagedError(RobomillError):
+    """`others` are the ids of artifacts that must be rebuilt along with the one that has `path`."""
+
+    def __init__(self, finding: str, path: Path, others: Sequence[str] = ()) -> None:
+        super().__init__(finding, path, others)
+        self.finding = finding
+        self.path = path
+        self.others = others
+
+    def __str__(self) -> str:
+        for spelling in (_past_its_target(self.path).absolute(), self.path.resolve()):
+            found = _IN_RESULTS.fullmatch(str(spelling))
+            if found and Path(found["root"], "specs").is_dir():
+                words = [found["id"], *self.others, f"results={found['root']}"]
+                return f"{self.finding}\n{mended_by('robomill', 'rm', *words)}"
+        return self.finding  # of a copy, outside any results
+
+
+def damaged(path: Path, error: object) -> DamagedError:
+    """For an unreadable file of an artifact or a checkpoint."""
+    reason = error.reason if isinstance(error, BrokenJsonError) else error
+    return DamagedError(f"{_past_its_target(path)} cannot be read: {reason}", path)
+
+
+def mended_by(*command: object) -> str:
+    """The command has a line to itself, to be copied."""
+    line = shlex.join(map(str, command))
+    return f"To rebuild it, run this and then the same command again:\n  {line}"
+
+
+def _past_its_target(path: Path) -> Path:
+    """Follows a target's link to its checkpoint, but no link that leads into the results."""
+    for link in path.parents:
+        if link.name == "checkpoint" and link.is_symlink():
+            return Path(os.path.normpath(link.parent / link.readlink() / path.relative_to(link)))
+    return path
