@@ -6,12 +6,16 @@
 from robomill.plan.workflow import connect
 
 jobs = connect(workflow, config)
+done = jobs.done  # for a workflow that has this one as a module
 # Snakemake deletes a log as its job starts, so a second file keeps all attempts. The shell and tee
 # must outlive Slurm's SIGTERM, or the job would end before its training has saved.
 RUN_STEP = (
     "trap : TERM; {params.command} {params.spec:q} 2>&1"
     " | (trap '' TERM; tee -a {log:q} {log:q}.all)"
 )
+
+
+report: "workflow/report.rst"
 
 
 rule all:
@@ -22,11 +26,3 @@ rule all:
 include: "rules/shards.smk"
 include: "rules/dataset.smk"
 include: "rules/experiment.smk"
-
-
-onstart:
-    jobs.start()
-
-
-onsuccess:
-    jobs.announce()

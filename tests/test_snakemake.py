@@ -1,8 +1,12 @@
 """Snakemake's own flags do what its users expect."""
 
+import json
 import os
+import re
 import shutil
+import zipfile
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -80,15 +84,33 @@ def test_forcing_refuses_an_artifact_in_use(finished):
     assert not (finished.results / "trash").exists()
 
 
-def test_summary_and_report_cover_every_artifact(original):
+def test_summary_and_report_cover_every_artifact(original, tmp_path):
     rows = [
         line.split("\t") for line in original.snakemake(flags=["--summary"]).stdout.splitlines()
     ]
     receipts = [row for row in rows if row[0].endswith("done.json")]
     assert len(receipts) == len(original.first_run.built)
     assert {row[-1] for row in receipts} == {"no update"}
-    original.snakemake(flags=["--report", "snakemake.html"])
-    assert "text_embeddings" in (original.folder / "snakemake.html").read_text()
+    original.snakemake(flags=["--report", str(tmp_path / "report.zip")])
+    with zipfile.ZipFile(tmp_path / "report.zip") as report:
+        page = report.read("report/report.html").decode()
+        files = {Path(name).name: report.read(name) for name in report.namelist()}
+    assert "text_embeddings" in page
+    assert files["index.html"] == (original.latest / "report/index.html").read_bytes()
+    assert {Path(name).suffix for name in files} >= {".mp4", ".parquet", ".json"}
+    categories = json.loads(re.search(r"var categories = (.*?);\n", page)[1])
+    assert set(categories) == {"Pages", "Data", "Training", "Scores", "Videos", "Model"}
+
+
+def test_lint_objects_only_to_the_rules_that_run_beside_snakemake(project):
+    """They need the login node's network or nothing but robomill: see docs/projects.md."""
+    lints = json.loads(project.snakemake(flags=["--lint", "json"], succeeds=False).stdout)
+    assert not lints["snakefiles"]
+    found = {(own["for"]["rule"], lint["title"]) for own in lints["rules"] for lint in own["lints"]}
+    local = ("fetch", "captions", "filter", "push", "report", "comparison")
+    assert found == {
+        (rule, "Specify a conda environment or container for each rule.") for rule in local
+    }
 
 
 def test_a_compute_node_runs_the_planned_spec_and_composes_nothing(project):

@@ -1,6 +1,6 @@
 """From raw robot recordings to a trained, evaluated video world model.
 
-`open_dataset`, `load` and `robomill.plugins` are the Python interface. All else is internal.
+`open_dataset`, `load`, `SNAKEFILE` and `robomill.plugins` are the interface. All else is internal.
 """
 
 from importlib import import_module
@@ -10,12 +10,17 @@ from robomill.errors import RobomillError
 
 if TYPE_CHECKING:
     from robomill.inference.exported import load
+    from robomill.plan.compose import SNAKEFILE
     from robomill.sources.dataset import open_dataset
 
-__all__ = ["RobomillError", "load", "open_dataset"]
+__all__ = ["SNAKEFILE", "RobomillError", "load", "open_dataset"]
 
 # Imported on first use, since every job imports this package and few need torch or a reader.
-_HOMES = {"load": "robomill.inference.exported", "open_dataset": "robomill.sources.dataset"}
+_HOMES = {
+    "SNAKEFILE": "robomill.plan.compose",
+    "load": "robomill.inference.exported",
+    "open_dataset": "robomill.sources.dataset",
+}
 
 
 def __getattr__(name: str) -> Any:

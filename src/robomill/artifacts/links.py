@@ -21,6 +21,11 @@ def link_experiment(results: Results, name: str, links: dict[str, str]) -> None:
             write_link(home / link, results.folder(artifact))
 
 
+def main_page(results: Results, name: str, *, is_sweep: bool) -> Path:
+    link = "comparison" if is_sweep else "report"
+    return results.experiment(name).absolute() / link / "index.html"
+
+
 def experiments_using(results: Results) -> dict[str, list[str]]:
     """Names, by the id of each artifact that they link. A sweep's member is `name/key=value`."""
     users: dict[str, list[str]] = {}

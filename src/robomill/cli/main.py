@@ -37,13 +37,21 @@ Dataset = Annotated[
 
 
 @app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Make a project folder: a Snakefile, a recipe to edit, and the profiles."""
+    from robomill.cli.init import make_project
+
+    make_project(folder)
+
+
+@app.command()
 def run(
     context: typer.Context,
     overrides: Overrides = None,
 ) -> None:
     """Run an experiment's DAG, on all cores. What follows `--` goes to Snakemake.
 
-    For example: robomill run experiment=demo dataset.source=my_data train.lr=1e-3 -- -n
+    KEY=A,B sweeps. For example: robomill run dataset.source=my_data train.lr=1e-3,3e-3 -- -n
     """
     from robomill.cli.run import run_experiment
 

@@ -7,19 +7,19 @@ from pathlib import Path
 
 import snakemake.cli
 
-from robomill.artifacts.results import Results
 from robomill.errors import ConfigError
-from robomill.plan.compose import WORKFLOW, compose_experiment
+from robomill.plan.compose import SNAKEFILE, WORKFLOW
+from robomill.plan.sweeps import page_of
 
 
 def run_experiment(overrides: list[str], snakemake_arguments: list[str]) -> None:
     flags = {word.partition("=")[0] for word in snakemake_arguments}
     if {"--config", "-C"} & flags:
         raise ConfigError("--config would replace all overrides. Put KEY=VALUE before the `--`.")
-    composed = compose_experiment(overrides)
+    page = page_of(overrides)
     # Snakemake reads the value as YAML, in which a JSON list keeps any text whole.
     config = f"overrides={json.dumps(overrides, ensure_ascii=False)}"
-    arguments = ["--snakefile", str(WORKFLOW / "Snakefile"), "--config", config]
+    arguments = ["--snakefile", SNAKEFILE, "--config", config]
     if not {"--profile", "--executor", "-e"} & flags and "SNAKEMAKE_PROFILE" not in os.environ:
         # Not on a cluster, where it would cap every job at the login node's cores.
         arguments += ["--cores", "all"]
@@ -29,7 +29,7 @@ def run_experiment(overrides: list[str], snakemake_arguments: list[str]) -> None
         if ending.code:
             raise
     if not snakemake_arguments:  # else the output may be Snakemake's own, such as a graph
-        print(f"Report: {Results(composed.results).report_page(composed.name)}")
+        print(f"Report: {page}")
 
 
 def _with_own_profile(arguments: list[str]) -> list[str]:

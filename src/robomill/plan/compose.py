@@ -12,7 +12,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 
 from robomill.config.base import parse
 from robomill.config.cluster import SiteConfig
@@ -27,6 +27,7 @@ SITE_FILE = Path("config/site.yaml")
 _PACKAGE = Path(__file__).parents[1]
 WORKFLOW = _PACKAGE / "_workflow" if (_PACKAGE / "_workflow").exists() else _PACKAGE.parents[1]
 """Holds the Snakefile and `config/`: part of the wheel, or the checkout."""
+SNAKEFILE = str(WORKFLOW / "Snakefile")
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ def compose_experiment(words: Sequence[str]) -> Composed:
         config.site = OmegaConf.merge(_load_site(), config.get("site", {}))
         notes = _apply(config, overrides)
         data = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+    except MissingMandatoryValue as error:
+        key = error.full_key
+        raise ConfigError(
+            f"{key} has no value. Set it in the recipe, or pass {key}=VALUE."
+        ) from None
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise ConfigError(f"The experiment {groups['experiment']} is wrong: {error}") from None
     experiment, typed = parse(Experiment, data), frozenset(_keys(overrides))

@@ -5,27 +5,43 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from snakemake.ioflags import update
 from snakemake.settings.types import DeploymentMethod
 
 from robomill.artifacts.results import Results
 from robomill.artifacts.spec import digest
+from robomill.config.base import section
+from robomill.errors import suggest
 from robomill.files import write_link
 from robomill.plan.compose import WORKFLOW
 from robomill.plan.requests import Request
+
+JOBS_VARIABLE = "ROBOMILL_JOBS"
+"""Names the file from which a compute node, parsing the Snakefile again, learns the specs."""
+
+
+@section
+class JobList:
+    """All that the rules need of a plan. A compute node reads it from a file."""
+
+    format: Literal[1] = 1
+    results: str
+    specs: dict[str, str]
+    """Their files, by id."""
+    links: dict[str, str]
+    requests: dict[str, Request]
 
 
 class Jobs:
     """The rules' view on a compute node: where each job's spec is, and nothing composed."""
 
-    def __init__(
-        self, workflow: Any, results: Results, specs: dict[str, str], requests: dict[str, Request]
-    ) -> None:
-        self.results = results
-        self.specs = specs
-        self.requests = requests
+    def __init__(self, workflow: Any, listed: JobList) -> None:
+        self.results = Results(Path(listed.results))
+        self.specs = listed.specs
+        self.links = listed.links
+        self.requests = listed.requests
         self._workflow = workflow
 
     def command(self, step: str) -> Any:
@@ -59,14 +75,14 @@ class Jobs:
     def inputs(self, step: str) -> Callable[[Any], list[Any]]:
         return lambda wildcards: self._inputs_of(f"{step}/{wildcards.artifact}")
 
-    def targets(self, wildcards: Any) -> list[str]:
+    def targets(self, wildcards: Any) -> list[Any]:
         return []
 
-    def start(self) -> None:
-        """Only the main process does."""
-
-    def announce(self) -> None:
-        """Only the main process does."""
+    def done(self, link: str) -> str:
+        """For rules of the user's own: the receipt in the folder of `experiments/<name>/<link>`."""
+        if link not in self.links:
+            sys.exit(f"Error: done({link!r}): no such step is planned. {suggest(link, self.links)}")
+        return str(self.results.receipt(self.links[link]))
 
     def _inputs_of(self, artifact: str) -> list[Any]:
         """The main process has waited for them."""

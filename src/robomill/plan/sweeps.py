@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 from itertools import islice, pairwise, product
 from math import prod
+from pathlib import Path
 from typing import TypeVar
 
+from robomill.artifacts.links import main_page
+from robomill.artifacts.results import Results
 from robomill.artifacts.spec import Spec, digest, identify, own_folder
 from robomill.errors import ConfigError, RobomillError
 from robomill.plan.compose import compose_experiment
@@ -57,6 +60,14 @@ def plan_command(words: Sequence[str]) -> Plan:
     return _join(members, plans)
 
 
+def page_of(words: Sequence[str]) -> Path:
+    """The page that the command ends with."""
+    members = members_of(words)
+    first = compose_experiment(members[0].words)
+    name = _name(members, first.name)
+    return main_page(Results(first.results), name, is_sweep=len(members) > 1)
+
+
 def members_of(words: Sequence[str]) -> list[Member]:
     """The last key varies fastest. Without a sweep there is one, with no keys."""
     values: dict[str, list[str]] = {}
@@ -104,7 +115,7 @@ def _twins(members: Mapping[str, Hashable]) -> str | None:
 
 def _join(members: list[Member], plans: dict[str, Plan]) -> Plan:
     experiments = list(plans.values())
-    name = ",".join(dict.fromkeys(plan.name for plan in experiments))
+    name = _name(members, experiments[0].name)
     # Specs of one id may differ in what is not hashed. The first member's own counts.
     own = {a: s for p in reversed(experiments) for a, s in p.specs.items() if a not in p.borrowed}
     specs = {a: spec for plan in experiments for a, spec in plan.specs.items()} | own
@@ -125,6 +136,10 @@ def _join(members: list[Member], plans: dict[str, Plan]) -> Plan:
         earlier=[earlier for plan in experiments for earlier in plan.earlier],
         members=plans,
     )
+
+
+def _name(members: list[Member], recipe: str) -> str:
+    return ",".join(dict.fromkeys(member.keys.get("experiment", recipe) for member in members))
 
 
 def _in_turn(trainings: list[Spec]) -> dict[str, Spec]:

@@ -1,0 +1,225 @@
+"""Presents a plan to Snakemake. Only the main process knows which jobs are still to do."""
+
+import os
+import sys
+from contextlib import ExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from snakemake.io import ancient
+from snakemake.logging import logger
+
+from robomill.artifacts.links import link_experiment, main_page
+from robomill.artifacts.locks import lock
+from robomill.artifacts.run import Run
+from robomill.artifacts.spec import digest, own_folder
+from robomill.artifacts.trash import discard
+from robomill.config.base import plain
+from robomill.errors import ConfigError, exiting_on_errors, some
+from robomill.files import write_json
+from robomill.plan.exhibits import exhibits
+from robomill.plan.jobs import JOBS_VARIABLE, JobList, Jobs
+from robomill.plan.reachable import require_candidates, require_target
+from robomill.plan.requests import requests_of
+from robomill.plan.rules import add_hooks, rule_names
+from robomill.plan.steps import Plan, with_upstream
+from robomill.plan.submitting import adapt_plugin, await_earlier_jobs, sole_submitter
+
+AFTER_FILTER = ("descriptions", "text_embeddings", "latents")
+"""These ask for a GPU, so they wait for the filter to pass. It is not upstream of them in their
+specs, where forcing it would discard them."""
+
+
+class PlannedJobs(Jobs):
+    """The rules' view in the main process."""
+
+    def __init__(self, workflow: Any, plan: Plan) -> None:
+        results = plan.results
+        listed = JobList(
+            results=str(results.root),
+            specs={a: str(results.write_spec(spec)) for a, spec in plan.specs.items()},
+            links=plan.links,
+            requests=requests_of(plan),
+        )
+        super().__init__(workflow, listed)
+        self._plan = plan
+        self._receipts = {artifact: str(results.receipt(artifact)) for artifact in plan.specs}
+        self._first_dag: object = None
+        self._held = ExitStack()  # until the process ends
+        self._publish(listed)
+        self._finished = {artifact for artifact in plan.specs if results.settle_receipt(artifact)}
+
+    def targets(self, wildcards: Any) -> list[Any]:
+        """The inputs of `rule all`."""
+        self._prepare()
+        # A finished training hides deleted caches, unless they are asked for.
+        wanted = [*self._plan.targets, *self._named(self._workflow.dag_settings.until)]
+        receipts = [self._receipts[artifact] for artifact in dict.fromkeys(wanted)]
+        return receipts if self._executes else receipts + exhibits(self._plan)
+
+    def _inputs_of(self, artifact: str) -> list[Any]:
+        """A finished step asks for nothing that is gone, and ignores the times of the rest."""
+        if artifact not in self._plan.specs:
+            sys.exit(f"{artifact} is no step of the experiment {self._plan.name} as configured.")
+        self._prepare()
+        spec = self._plan.specs[artifact]
+        upstream = [a for a in spec.upstream if a not in self._hidden]
+        if self._is_settled(artifact):
+            return [ancient(self._receipts[a]) for a in upstream if a in self._finished]
+        if spec.step in AFTER_FILTER:
+            upstream.append(self._plan.owner(artifact).links["filter"])
+        return [self._receipts[a] for a in upstream]
+
+    # The course of a command
+
+    def _publish(self, listed: JobList) -> None:
+        """For compute nodes, and for `robomill gc`, which spares a list while its lock is held."""
+        name = digest(data := plain(listed))
+        running = self.results.planner_file(f"running/{name}")
+        self._held.enter_context(lock(running, shared=True, holder=None))
+        write_json(path := self.results.planner_file(f"jobs/{name}.json"), data)
+        os.environ[JOBS_VARIABLE] = str(path.absolute())
+
+    def _prepare(self) -> None:
+        """Called by input functions, the first code to run once the flags are known."""
+        if self._first_dag is not None:
+            return
+        self._first_dag = self._workflow.dag
+        with exiting_on_errors():
+            if self._submits:
+                self._await_cluster()
+            self._stop_at_own_jobs()
+            self._check()
+            if self._executes and not self._workflow.dryrun:
+                add_hooks(self._workflow, self._start, self._announce)
+                # No hook runs when there is nothing to do, and a knob that is changed back must
+                # bring its artifacts back into view.
+                link_experiment(self.results, self._plan.name, self._plan.links)
+
+    def _await_cluster(self) -> None:
+        wanted = self._wanted
+        adapt_plugin(self._workflow, self.results)
+        done = self._plan.borrowed & self._finished
+        trainings = [t for t in self._trainings if t in wanted and t not in done]
+        for run in sorted(set(map(own_folder, trainings))):  # in one order, or sweeps deadlock
+            self._held.enter_context(sole_submitter(self.results, run))
+        await_earlier_jobs(self.results, wanted, self._forced)
+        unfinished = set(self._plan.specs) - self._finished
+        self._finished.update(filter(self.results.settle_receipt, unfinished))
+
+    def _stop_at_own_jobs(self) -> None:
+        """Snakemake starts nothing after a job of an `--until` rule. So it would end, and report
+        success, at that rule's job of an earlier experiment or of a shorter target."""
+        dag, specs = self._workflow.dag, self._plan.specs
+        has_chains = self._plan.borrowed or self._plan.members
+        if has_chains and (own := self._named(dag.untilrules)):
+            dag.untilrules -= {self._rules[specs[artifact].step] for artifact in own}
+            awaited = {a for due in own if not self._is_settled(due) for a in specs[due].upstream}
+            dag.untilfiles.update(self._receipts[a] for a in own if a not in awaited)
+
+    def _check(self) -> None:
+        if self._forced and self._executes and self._workflow.execution_settings.no_hooks:
+            raise ConfigError("Forcing cannot go with --no-hooks: a hook discards what is forced.")
+        for artifact in self._plan.targets:  # which no job would read, and so check
+            if artifact in self._wanted and self._is_settled(artifact):
+                self.results.verify(artifact)
+        for train in self._trainings:
+            if train not in self._finished | self._forced:
+                require_target(self._plan, train)
+                if self._finished.issuperset(self._plan.targets):
+                    logger.warning(
+                        f"Note: {train} is gone, but not needed. --forcerun train redoes it."
+                    )
+        for experiment in self._plan.experiments:
+            links = experiment.links
+            for loop in (links[step] for step in ("rollouts", "dream") if step in links):
+                is_due = loop in self._wanted and not self._is_settled(loop)
+                if is_due and links["train"] not in self._forced:
+                    require_candidates(experiment, loop)
+
+    def _start(self) -> None:
+        """Discard what is forced, now that the jobs are known."""
+        if self._workflow.touch:
+            return
+        scheduled = {str(file) for job in self._workflow.dag.needrun_jobs() for file in job.output}
+        forced = [a for a in self._forced if self._receipts[a] in scheduled]
+        with exiting_on_errors():
+            for train in self._trainings:
+                nodes = self.request(train).resources.get("nodes", 1)
+                if self._receipts[train] in scheduled and nodes != 1 and not self._submits:
+                    raise ConfigError(f"resources.nodes={nodes} needs --profile slurm.")
+            if lost := {a for a in forced if a.startswith("train/")} - set(self._trainings):
+                raise ConfigError(f"{some(lost)} can be forced only by its own experiment.")
+            if trash := discard(self.results, forced):
+                logger.warning(f"Moved what is forced, and what was made from it, to {trash}")
+        for train in set(self._trainings).intersection(forced):  # or it would resume its mirror
+            Run(self.results.folder(train).parent).set_origin()
+
+    def _announce(self) -> None:
+        # Again, since another run of this experiment may have begun meanwhile.
+        link_experiment(self.results, self._plan.name, self._plan.links)
+        page = main_page(self.results, self._plan.name, is_sweep=bool(self._plan.members))
+        if page.exists():
+            logger.info(f"Report: {page}")
+
+    # What the flags ask for. Snakemake knows only after parsing the rules.
+
+    @property
+    def _executes(self) -> bool:
+        """Dry runs do. --report, --dag and the like do not, nor does a report after the run."""
+        return self._workflow.executor_plugin is not None and self._workflow.dag is self._first_dag
+
+    @property
+    def _submits(self) -> bool:
+        return getattr(self._workflow.executor_plugin, "name", None) == "slurm"
+
+    @cached_property
+    def _wanted(self) -> set[str]:
+        """The artifacts that this command is about."""
+        settings = self._workflow.dag_settings
+        named = self._named(settings.until or settings.targets)
+        return with_upstream(named or self._plan.specs, self._plan.specs)
+
+    @cached_property
+    def _forced(self) -> set[str]:
+        """What is forced, and all downstream."""
+        settings = self._workflow.dag_settings
+        named = [*settings.forcerun, *(settings.targets if settings.forcetargets else [])]
+        borrowed = self._plan.borrowed
+        forced = set(self._plan.specs) - borrowed if settings.forceall else set(self._named(named))
+        for artifact, spec in self._plan.specs.items():
+            is_spared = artifact in borrowed and spec.step == "train"
+            if forced.intersection(spec.upstream) and not is_spared:
+                forced.add(artifact)
+        return forced
+
+    def _is_settled(self, artifact: str) -> bool:
+        return artifact in self._finished and artifact not in self._forced
+
+    @cached_property
+    def _hidden(self) -> set[str]:
+        """Snakemake would force the jobs of an earlier experiment along with their rule."""
+        spared = (self._plan.borrowed & self._finished) - self._forced
+        return set(spared) if self._forced else set()
+
+    def _named(self, rules_or_files: Any) -> list[str]:
+        """A rule's name stands for this experiment's own jobs."""
+        files = {Path(name).resolve() for name in rules_or_files if "/" in str(name)}
+        return [
+            artifact
+            for artifact, spec in self._plan.specs.items()
+            if (self._rules[spec.step] in rules_or_files and artifact not in self._plan.borrowed)
+            or (files and self.results.receipt(artifact).resolve() in files)
+        ]
+
+    @cached_property
+    def _rules(self) -> dict[str, str]:
+        steps = {spec.step for spec in self._plan.specs.values()}
+        return rule_names(self._workflow, {step: self.receipt(step) for step in steps})
+
+    @cached_property
+    def _trainings(self) -> list[str]:
+        """Those that are planned from a recipe, this experiment's last."""
+        plans = [*reversed(self._plan.earlier), *self._plan.experiments]
+        return list(dict.fromkeys(plan.links["train"] for plan in plans))

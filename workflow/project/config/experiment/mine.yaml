@@ -1,0 +1,9 @@
+# @package _global_
+# A recipe of your own: robomill run experiment=mine
+defaults:
+  - override /model: wan # a world model; flashwam and pi05 are policies
+
+size: tiny # two CPU cores; small takes one GPU
+
+dataset:
+  source: ??? # a folder, hf://owner/name or s3://bucket/prefix
