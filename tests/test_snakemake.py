@@ -104,13 +104,11 @@ def test_summary_and_report_cover_every_artifact(original, tmp_path):
 
 def test_lint_objects_only_to_the_rules_that_run_beside_snakemake(project):
     """They need the login node's network or nothing but robomill: see docs/projects.md."""
-    lints = json.loads(project.snakemake(flags=["--lint", "json"], succeeds=False).stdout)
-    assert not lints["snakefiles"]
-    found = {(own["for"]["rule"], lint["title"]) for own in lints["rules"] for lint in own["lints"]}
-    local = ("fetch", "captions", "filter", "push", "report", "comparison")
-    assert found == {
-        (rule, "Specify a conda environment or container for each rule.") for rule in local
-    }
+    lints = project.snakemake(flags=["--lint"], succeeds=False).output
+    local = {"fetch", "captions", "filter", "push", "report", "comparison"}
+    assert set(re.findall(r"Lints for \w+ (\S+)", lints)) == local
+    remarks = set(re.findall(r"^    \* (.*):$", lints, re.MULTILINE))
+    assert remarks == {"Specify a conda environment or container for each rule."}
 
 
 def test_a_compute_node_runs_the_planned_spec_and_composes_nothing(project):

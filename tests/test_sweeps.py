@@ -1,5 +1,7 @@
+import zipfile
 from collections import Counter
 
+import pandas as pd
 import pytest
 
 from robomill.artifacts.links import experiments_using, link_experiment
@@ -103,3 +105,20 @@ def test_the_links_are_those_of_the_latest_command(project):
     alone = project.plan()
     link_experiment(alone.results, alone.name, alone.links)
     assert not list(project.latest.glob("*=*"))
+
+
+@pytest.mark.slow
+def test_a_sweep_is_one_dag_that_ends_in_a_comparison(finished):
+    """Step 2 is no checkpoint of the schedule, so it is lost if the longer target comes first."""
+    words = ["run", *finished.overrides("seed=1", "train.steps=4,2")]
+    trained = finished.robomill(*words, "--", "--until", "train")
+    assert trained.built_steps == Counter(preflight=2, train=2)
+    outcome = finished.robomill(*words)
+    assert outcome.built_steps == Counter(evaluate=2, export=2, report=2, comparison=1)
+    assert outcome.stdout.splitlines()[-1] == f"Report: {finished.latest}/comparison/index.html"
+    assert len(pd.read_parquet(finished.latest / "comparison/scores.parquet")) == 2
+    assert finished.read("train.steps=2/train/checkpoint/progress.json")["step"] == 2
+    assert not finished.robomill(*words, "--", "--report", "all.zip", "--report-after-run").built
+    with zipfile.ZipFile(finished.folder / "all.zip") as report:
+        assert sum(name.endswith("/index.html") for name in report.namelist()) == 3
+        assert "train.steps=4" in report.read("all/report.html").decode()
