@@ -1,12 +1,14 @@
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from support import pretrained
+from support import datasets, pretrained
 from support.datasets import numbers_in
 from support.scenes import calibration, picture, read_all, scene_project
 
+import robomill
 from robomill.config.data import CannyConfig, FrameSize, WindowConfig
 from robomill.config.samples import ClipConfig, CodecShape
 from robomill.errors import ConfigError, RobomillError
@@ -42,6 +44,17 @@ def test_only_a_trial_goes_without_the_recipes_cameras(rig):
     ]:
         with pytest.raises(ConfigError, match=message):
             rig.plan(*trial, *typed)
+
+
+def test_a_trial_keeps_a_depth_stream_that_the_recipe_names(rig, tmp_path):
+    root = datasets.write_v2(tmp_path / "with_depth")
+    datasets.add_camera(root, "depth")
+    features = json.loads((root / "meta/info.json").read_text())["features"]
+    features["depth"]["info"] = {"is_depth_map": True, "video.pix_fmt": "gray12le"}
+    datasets.edit_info(root, features=features)
+    assert robomill.open_dataset(root).depths == ["depth"]
+    trial = rig.write_recipe("dataset: {cameras: [depth]}")
+    assert cameras_of(rig.plan(*trial, f"dataset.source={root}")) == ["depth"]
 
 
 @pytest.mark.parametrize(

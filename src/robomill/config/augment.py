@@ -17,8 +17,6 @@ Turn = Annotated[float, Field(ge=-0.5, le=0.5)]
 
 @section
 class MirrorConfig:
-    """A reflection under which the task stays the same."""
-
     axis: Literal["vertical", "horizontal", "diagonal", "antidiagonal"]
     """The line that stays in place, in every view. The diagonal starts at the top left."""
     action: Affine | None = None
@@ -46,8 +44,6 @@ class MirrorConfig:
 
 @section
 class RandomConfig:
-    """Changes of which each view gets some, in random order. Null turns one off."""
-
     count: PositiveInt = 3
     """Changes for each view; no more than are on."""
     brightness: Factors | None = (0.8, 1.2)
@@ -95,8 +91,7 @@ class AugmentConfig:
     mirror: MirrorConfig | None = None
     """Reflects half of the samples. Only for a task that is the same in the mirror."""
     random: RandomConfig | None = None
-    """Changes of colour and place. `{}` turns them on, and null for one of its keys that one
-    off."""
+    """Changes of colour and place. `{}` turns them on, and a null below turns one off."""
 
     def __bool__(self) -> bool:
         return bool(self.shift or self.mirror or self.random)

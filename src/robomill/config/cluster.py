@@ -22,10 +22,8 @@ SlurmName = Annotated[Text, Field(pattern=r"^\w[\w.,:@+-]*$")]
 
 @section
 class SiteConfig:
-    """What is null is left to the profile, and then to Slurm."""
-
     partition: SlurmName | None = None
-    """Null, here and below, leaves the choice to the profile and then to Slurm."""
+    """Slurm's. Null leaves it, like the account and the rest, to the profile and then to Slurm."""
     gpu_partition: SlurmName | None = None
     """For jobs with a GPU; by default `site.partition`."""
     account: SlurmName | None = None
@@ -43,8 +41,6 @@ class SiteConfig:
 
 @section
 class ResourcesConfig:
-    """Of the train job, for each of its nodes, unless a key's name says otherwise."""
-
     nodes: PositiveInt = 1
     """Of the training."""
     gpus: NonNegativeInt = 1

@@ -80,7 +80,8 @@ class DatasetConfig(SourceConfig):
         dict[Annotated[str, Field(pattern=r"^\w[\w-]*$")], OtherSourceConfig],
         BeforeValidator(without_nulls),
     ] = field(default_factory=dict)
-    """Further sources, by name. The nth adds n * 1,000,000,000 to its episodes' ids."""
+    """Further sources, by name. The nth adds n billion to its episodes' ids. Their cameras and
+    columns default to the first source's names."""
 
     def __post_init__(self) -> None:
         if MAIN in self.others:
@@ -140,8 +141,6 @@ class FramesConfig(FrameSize):
 
 @section
 class CannyConfig:
-    """Thresholds on the gradient of the grey picture, at training size."""
-
     low: PositiveFloat = 100.0
     """A gradient above it makes an edge where it joins another."""
     high: PositiveFloat = 200.0
@@ -154,8 +153,6 @@ class CannyConfig:
 
 @section
 class WindowConfig:
-    """The stretch of an episode that makes one sample."""
-
     frames: PositiveInt
     """In a sample: 1 plus a multiple of the codec's time stride."""
     given: NonNegativeInt = 1
@@ -238,8 +235,6 @@ class NormalizerConfig:
 
 @section
 class ExpectConfig:
-    """What a recipe knows of its own dataset. Preflight checks each key that is set."""
-
     episodes: PositiveInt | None = None
     """How many the first source has that can be read."""
     fps: PositiveFloat | None = None

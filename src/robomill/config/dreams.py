@@ -39,13 +39,13 @@ class DreamConfig:
     batch_size: PositiveInt = unhashed(256)
     """Episodes that are under way at once."""
 
-    # Those that are not set are as in `rollouts`, so that both loops play alike.
+    # These follow `rollouts`, so that both loops play alike.
     task: str | None = None
     """For each of the two models that reads text; by default `rollouts.task`."""
     execute: PositiveInt | None = None
-    """By default `rollouts.execute`."""
+    """Actions of each chunk that are carried out; by default `rollouts.execute`."""
     max_steps: PositiveInt | None = None
-    """By default `rollouts.max_steps`, or else the judge's."""
+    """An episode's limit; by default `rollouts.max_steps`, or else the judge's."""
     cameras: list[Name] | None = None
     """The world's camera for each of the policy's; by default by name, or else in order."""
 

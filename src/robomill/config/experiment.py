@@ -38,7 +38,7 @@ DEFAULT_RESULTS = "results"
 @section
 class Experiment:
     size: Literal["tiny", "small", "full"]
-    """The preset. A recipe may name another as its own."""
+    """The preset. A recipe's `size` is the one that it is written for."""
     results: Name = DEFAULT_RESULTS
     """The folder of all artifacts."""
     seed: NonNegativeInt = 0
@@ -53,7 +53,7 @@ class Experiment:
     captions: CaptionsConfig
     """How an episode gets its prompt."""
     canny: CannyConfig = field(default_factory=CannyConfig)
-    """Edges for `model.control=canny`."""
+    """Edges for `model.control=canny`, from the grey picture at training size."""
     filter: FilterConfig = field(default_factory=FilterConfig)
     """Which of the staged episodes are kept."""
     split: SplitConfig = field(default_factory=SplitConfig)
@@ -77,7 +77,7 @@ class Experiment:
     init: InitConfig = field(default_factory=InitConfig)
     """The first weights. `init=X` is short for `init.source=X`."""
     train: TrainConfig
-    """The training."""
+    """What learns, how fast, for how long and on what device."""
     validation: ValidationConfig
     """How a training is watched. No key here makes it train again."""
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
@@ -93,7 +93,7 @@ class Experiment:
     export: ExportConfig = field(default_factory=ExportConfig)
     """The model as a folder that stands alone."""
 
-    # No id depends on these.
+    # No id but preflight's depends on these.
     site: SiteConfig = field(default_factory=SiteConfig)
     """The cluster. `config/site.yaml` holds these keys without their prefix."""
     resources: ResourcesConfig = field(default_factory=ResourcesConfig)

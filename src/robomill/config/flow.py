@@ -40,11 +40,9 @@ class FlowConfig:
 
 @section
 class StructuredNoiseConfig:
-    """Noise that has the phase of the clean video at low frequencies."""
-
     mean_cutoff: Annotated[float, Field(gt=0)] = 10.0
     """In frequency bins. Each sample's cutoff is drawn from an exponential distribution."""
     channels: PositiveInt = 4
     """The first latent channels, which alone get it."""
     seed: NonNegativeInt = 0
-    """Joins each sample's own seed, for this noise."""
+    """Another gives the training samples other cutoffs."""

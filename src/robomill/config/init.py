@@ -25,8 +25,6 @@ class TrainedSource:
 
 @section
 class InitConfig(TrainedSource):
-    """Its source may also be RANDOM or PUBLISHED. By default it is the latter, if there are any."""
-
     weights: Averaging | None = None
     """Of a run or a checkpoint; by default the averaged ones, if it kept any."""
     normalizer: Literal["keep", "refit"] | None = None

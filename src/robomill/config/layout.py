@@ -19,8 +19,6 @@ Rotation = Literal[
 
 @section
 class ActionLayout:
-    """For each arm in turn: x, y, z, a rotation in radians, and the gripper."""
-
     rotation: Rotation
     """In radians. Euler angles are about the fixed axes in lower case, and about the moving ones in
     upper."""

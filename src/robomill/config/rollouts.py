@@ -10,8 +10,6 @@ from robomill.config.base import Name, section, unhashed
 
 @section
 class SelectConfig:
-    """The episodes on which a checkpoint is chosen."""
-
     episodes: PositiveInt | None = None
     """On how many a checkpoint is chosen. Without any, the target's is taken."""
     first_seed: NonNegativeInt = 200_000

@@ -15,8 +15,6 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 @section
 class TasksConfig:
-    """Each is drawn on its own. A sample that draws none gets the likeliest."""
-
     forecast: Probability = 1.0
     """From each view's first frames, the rest."""
     world_model: Probability = 0.0

@@ -82,9 +82,9 @@ class TrainConfig(TrainLength, Adapting):
     """AdamW's learning rate."""
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    """AdamW's."""
+    """The decay of AdamW's two moments."""
     weight_decay: NonNegativeFloat = 0.01
-    """AdamW's. Only matrices decay."""
+    """AdamW's, for matrices only."""
     clip: PositiveFloat | None = 1.0
     """The largest norm of the gradient."""
     ema: Fraction | None = 0.999

@@ -34,8 +34,6 @@ class ValidationSet:
 
 @section
 class MetricsConfig:
-    """The views that each is measured on."""
-
     psnr: Views = "all"
     """The views that it is measured on in training."""
     ssim: Views = "all"
@@ -53,8 +51,6 @@ def _or_all_held_out(sets: dict[str, ValidationSet]) -> dict[str, ValidationSet]
 
 @section
 class ValidationConfig:
-    """No run's id depends on it. Evaluation shares the sets, and LPIPS."""
-
     every: PositiveInt = 500
     """Steps between validations. The last step is validated too."""
     first_step: PositiveInt | None = None

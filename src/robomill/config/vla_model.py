@@ -15,8 +15,6 @@ from robomill.errors import ConfigError
 
 @section
 class VisionConfig:
-    """SigLIP."""
-
     width: PositiveInt
     """SigLIP's channels."""
     layers: PositiveInt
@@ -31,8 +29,6 @@ class VisionConfig:
 
 @section
 class VlaExpertConfig:
-    """Its depth and its heads are the language model's."""
-
     width: PositiveInt
     """The action expert's channels. It has Gemma's depth and heads."""
     ffn_width: PositiveInt
@@ -62,7 +58,6 @@ class VlaConfig(ModelConfig):
         *("expert.width", "expert.ffn_width"),
     )
 
-    # The language model. All of a layer's query heads share one key and value.
     width: PositiveInt
     """Gemma's channels."""
     layers: PositiveInt

@@ -39,8 +39,6 @@ class ExpertFlow:
 
 @section
 class ActionExpertConfig:
-    """Its heads are the video expert's, in number and size."""
-
     width: PositiveInt
     """The action expert's channels. Its heads are the video expert's, in number and size."""
     layers: PositiveInt
@@ -73,7 +71,6 @@ class WamConfig(ModelConfig):
         *("expert.reads", "expert.undo_rope", "expert.cross_attention", "expert.flow.predict"),
     )
 
-    # The video expert.
     width: PositiveInt
     """The video expert's channels."""
     layers: PositiveInt
@@ -98,7 +95,6 @@ class WamConfig(ModelConfig):
     proprio: bool = True
     """Whether it has one more token: the normalised state at the first row."""
 
-    # For models from scratch.
     stem_width: PositiveInt | None = None
     """From scratch: channels of three convolutions over the first frame's latents, which add to its
     tokens."""

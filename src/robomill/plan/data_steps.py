@@ -18,6 +18,7 @@ from robomill.plan.attributes import KnownAttributes
 from robomill.plan.captions import plan_captions
 from robomill.plan.compose import Composed
 from robomill.plan.filter_rules import filter_rules
+from robomill.plan.idle_keys import idle_overrides
 from robomill.plan.language import language_input
 from robomill.plan.pretrained import PinnedModel, plan_pretrained
 from robomill.plan.samples import derive_samples, for_all_sources, latent_disk_need
@@ -44,6 +45,7 @@ class DataSteps:
             label: shard for source in sources.values() for label, shard in source.shards.items()
         }
         self.notes = composed.notes + [note for source in sources.values() for note in source.notes]
+        self.notes += idle_overrides(composed, start.kind)
         self._composed = composed
         self._attributes = KnownAttributes(composed, sources, self.notes)
         self.validation_sets = {

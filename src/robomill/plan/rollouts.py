@@ -24,7 +24,7 @@ def checked_adapter_version(config: Experiment, samples: SampleConfig) -> int:
     if (rollouts.execute or 0) > chunk:
         raise ConfigError(
             f"rollouts.execute={rollouts.execute}: a chunk has only {chunk} actions, by "
-            f"window.frames and window.frame_step. Use {chunk} or fewer."
+            f"the `window` keys. Use {chunk} or fewer."
         )
     return adapter.version
 

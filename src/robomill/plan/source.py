@@ -116,7 +116,8 @@ def _lapse_cameras(
 ) -> tuple[SourceConfig, Needs]:
     """The first source's keys and the model's needs, less the cameras that a trial goes without."""
     config, needs = composed.experiment.dataset, composed.experiment.model.needs
-    missing = [name for name in config.cameras or [] if name not in listing.cameras]
+    known = listing.cameras + listing.depths
+    missing = [name for name in config.cameras or [] if name not in known]
     if missing and composed.may_lapse("dataset.cameras"):
         notes.append(f"The source has no {some(missing)}, so this trial takes its first cameras.")
         config = replace(config, cameras=None)

@@ -90,7 +90,7 @@ def _control_cameras(key: str, named: list[str], listing: Listing, needs: Needs)
     if len(named) != needs.cameras:
         raise ConfigError(
             f"{key} names {len(named)}, but the model takes one for each of its {needs.cameras} "
-            f"view(s). Choose from: {some(listing.cameras, 24)}."
+            f"view(s). Choose from: {some(listing.cameras + listing.depths, 24)}."
         )
     _require_cameras(key, named, listing)
     return named
