@@ -52,7 +52,8 @@ HORIZON_PENS = {
 }
 
 
-def read_records(target: Path) -> list[Record]:
+def read_log(target: Path) -> list[Record]:
+    """The lines of a training's metrics.jsonl."""
     return [json.loads(line) for line in (target / METRICS).read_text().splitlines()]
 
 
@@ -62,7 +63,6 @@ def nth_pen(number: int) -> Pen:
 
 
 def run_charts(records: Sequence[Record]) -> Iterator[Chart]:
-    """Of one run's metrics.jsonl."""
     keys = dict.fromkeys(key for record in records for key, value in record.items() if value)
     parts = [key for key in keys if key.endswith("_loss") and not key.startswith("val_")]
     for key in ["loss", *(parts if len(parts) > 1 else [])]:  # a lone part is the loss itself
@@ -114,7 +114,7 @@ def _points(records: Sequence[Record], key: str) -> list[tuple[float, float]]:
 def _chart(
     title: str, lines: Sequence[Line], *, log: bool = False, x: str = "step"
 ) -> Iterator[Chart]:
-    """None without a point."""
+    """One, or none if no line has a point."""
     if not (lines := [line for line in lines if line.points]):
         return
     figure = Figure(figsize=SIZE, layout="constrained")
@@ -127,7 +127,7 @@ def _chart(
     values = [y for line in lines for _, y in line.points]
     if log and 0 < 10 * min(values) < max(values):
         axis.set_yscale("log")
-    axis.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
+    axis.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
     axis.spines[["top", "right"]].set_visible(False)
     axis.grid(color="#eeeeee")
     if lines[0].label:

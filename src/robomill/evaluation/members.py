@@ -10,7 +10,7 @@ from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.run import CHECKPOINT, Progress, read_progress
 from robomill.config.model import Blueprint
-from robomill.evaluation.curves import Record, read_records
+from robomill.evaluation.curves import Record, read_log
 from robomill.evaluation.labels import METRICS, cautions
 from robomill.evaluation.terms import (
     Terms,
@@ -57,7 +57,7 @@ def read_member(name: str, keys: dict[str, str], folders: Mapping[str, Path]) ->
     """`folders` are its artifacts, by step."""
     train, kept = folders["train"], folders["filter"]
     blueprint = read_blueprint(train / CHECKPOINT)
-    progress, records = read_progress(train / CHECKPOINT), read_records(train)
+    progress, records = read_progress(train / CHECKPOINT), read_log(train)
     sheets = dict(_evaluations(folders["evaluate"], blueprint, kept))
     if "rollouts" in folders:
         sheets["rollouts"] = _rollouts(folders["rollouts"])

@@ -7,7 +7,7 @@ from typing import Any
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT, read_progress
-from robomill.evaluation.curves import horizon_charts, horizon_legend, read_records, run_charts
+from robomill.evaluation.curves import horizon_charts, horizon_legend, read_log, run_charts
 from robomill.evaluation.dataset import dataset_facts
 from robomill.evaluation.pages import write_page
 from robomill.evaluation.ranking import ranking
@@ -18,7 +18,7 @@ MOST_STEPS = 6  # whose predictions the page holds
 
 def run(job: Job) -> None:
     train = job.input("train")
-    records, progress = read_records(train), read_progress(train / CHECKPOINT)
+    records, progress = read_log(train), read_progress(train / CHECKPOINT)
     evaluate, rollouts, horizon, dream = (
         step_facts(job.input(step)) if job.has(step) else {}
         for step in ("evaluate", "rollouts", "horizon", "dream")
