@@ -12,6 +12,7 @@ import torch
 from support import datasets
 from support.project import Project
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
 from robomill.config.validation import MetricsConfig, ValidationSet
 from robomill.evaluation.action_errors import ActionErrors
@@ -27,7 +28,6 @@ from robomill.scoring.board import Board
 from robomill.scoring.padding import within_episodes
 from robomill.scoring.trial import Trial
 from robomill.store.staged import Staged
-from robomill.training.checkpoint import read_blueprint
 
 HELD_OUT, ROWS, STEPS = 1, 14, 8
 POLICY = [

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT
 from robomill.config.data import MAIN
@@ -33,7 +34,6 @@ from robomill.simulation.judge import Judge, find_judge
 from robomill.store.prompts import Captions
 from robomill.store.selection import episodes_of
 from robomill.store.staged import Staged
-from robomill.training.checkpoint import read_blueprint
 from robomill.transforms.prompts import prompt_for
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT
 from robomill.config.model import Blueprint
@@ -24,7 +25,6 @@ from robomill.scoring.scenes import Scene
 from robomill.scoring.subtasks import some_subtasks, subtask_figures
 from robomill.scoring.trial import Trial, open_lpips, scored_split
 from robomill.store.selection import Split
-from robomill.training.checkpoint import read_blueprint
 
 
 def run(job: Job) -> None:

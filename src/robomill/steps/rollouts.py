@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT
 from robomill.config.rollouts import RolloutsConfig
@@ -15,7 +16,6 @@ from robomill.inference.prompts import open_prompts
 from robomill.simulation.environment import find_adapter
 from robomill.simulation.episode import Episode
 from robomill.simulation.simulators import Simulators
-from robomill.training.checkpoint import read_blueprint
 
 
 def run(job: Job) -> None:
