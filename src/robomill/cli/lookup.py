@@ -24,9 +24,16 @@ def open_results(word: str) -> Results:
 
 
 def find_artifact(results: Results, name: str) -> str:
-    artifacts, path = list(results.artifacts()), Path(name).resolve()
-    exact = [a for a in artifacts if a == name or results.folder(a).resolve() == path]
-    matches = exact or [artifact for artifact in artifacts if name in artifact]
+    return choose_artifact(results, name, list(results.artifacts()))
+
+
+def choose_artifact(results: Results, name: str, *pools: list[str]) -> str:
+    """By its id or its path, or else by a part of its id, in the first pool where that fits."""
+    path = Path(name).resolve()
+    named = {a for pool in pools for a in pool if a == name or a.endswith(f"/{path.name}")}
+    exact = [a for a in named if a == name or results.folder(a).resolve() == path]
+    fitting = ([artifact for artifact in pool if name in artifact] for pool in pools)
+    matches = exact or next(filter(None, fitting), [])
     if len(matches) > 1:
         raise RobomillError(f"{name!r} fits {len(matches)} artifacts: {some(matches)}.")
     if not matches:
