@@ -15,9 +15,9 @@ from robomill.cli.inspection.terminal import at_most, say, say_json
 from robomill.config.base import parse
 from robomill.config.training import TrainConfig
 from robomill.errors import some
+from robomill.plan.planned_jobs import AFTER_FILTER
 from robomill.plan.steps import Plan
 from robomill.plan.sweeps import plan_command
-from robomill.plan.workflow import AFTER_FILTER
 
 MOST_CAUSES = 8
 STATES = {
@@ -105,9 +105,9 @@ class _Explainer:
         return Explained(artifact, link, old, causes)
 
     def obstacles(self) -> Iterator[str]:
-        """The damage that a job would stop at."""
+        """The damage that the command would stop at."""
         read = (a for artifact in self.scheduled for a in self._plan.specs[artifact].upstream)
-        return filter(None, map(self._catalog.damage, dict.fromkeys(read)))
+        return filter(None, map(self._catalog.damage, dict.fromkeys([*read, *self._plan.targets])))
 
     def _spec(self, artifact: str) -> Spec | None:
         """The plan has only a stub of a run that `init` names by its path."""
