@@ -17,10 +17,10 @@ from robomill.plan.compose import compose_experiment
 FP32 = [name for name in LAYOUTS if "bf16" not in name]
 
 
-def run_ranks(folder, *layouts, ranks=4):
+def run_ranks(folder, cases, ranks):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     options = ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    subprocess.run([*torchrun, *options, "-m", "support.parity", folder, *layouts], check=True)
+    subprocess.run([*torchrun, *options, "-m", "support.parity", folder, cases], check=True)
     return lambda family, layout: [
         load_file(folder / f"{family} {layout} {r}") for r in range(ranks)
     ]
@@ -78,11 +78,12 @@ def assert_resumes_and_merges(folder, family):
 
 @pytest.mark.slow
 def test_layouts_give_the_loss_and_gradients_of_one_process(tmp_path, subtests):
-    measured = run_ranks(tmp_path)
+    measured = run_ranks(tmp_path, "layouts", ranks=4)
     for family in FAMILIES:
+        expected = one_process(family)
         for layout in FP32:
             with subtests.test(f"{family}: {layout}"):
-                assert_same(measured(family, layout), one_process(family))
+                assert_same(measured(family, layout), expected)
         with subtests.test(f"{family}: sharded blocks round as autocast does"):
             # Outside the blocks, gradients in bf16 are summed in another order.
             exact = one_process(family, samples_a_pass=1)
@@ -91,7 +92,7 @@ def test_layouts_give_the_loss_and_gradients_of_one_process(tmp_path, subtests):
             }
             assert_same(measured(family, "FSDP in bf16"), in_blocks)
         with subtests.test(f"{family}: what is sharded"):
-            names = list(one_process(family))[2:]
+            names = list(expected)[2:]
             sharded = {
                 layout: {
                     n
@@ -123,11 +124,14 @@ def test_layouts_give_the_loss_and_gradients_of_one_process(tmp_path, subtests):
 
 
 @pytest.mark.slow
-def test_compiled_blocks_do_too(tmp_path):
-    # Every rank compiles for itself, and two suffice to shard the weights and split the tokens.
-    measured = run_ranks(tmp_path, "compiled", ranks=2)
+def test_compiled_blocks_do_too(tmp_path, monkeypatch):
+    # Kernels without vector instructions build faster. test_training.py compiles some with them.
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
+    measured = run_ranks(tmp_path, "compiled", ranks=2)  # enough to shard, and to split tokens
     for family in FAMILIES:
-        assert_same(measured(family, "compiled"), one_process(family))
+        ranks = measured(family, "compiled")
+        assert ranks[0]["graphs"] > 0
+        assert_same(ranks, one_process(family))
 
 
 def test_every_model_has_a_family(tmp_path, monkeypatch):

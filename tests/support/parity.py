@@ -40,7 +40,8 @@ LAYOUTS = {
     "HSDP, modules unsharded": {"shard_size": 2, "unsharded": True},
     "FSDP in bf16": {"shard_size": 4, "precision": "bf16"},
 }
-COMPILED = {"shard_size": 2, "context": 2, "recompute": "selective", "compiles": True}
+COMPILED = {"shard_size": 2, "recompute": "selective"}
+COMPILED_SPLIT = "Wan with control, 11 views of 1 frame"  # all backbones split by the same code
 # Each has a way of `support.adapted` to learn less than all.
 ADAPTED = {
     "DDP, LoRA": {"way": "LoRA"},
@@ -49,6 +50,7 @@ ADAPTED = {
     "HSDP, frozen, full recompute": {"way": "frozen", "shard_size": 2, "recompute": "full"},
     "FSDP in bf16, only adapters": {"way": "only adapters", "shard_size": 4, "precision": "bf16"},
 }
+TIMEOUT = timedelta(minutes=20)  # a rank may wait for another to compile
 GROUPS = {}
 
 
@@ -79,13 +81,14 @@ def begin(family, shard_size=1, context=1, unsharded=False, compiles=False, prob
     layout = Layout(
         nodes=1, ranks=ranks, shard_size=shard_size, context=context, cpus=1, memory_gb=1
     )
-    world = ThriftyWorld(dist.get_rank(), torch.device("cpu"), layout, timedelta(minutes=5))
+    world = ThriftyWorld(dist.get_rank(), torch.device("cpu"), layout, TIMEOUT)
     config = TrainConfig(batch_size=SAMPLES, steps=1, **{"lr": 1, "precision": "fp32"} | keys)
     learner = Learner(family.blueprint, config, world, family.unsharded if unsharded else [])
     learner.begin(seed=0)
     adapting = {"freeze": config.freeze, "lora": config.lora}
+    own = learner.model.state_dict()
     for name, values in random_model(family, **adapting).state_dict().items():
-        fill(learner.model.state_dict()[name], [values])
+        fill(own[name], [values])
     if probes:
         probe(learner, world, family.batch)
     for block in learner.model.blocks if compiles else []:
@@ -155,32 +158,42 @@ def train_and_resume(family, folder):
         save_file(resumed.losses(family.batch), folder / f"losses {world.rank}")
 
 
+def run_layouts(folder, rank):
+    def keep(name, tensors):
+        save_file(tensors, folder / f"{name} {rank}")
+
+    for name, family in FAMILIES.items():
+        for layout, keys in LAYOUTS.items():
+            keep(f"{name} {layout}", measure(family, **keys))
+    keep(f"{SPEAKS} writes", write(begin(FAMILIES[SPEAKS], shard_size=2)[0].model, rank))
+    if rank == 0:  # whole weights wait for no other rank
+        write(random_model(FAMILIES[SPEAKS]), 0)
+    for kind, family in KINDS.items():
+        train_and_resume(family, folder / kind)
+        for layout, keys in ADAPTED.items() if family is not ODD else []:
+            keep(f"{kind} {layout}", measure(family, **keys))
+    for size in (1, 2, 4):
+        keep(f"odd shards of {size}", measure(ODD, shard_size=size, unsharded=True))
+    try:
+        measure(ODD, shard_size=4)
+    except ConfigError as error:
+        (folder / f"refusal {rank}").write_text(str(error))
+
+
+def run_compiled(folder, rank):
+    """Ranks that do not split tokens would compile the same graphs, so only the first does. Its
+    gradients are half of each rank's."""
+    for name, family in FAMILIES.items():
+        splits = name == COMPILED_SPLIT
+        found = measure(family, **COMPILED, context=1 + splits, compiles=splits or rank == 0)
+        graphs = torch._dynamo.utils.counters["stats"].pop("unique_graphs", 0)
+        save_file(found | {"graphs": torch.tensor(graphs)}, folder / f"{name} compiled {rank}")
+
+
 if __name__ == "__main__":
     collect_garbage_rarely()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo")
-    layouts = {name: (LAYOUTS | {"compiled": COMPILED})[name] for name in sys.argv[2:]} or LAYOUTS
-    for family_name, family in FAMILIES.items():
-        for layout_name, layout in layouts.items():
-            name = f"{family_name} {layout_name} {dist.get_rank()}"
-            save_file(measure(family, **layout), Path(sys.argv[1], name))
-    model = begin(FAMILIES[SPEAKS], shard_size=2)[0].model
-    save_file(
-        write(model, dist.get_rank()), Path(sys.argv[1], f"{SPEAKS} writes {dist.get_rank()}")
-    )
-    if dist.get_rank() == 0:  # whole weights wait for no other rank
-        write(random_model(FAMILIES[SPEAKS]), 0)
-    if layouts is LAYOUTS:
-        for kind, family in KINDS.items():
-            train_and_resume(family, Path(sys.argv[1], kind))
-            for layout_name, layout in ADAPTED.items() if family is not ODD else []:
-                name = f"{kind} {layout_name} {dist.get_rank()}"
-                save_file(measure(family, **layout), Path(sys.argv[1], name))
-        for size in (1, 2, 4):
-            name = f"odd shards of {size} {dist.get_rank()}"
-            save_file(measure(ODD, shard_size=size, unsharded=True), Path(sys.argv[1], name))
-        try:
-            measure(ODD, shard_size=4)
-        except ConfigError as error:
-            Path(sys.argv[1], f"refusal {dist.get_rank()}").write_text(str(error))
+    run = {"layouts": run_layouts, "compiled": run_compiled}[sys.argv[2]]
+    run(Path(sys.argv[1]), dist.get_rank())
     dist.destroy_process_group()
