@@ -52,9 +52,13 @@ def slurm_queue(results: Results) -> dict[str, QueuedJob]:
 
 
 def bytes_in(folder: Path) -> int:
+    """Links are not followed."""
     total = 0
-    for home, _, names in os.walk(folder):
-        for name in names:
+    with suppress(OSError), os.scandir(folder) as entries:  # it is gone, or not ours to read
+        for entry in entries:
             with suppress(FileNotFoundError):  # a running job has just pruned it
-                total += Path(home, name).lstat().st_size
+                if not entry.is_dir():
+                    total += entry.stat(follow_symlinks=False).st_size
+                elif not entry.is_symlink():
+                    total += bytes_in(Path(entry))
     return total
