@@ -36,18 +36,20 @@ class PlannedJobs(Jobs):
 
     def __init__(self, workflow: Any, plan: Plan) -> None:
         results = plan.results
-        listed = JobList(
-            results=str(results.root),
-            specs={a: str(results.write_spec(spec)) for a, spec in plan.specs.items()},
-            links=plan.links,
-            requests=requests_of(plan),
-        )
-        super().__init__(workflow, listed)
+        self._held = ExitStack()  # until the process ends
+        # `robomill gc` must not delete a spec between its writing and the list's.
+        with lock(results.planner_file("planning"), shared=True, holder="gc"):
+            listed = JobList(
+                results=str(results.root),
+                specs={a: str(results.write_spec(spec)) for a, spec in plan.specs.items()},
+                links=plan.links,
+                requests=requests_of(plan),
+            )
+            super().__init__(workflow, listed)
+            self._publish(listed)
         self._plan = plan
         self._receipts = {artifact: str(results.receipt(artifact)) for artifact in plan.specs}
         self._first_dag: object = None
-        self._held = ExitStack()  # until the process ends
-        self._publish(listed)
         self._finished = {artifact for artifact in plan.specs if results.settle_receipt(artifact)}
 
     def targets(self, wildcards: Any) -> list[Any]:
