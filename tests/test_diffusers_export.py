@@ -9,7 +9,6 @@ from PIL import Image
 from support import exports, pretrained
 from support.families import COSMOS, random_batch, video_blueprint
 
-import robomill
 from robomill.config.base import plain
 from robomill.config.diffusers_fit import require_expressible
 from robomill.config.sampling import SamplingConfig
@@ -17,6 +16,7 @@ from robomill.errors import ConfigError
 from robomill.evaluation.card import model_card
 from robomill.inference.diffusers_copy import as_diffusers, write_diffusers
 from robomill.inference.diffusers_use import stock_pipeline, transformer_channels
+from robomill.inference.exported import open_export
 from robomill.models.diffusion import draws
 from robomill.models.model import build_model
 from robomill.plan.compose import compose_experiment
@@ -113,7 +113,7 @@ def test_the_cards_pipeline_gives_our_video(tmp_path, monkeypatch, keys, samplin
     export = exports.random_export(
         tmp_path / "export", encoder, sampling=sampling | {"steps": 3}, frames=5, **keys
     )
-    model = robomill.load(export, device="cpu")
+    model = open_export(export, device="cpu")
     write_diffusers(export, model.settings.sampling)
     frame = np.random.default_rng(0).integers(0, 256, (16, 32, 3), np.uint8)
     latents = recording_latents(monkeypatch)

@@ -9,12 +9,12 @@ from support import datasets, judges
 from support.project import MICRO, Project
 from support.worlds import ACTION, STATE, pictures, random_world
 
-import robomill
 from robomill.config.dreams import DreamConfig
 from robomill.errors import ConfigError, RobomillError
 from robomill.evaluation.dreams import Start, World
 from robomill.evaluation.ranking import ranking
 from robomill.inference.dreaming import Dreamer
+from robomill.inference.exported import open_export
 from robomill.loading.inputs import open_frames
 from robomill.loading.order import fixed_draws
 from robomill.simulation.simulators import noise_seed
@@ -212,7 +212,7 @@ def test_the_horizon_is_the_error_of_what_the_export_dreams(shared):
     job = shared.build("horizon", *words)
     shared.build("report", *words)
     shared.build("export", *words)
-    staged, model = Staged(job.inputs("stage")), robomill.load(shared.latest / "export")
+    staged, model = Staged(job.inputs("stage")), open_export(shared.latest / "export")
     ((episode, kept),) = episodes_of(job.input("filter"), "val").items()
     clip, firsts = model.generator.blueprint.samples.clip, range(len(kept) - 6)
     frames, actions = (

@@ -1,5 +1,6 @@
 """An export by itself: new prompts, its card, and the way to the Hub and back."""
 
+import inspect
 import json
 import shutil
 import sys
@@ -26,7 +27,7 @@ from robomill.errors import ConfigError
 from robomill.evaluation.card import model_card
 from robomill.features.text_encoder import TextEncoder
 from robomill.features.wan_vae import WanVae
-from robomill.inference.exported import copy_placeless
+from robomill.inference.exported import copy_placeless, open_export
 from robomill.inference.new_prompts import REMEMBERED
 from robomill.inference.prompts import EmbeddedPrompts, open_prompts
 from robomill.steps.push import uploads
@@ -78,7 +79,7 @@ def embedding(encoder, task):
 
 
 def test_a_new_prompt_has_the_bits_that_the_step_gives(finished):
-    model = robomill.load(finished.latest / "export", device="cpu")
+    model = open_export(finished.latest / "export", device="cpu")
     assert model.settings.text.encoder.repository == "google-t5/t5-small"
     answer = model.predict(OBSERVATION | {"task": "juggle"})[CAMERA]
     assert answer.shape == (4, 16, 16, 3)
@@ -98,7 +99,7 @@ def test_the_encoder_is_fetched_for_the_first_new_prompt_and_few_are_kept(
     commit = hub.commit("models/maker/t5", files)
     hub.commit("models/maker/t5", {})
     pinned = {"kind": "hub", "repository": "maker/t5", "commit": commit, "names": list(files)}
-    prompts = robomill.load(with_text(export, encoder=pinned), device="cpu").prompts
+    prompts = open_export(with_text(export, encoder=pinned), device="cpu").prompts
     assert prompts[exports.TASK].any()
     assert prompts[""].any()
     assert not hub.requests
@@ -115,7 +116,7 @@ def test_the_encoder_is_fetched_for_the_first_new_prompt_and_few_are_kept(
 
 def test_a_copy_of_the_encoder_serves_and_another_is_refused(export, encoder, tmp_path):
     def embed(**keys):
-        return robomill.load(export, device="cpu", **keys).prompts[NEW]
+        return open_export(export, device="cpu", **keys).prompts[NEW]
 
     other = exports.save_encoder(tmp_path / "other", seed=1)
     assert np.array_equal(embed(), embedding(encoder, NEW))
@@ -138,7 +139,7 @@ def test_a_copy_of_the_encoder_serves_and_another_is_refused(export, encoder, tm
 
 
 def test_a_long_prompt_is_cut_or_refused_as_in_training(export, encoder, capsys):
-    prompts, long = robomill.load(export, device="cpu").prompts, "push " * 9
+    prompts, long = open_export(export, device="cpu").prompts, "push " * 9
     for task, message in [
         (long, "has 11 tokens, and the model reads 8"),
         ("a" * 10**6, "the limit is 100,000"),
@@ -146,7 +147,7 @@ def test_a_long_prompt_is_cut_or_refused_as_in_training(export, encoder, capsys)
     ]:
         with pytest.raises(RobomillError, match=message):
             prompts[task]
-    prompts = robomill.load(with_text(export, overflow="truncate"), device="cpu").prompts
+    prompts = open_export(with_text(export, overflow="truncate"), device="cpu").prompts
     assert np.array_equal(prompts[long], embedding(encoder, long))
     assert "It is cut" in capsys.readouterr().out
 
@@ -159,10 +160,10 @@ def test_an_encoder_in_s3_is_fetched_unless_it_has_changed(export, encoder, buck
         objects[name] = {"size": len(body), "etag": etag}
     place = {"kind": "s3", "bucket": bucket.name, "prefix": "t5/"}
     with_text(export, encoder=place | {"objects": objects})
-    assert np.array_equal(robomill.load(export, device="cpu").prompts[NEW], embedding(encoder, NEW))
+    assert np.array_equal(open_export(export, device="cpu").prompts[NEW], embedding(encoder, NEW))
     bucket.put_object(Key="t5/config.json", Body=b"{}")
     with pytest.raises(RobomillError, match=r"t5/config\.json has changed"):
-        robomill.load(export).prompts[NEW]
+        open_export(export).prompts[NEW]
 
 
 def test_the_id_does_not_depend_on_where_things_lie_or_go(project, encoder, hub, monkeypatch):
@@ -222,7 +223,7 @@ def test_a_users_text_stays_text_and_scores_keep_their_caveats(export, monkeypat
         start=StartingWeights(is_trained=False, hub=base),
         train=TrainConfig(batch_size=4, lr=1, steps=6, freeze=[odd], lora=LoraConfig(rank=4)),
     )
-    text = model_card(robomill.load(export), history, has_diffusers=False)
+    text = model_card(open_export(export), history, has_diffusers=False)
     card = ModelCard(text)
     assert (card.data.datasets, card.data.base_model) == (["null/1e3"], "maker/no")
     page = MarkdownIt().enable("table").render(card.text)
@@ -248,7 +249,7 @@ def test_closed_loop_success_is_only_that_of_the_exported_step(tiny):
         rollouts = rows[chosen] | protocol | {"selection": [rows[step] for step in tried]}
         return model_card(model, exports.history(rollouts=rollouts), has_diffusers=False)
 
-    model = robomill.load(tiny)
+    model = open_export(tiny)
     assert "**60.0%**" in card(6)
     assert "**60.0%**" in card(3, 3, 6)
     assert "another one did better: step 3" in card(3, 3, 6)
@@ -282,11 +283,11 @@ def test_a_push_is_one_commit_that_loads_by_its_name(finished, hub, monkeypatch)
     Destination(NAME, private=True).replace(uploads(finished.latest / "export"), "Add another")
     _, files = hub.repositories[f"models/{NAME}"]["main"]
     assert files.keys() == export.keys() | {".gitattributes", "LICENSE"}
-    assert robomill.load(NAME).settings.sampling.steps == 1
-    assert robomill.load(NAME, revision=commit).settings.sampling.steps == 2
+    assert open_export(NAME).settings.sampling.steps == 1
+    assert open_export(NAME, revision=commit).settings.sampling.steps == 2
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.delenv("HF_TOKEN")
-    assert robomill.load(NAME).settings.sampling.steps == 1
+    assert open_export(NAME).settings.sampling.steps == 1
     assert not finished.plan(PUSH).notes
 
 
@@ -295,8 +296,8 @@ def test_the_place_of_a_local_encoder_stays_at_home(tiny, encoder, hub):
     assert str(encoder).encode() not in uploads(tiny)["export.json"]
     hub.commit(f"models/{NAME}", files_in(tiny))
     with pytest.raises(RobomillError, match="does not say where its files are"):
-        robomill.load(NAME).prompts[NEW]
-    prompts = robomill.load(NAME, device="cpu", text_encoder=encoder).prompts
+        open_export(NAME).prompts[NEW]
+    prompts = open_export(NAME, device="cpu", text_encoder=encoder).prompts
     assert np.array_equal(prompts[NEW], embedding(encoder, NEW))
 
 
@@ -373,6 +374,13 @@ def test_a_newer_blueprint_is_refused_before_the_weights_are_downloaded(export, 
 def test_a_device_that_is_not_there_is_named(tiny, device):
     with pytest.raises(RobomillError, match=f"device={device}: .*Name cpu"):
         robomill.load(tiny, device=device)
+
+
+def test_a_loaded_model_has_only_its_documented_names(tiny):
+    names = [name for name in dir(robomill.load(tiny)) if not name.startswith("_")]
+    assert names == ["predict", "predict_many", "write"]
+    keys = ["export", "revision", "device", "dataset", "text_encoder"]
+    assert list(inspect.signature(robomill.load).parameters) == keys
 
 
 def test_observations_and_seeds_must_come_in_pairs(tiny):

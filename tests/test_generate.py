@@ -20,6 +20,7 @@ from robomill.cli.main import app
 from robomill.config.data import CannyConfig, FrameSize
 from robomill.errors import RobomillError
 from robomill.inference.dreaming import Dreamer
+from robomill.inference.exported import open_export
 from robomill.sources.number_files import read_rows
 from robomill.sources.picture_files import open_reel
 from robomill.transforms.edges import edges, sized_edges
@@ -94,10 +95,10 @@ def test_an_export_gives_a_video_of_its_own_prediction(original, monkeypatch):
         frames = np.array([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
     first = robomill.open_dataset(original.data)[1].frames(datasets.CAMERA, [0])
     observation = {datasets.CAMERA: first, "action": actions, "task": task}
-    (dreamt,) = Dreamer(robomill.load(export))([observation], [3])
+    (dreamt,) = Dreamer(open_export(export))([observation], [3])
     np.testing.assert_equal(np.array(uncoded[1:]), dreamt[datasets.CAMERA])
     assert (frames.shape, datasets.numbers_in(frames[:1])) == ((7, 16, 16, 3), [(1, 0)])
-    with pytest.raises(RobomillError, match=r"--device gpu: .*Name cpu"):
+    with pytest.raises(RobomillError, match=r"device=gpu: .*Name cpu"):
         command(*words, "--device", "gpu")
     for option, message in [("--revision", "is for the Hub"), ("--text-encoder", "is no folder")]:
         with pytest.raises(RobomillError, match=message):

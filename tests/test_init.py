@@ -11,10 +11,10 @@ from support import datasets
 from support.hub import files_in, serving
 from support.project import MICRO
 
-import robomill
 from robomill.artifacts.job import Job, execute
 from robomill.artifacts.trash import discard
 from robomill.errors import ConfigError
+from robomill.inference.exported import open_export
 from robomill.plan.requests import requests_of
 from robomill.steps.train import run
 from robomill.store.stats import read_stats
@@ -77,7 +77,7 @@ def test_an_export_comes_from_the_hub(finished, tmp_path, monkeypatch):
         job = finished.build("init", "init=maker/model")
         policy = ["model=flashwam", "dream.judge=support.judges.Brightness", "dream.max_steps=8"]
         finished.build("fetch", *policy, "dream.world=maker/model")
-    assert set(robomill.load(finished.latest / "fetch/dream.world").prompts.tasks) == {
+    assert set(open_export(finished.latest / "fetch/dream.world").prompts.tasks) == {
         *datasets.TASKS
     }
     for name in ("model.safetensors", "codec/codec.safetensors", "blueprint.json"):

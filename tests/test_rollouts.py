@@ -11,17 +11,17 @@ from support import datasets, reach
 from support.loops import LOOP, REACH, play, walker
 from support.project import Project
 
-import robomill
 from robomill.config.captions import PromptConfig
 from robomill.config.rollouts import Candidates
 from robomill.errors import ConfigError, RobomillError
 from robomill.evaluation.pages import render
-from robomill.evaluation.rollouts import roll_out, summarise
+from robomill.evaluation.rollouts import model_policy, summarise
 from robomill.evaluation.wiring import Wiring
+from robomill.inference.exported import open_export
 from robomill.inference.prompts import EmbeddedPrompts
 from robomill.loading.inputs import draw_blueprint
 from robomill.simulation.environment import View, find_adapter
-from robomill.simulation.simulators import Facts
+from robomill.simulation.simulators import Facts, Simulators
 from robomill.steps.report import step_facts
 from robomill.store.prompts import write_embeddings
 
@@ -215,8 +215,11 @@ def test_the_dag_chooses_a_checkpoint_and_scores_it_as_its_export_would(project)
     project.snakemake(*words, "train.checkpoint_every=2", flags=["-n", "--until", "evaluate"])
 
     project.build("export", *words, "train.steps=3")
-    model = robomill.load(project.latest / "export", device="cpu")
-    again = roll_out(model, replace(LOOP, batch_size=1), range(200_000, 200_003), workers=1)
+    model = open_export(project.latest / "export", device="cpu")
+    loop = replace(LOOP, batch_size=1)
+    with Simulators(loop, workers=1) as simulators:
+        policy = model_policy(model, loop, simulators.facts)
+        again = simulators.play(policy, range(200_000, 200_003))
     for episode in again:
         early, late = (np.stack(a)[:2] for a in trials[trials.seed == episode.seed].actions)
         np.testing.assert_allclose(episode.actions[:2], early, atol=1e-4)

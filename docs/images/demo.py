@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import robomill
+from robomill.inference.exported import open_export
 from robomill.loading.windows import spread
 from robomill.store.selection import episodes_of
 from robomill.transforms.images import resize
@@ -22,7 +23,7 @@ def clips(results):
     """Each as its episode's id, the recorded frames, the predicted ones, and their rate."""
     latest = results / "experiments/demo"
     dataset = robomill.open_dataset(latest / "fetch/dataset")
-    model, held_out = robomill.load(latest / "export"), list(episodes_of(latest / "filter", "val"))
+    model, held_out = open_export(latest / "export"), list(episodes_of(latest / "filter", "val"))
     clip = model.generator.blueprint.samples.clip
     (camera,), steps = clip.cameras, clip.window.action_steps
     for number in (held_out[place] for place in spread(len(held_out), ROWS * COLUMNS)):

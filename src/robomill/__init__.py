@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from robomill.errors import RobomillError
 
 if TYPE_CHECKING:
-    from robomill.inference.exported import load
+    from robomill.inference.public import load
     from robomill.plan.compose import SNAKEFILE
     from robomill.sources.dataset import open_dataset
 
@@ -18,7 +18,7 @@ __all__ = ["SNAKEFILE", "RobomillError", "load", "open_dataset"]
 # Imported on first use, since every job imports this package and few need torch or a reader.
 _HOMES = {
     "SNAKEFILE": "robomill.plan.compose",
-    "load": "robomill.inference.exported",
+    "load": "robomill.inference.public",
     "open_dataset": "robomill.sources.dataset",
 }
 

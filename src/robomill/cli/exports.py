@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from robomill.config.data import MAIN
 from robomill.config.dotted import find_module
-from robomill.errors import RobomillError
 
 if TYPE_CHECKING:
     from robomill.inference.predictor import Predictor
@@ -23,20 +22,11 @@ class ChosenExport(NamedTuple):
 
     def open(self) -> tuple["Predictor", float | None]:
         """The model, and its dataset's rows in a second."""
-        import torch  # only now, so that other mistakes show at once
+        from robomill.inference.exported import open_export  # so that other mistakes show at once
 
-        from robomill.inference.exported import load
-
-        try:
-            torch.zeros(1, device=self.device).item()
-        except (RuntimeError, AssertionError, ImportError) as error:
-            cause = str(error).partition("\n")[0]
-            raise RobomillError(
-                f"--device {self.device}: {cause}. Name cpu, or a GPU as cuda:0."
-            ) from None
         if self.module:
             find_module(f"--import {self.module}", self.module)
-        model = load(
+        model = open_export(
             self.export,
             revision=self.revision,
             device=self.device,

@@ -1,7 +1,6 @@
 """Runs a model in closed loop, and sums up its episodes."""
 
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import NormalDist, fmean
@@ -18,17 +17,9 @@ from robomill.evaluation.wiring import Wiring, require_policy
 from robomill.inference.predictor import Predictor
 from robomill.simulation.environment import Values, View
 from robomill.simulation.episode import Episode
-from robomill.simulation.simulators import Facts, Policy, Simulators
+from robomill.simulation.simulators import Facts, Policy
 
 Z_95 = NormalDist().inv_cdf(0.975)
-
-
-def roll_out(
-    model: Predictor, config: LoopConfig, seeds: Sequence[int], *, workers: int | None = None
-) -> list[Episode]:
-    """An episode for each seed. `model` is what `robomill.load` gives, for one."""
-    with Simulators(config, workers or len(os.sched_getaffinity(0))) as simulators:
-        return simulators.play(model_policy(model, config, simulators.facts), seeds)
 
 
 def model_policy(model: Predictor, config: LoopConfig | DreamConfig, facts: Facts) -> Policy:

@@ -95,7 +95,7 @@ class ExportedModel(Predictor):
         super().__init__(generator, prompts, source)
 
 
-def load(
+def open_export(
     export: str | os.PathLike[str],
     *,
     revision: str | None = None,
@@ -103,12 +103,7 @@ def load(
     dataset: str = MAIN,
     text_encoder: str | os.PathLike[str] | None = None,
 ) -> ExportedModel:
-    """The model in an export's folder, or in a Hub repository (owner/name) at `revision`.
-
-    It is on a GPU if there is one, unless `device` names another.
-    After training on a mixture, `dataset` names the source whose keys and units it is to use.
-    A new prompt needs the text encoder of training. `text_encoder` names a folder that holds it.
-    """
+    """As `robomill.load`, with the parts that robomill's own commands and steps read."""
     copy = None if text_encoder is None else Path(text_encoder).expanduser().absolute()
     if copy and not copy.is_dir():
         raise RobomillError(f"text_encoder={text_encoder} is no folder.")

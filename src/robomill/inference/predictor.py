@@ -20,26 +20,19 @@ SEEDS = 2**63
 
 
 class Predictor:
+    """`LoadedModel` says what its methods take and give."""
+
     def __init__(self, generator: Generator, prompts: Prompts | None, source: str = MAIN) -> None:
         self.generator = generator
         self.prompts = prompts
         self.translator = Translator(generator, source)
 
     def predict(self, observation: Observation, *, seed: int = 0) -> dict[str, Any]:
-        """What the model generates: frames by camera (T x H x W x 3, at training size), actions.
-
-        `observation` holds each camera's given frames (uint8, T x H x W x 3, of any size), the
-        action column (steps x channels, in the robot's units) where actions are given, the first
-        row of the state column if they are relative, and `task`: one of the dataset's texts, or
-        none. docs/exports.md has the other streams. pi0.5 takes any task. If it acts on a
-        `subtask`, it writes that unless the observation has one, and the answer includes it.
-        """
         return self.predict_many([observation], [seed])[0]
 
     def predict_many(
         self, observations: Sequence[Observation], seeds: Sequence[int]
     ) -> list[dict[str, Any]]:
-        """In one batch. Up to rounding, each answer is that of `predict`."""
         _require_paired(observations, seeds)
         if not len(observations):
             return []
@@ -57,10 +50,6 @@ class Predictor:
         ]
 
     def write(self, observation: Observation, branch: str) -> str:
-        """What a branch of the model's `language.recipe` has as its target, such as an answer.
-
-        Beside the pictures and the state, `observation` has a text for each slot that comes before.
-        """
         _require_paired([observation], [0])
         batch = self._batch([observation], [0])
         return self.generator.write(batch, [self._cue(observation)], branch)[0]

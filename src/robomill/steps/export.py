@@ -19,7 +19,7 @@ from robomill.config.model import CODEC
 from robomill.config.sampling import SamplingConfig
 from robomill.evaluation.card import History, model_card
 from robomill.files import read_json, write_text
-from robomill.inference.exported import load, write_export
+from robomill.inference.exported import open_export, write_export
 from robomill.store.prompts import Captions
 from robomill.store.selection import read_verdicts
 from robomill.training.checkpoint import codec_folder, read_config
@@ -48,7 +48,7 @@ def run(job: Job) -> None:
         from robomill.inference.diffusers_copy import write_diffusers  # slow to import
 
         write_diffusers(job.out, settings.sampling)
-    model = load(job.out, device="cpu")  # an export that does not load must not look finished
+    model = open_export(job.out, device="cpu")  # one that does not load must not look finished
     write_text(job.out / CARD, model_card(model, _history(job), has_diffusers=has_diffusers))
 
 
