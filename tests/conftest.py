@@ -21,6 +21,14 @@ def project(tmp_path):
     return Project(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """The same for a whole module, whose tests reuse what the others have built."""
+    project = Project(tmp_path_factory.mktemp("shared"))
+    datasets.write_v2(project.data)
+    return project
+
+
 @pytest.fixture(scope="session")
 def original(tmp_path_factory):
     """The same after one whole run of `snakemake`. Tests must not change it."""

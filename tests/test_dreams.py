@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from support import datasets, judges
-from support.project import MICRO, Project
+from support.project import MICRO
 from support.worlds import ACTION, STATE, pictures, random_world
 
 from robomill.config.dreams import DreamConfig
@@ -140,13 +140,6 @@ def dreaming(project, *changes, world=()):
     words = merged(f"dataset.source={project.data}", *MICRO, *WORLD, *world)
     overrides = ",".join(f"'{word}'" for word in words)
     return merged(*POLICY, "dream.world=demo", f"dream.world.overrides=[{overrides}]", *changes)
-
-
-@pytest.fixture(scope="module")
-def shared(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("dreams"))
-    datasets.write_v2(project.data)
-    return project
 
 
 @pytest.mark.parametrize(

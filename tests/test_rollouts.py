@@ -9,7 +9,6 @@ import pandas as pd
 import pytest
 from support import datasets, reach
 from support.loops import LOOP, REACH, play, walker
-from support.project import Project
 
 from robomill.config.captions import PromptConfig
 from robomill.config.rollouts import Candidates
@@ -94,13 +93,6 @@ def test_the_candidates_are_the_scheduled_checkpoints_that_are_kept():
 # The fit of model and environment
 
 
-@pytest.fixture(scope="module")
-def prepared(tmp_path_factory):
-    project = Project(tmp_path_factory.mktemp("prepared"))
-    datasets.write_v2(project.data)
-    return project
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -115,14 +107,14 @@ def prepared(tmp_path_factory):
         ([*WAM, "rollouts.options.state=[]"], r"channels \[0, 1\].*only \[\]. Set state.channels"),
     ],
 )
-def test_preflight_refuses(prepared, words, message):
+def test_preflight_refuses(shared, words, message):
     with pytest.raises(RobomillError, match=message):
-        prepared.build("preflight", *words)
+        shared.build("preflight", *words)
 
 
 @pytest.fixture(scope="module")
-def blueprint(prepared):
-    return draw_blueprint(prepared.build("preflight", *WAM, "state.channels=[0]"))
+def blueprint(shared):
+    return draw_blueprint(shared.build("preflight", *WAM, "state.channels=[0]"))
 
 
 def facts_of(state, cameras=("eye",)):
