@@ -40,8 +40,7 @@ LAYOUTS = {
     "HSDP, modules unsharded": {"shard_size": 2, "unsharded": True},
     "FSDP in bf16": {"shard_size": 4, "precision": "bf16"},
 }
-COMPILED = {"shard_size": 2, "recompute": "selective"}
-COMPILED_SPLIT = "Wan with control, 11 views of 1 frame"  # all backbones split by the same code
+COMPILED = {"shard_size": 2, "context": 2, "recompute": "selective"}
 # Each has a way of `support.adapted` to learn less than all.
 ADAPTED = {
     "DDP, LoRA": {"way": "LoRA"},
@@ -184,8 +183,7 @@ def run_compiled(folder, rank):
     """Ranks that do not split tokens would compile the same graphs, so only the first does. Its
     gradients are half of each rank's."""
     for name, family in FAMILIES.items():
-        splits = name == COMPILED_SPLIT
-        found = measure(family, **COMPILED, context=1 + splits, compiles=splits or rank == 0)
+        found = measure(family, **COMPILED, compiles=family.splits_tokens or rank == 0)
         graphs = torch._dynamo.utils.counters["stats"].pop("unique_graphs", 0)
         save_file(found | {"graphs": torch.tensor(graphs)}, folder / f"{name} compiled {rank}")
 

@@ -26,10 +26,6 @@ from robomill.plan.rules import add_hooks, rule_names
 from robomill.plan.steps import Plan, with_upstream
 from robomill.plan.submitting import adapt_plugin, await_earlier_jobs, sole_submitter
 
-AFTER_FILTER = ("descriptions", "text_embeddings", "latents")
-"""These ask for a GPU, so they wait for the filter to pass. It is not upstream of them in their
-specs, where forcing it would discard them."""
-
 
 class PlannedJobs(Jobs):
     """The rules' view in the main process."""
@@ -65,13 +61,10 @@ class PlannedJobs(Jobs):
         if artifact not in self._plan.specs:
             sys.exit(f"{artifact} is no step of the experiment {self._plan.name} as configured.")
         self._prepare()
-        spec = self._plan.specs[artifact]
-        upstream = [a for a in spec.upstream if a not in self._hidden]
         if self._is_settled(artifact):
-            return [ancient(self._receipts[a]) for a in upstream if a in self._finished]
-        if spec.step in AFTER_FILTER:
-            upstream.append(self._plan.owner(artifact).links["filter"])
-        return [self._receipts[a] for a in upstream]
+            there = (a for a in self._plan.specs[artifact].upstream if a in self._finished)
+            return [ancient(self._receipts[a]) for a in there if a not in self._hidden]
+        return [self._receipts[a] for a in self._plan.waits_for(artifact) if a not in self._hidden]
 
     # The course of a command
 

@@ -12,6 +12,9 @@ from robomill.config.experiment import Experiment
 
 Inputs = dict[str, list[str]]
 """Artifact ids by their role. An empty list is no input."""
+AFTER_FILTER = ("descriptions", "text_embeddings", "latents")
+"""These ask for a GPU, so they wait for the filter to pass. It is not upstream of them in their
+specs, where forcing it would discard them."""
 
 
 def with_upstream(artifacts: Iterable[str], specs: Mapping[str, Spec]) -> set[str]:
@@ -45,6 +48,11 @@ class Plan:
     def experiments(self) -> list["Plan"]:
         """The members, or else itself."""
         return list(self.members.values()) or [self]
+
+    def waits_for(self, artifact: str) -> list[str]:
+        spec = self.specs[artifact]
+        gate = [self.owner(artifact).links["filter"]] if spec.step in AFTER_FILTER else []
+        return spec.upstream + gate
 
     def owner(self, artifact: str) -> "Plan":
         """Whose keys say how the step is run."""

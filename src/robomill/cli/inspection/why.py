@@ -15,7 +15,6 @@ from robomill.cli.inspection.terminal import at_most, say, say_json
 from robomill.config.base import parse
 from robomill.config.training import TrainConfig
 from robomill.errors import some
-from robomill.plan.planned_jobs import AFTER_FILTER
 from robomill.plan.steps import Plan
 from robomill.plan.sweeps import plan_command
 
@@ -86,9 +85,7 @@ class _Explainer:
         for artifact in wanted:  # which grows meanwhile
             if artifact not in needed and not plan.results.is_finished(artifact):
                 needed.add(artifact)
-                wanted += plan.specs[artifact].upstream
-                if step_of(artifact) in AFTER_FILTER:
-                    wanted.append(plan.owner(artifact).links["filter"])
+                wanted += plan.waits_for(artifact)
         return [artifact for artifact in plan.specs if artifact in needed]
 
     def explain(self, artifact: str) -> Explained:
