@@ -125,9 +125,9 @@ def _episodes(kept: Path, split: Split) -> str:
 
 
 def _question(blueprint: Blueprint, sampling: SamplingConfig, from_target: list[str]) -> list[Any]:
-    model = blueprint.model
-    is_video = isinstance(model, VideoModelConfig)
-    tasks = model.asked(sampling) if is_video else sampling.tasks or ["policy"]
+    tasks: Sequence[str] = sampling.tasks or ["policy"]
+    if isinstance(blueprint.model, VideoModelConfig):
+        tasks = blueprint.model.asked(sampling)
     return [sorted(tasks), sampling.given_views, sampling.generates, from_target]
 
 
