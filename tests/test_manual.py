@@ -36,6 +36,7 @@ NOT_RUN = {
     "python benchmarks/*": "they take long, and need a GPU, a peer or real data",
     "*python tests/peers/*": "they need a peer's environment",
     "python tests/support/errands.py *": "it records the data of a run on a GPU",
+    "*python -m campaign *": "it takes long; the tests run a short campaign",
 }
 OWN_RECIPE = "# @package _global_\ndefaults: [demo]\n"
 
