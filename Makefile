@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SLURM := tests/support/local-slurm.sh
+SNAKEFILES := Snakefile rules workflow/project/Snakefile
 INSTALLED := .venv/installed
 
 .PHONY: demo test test-slow test-slurm lint format setup
@@ -22,14 +23,14 @@ test-slurm: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/snakefmt --check Snakefile rules
+	$(BIN)/snakefmt --check $(SNAKEFILES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: setup
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
-	$(BIN)/snakefmt Snakefile rules
+	$(BIN)/snakefmt $(SNAKEFILES)
 
 setup: $(INSTALLED)
 

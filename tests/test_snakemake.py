@@ -97,9 +97,9 @@ def test_summary_and_report_cover_every_artifact(original, tmp_path):
         files = {Path(name).name: report.read(name) for name in report.namelist()}
     assert "text_embeddings" in page
     assert files["index.html"] == (original.latest / "report/index.html").read_bytes()
-    assert {Path(name).suffix for name in files} >= {".mp4", ".parquet", ".json"}
+    assert {Path(name).suffix for name in files} >= {".mp4", ".png", ".parquet", ".json"}
     categories = json.loads(re.search(r"var categories = (.*?);\n", page)[1])
-    assert set(categories) == {"Pages", "Data", "Training", "Scores", "Videos", "Model"}
+    assert set(categories) == {"Pages", "Data", "Training", "Scores", "Plots", "Videos", "Model"}
 
 
 def test_lint_objects_only_to_the_rules_that_run_beside_snakemake(project):

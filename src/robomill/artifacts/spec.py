@@ -21,7 +21,7 @@ STEP_VERSIONS = {
     "captions": 1,
     "filter": 5,
     "init": 1,
-    "normalizer": 2,
+    "normalizer": 3,
     "action_tokenizer": 1,
     "text_embeddings": 1,
     "codec": 2,
@@ -34,7 +34,7 @@ STEP_VERSIONS = {
     "dream": 1,
     "export": 2,
     "push": 1,
-    "report": 6,
+    "report": 7,
     "comparison": 1,
 }
 

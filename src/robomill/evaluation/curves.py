@@ -100,6 +100,14 @@ def horizon_legend(metrics: Mapping[str, Any]) -> dict[str, Pen]:
     return {MAKERS[maker]: pen for maker, pen in HORIZON_PENS.items() if maker in metrics["psnr"]}
 
 
+def write_plots(folder: Path, charts: Sequence[Chart]) -> None:
+    """As files that stand alone, so each gets its title."""
+    for title, figure in charts:
+        folder.mkdir(exist_ok=True)
+        figure.suptitle(title, parse_math=False)
+        figure.savefig(folder / (re.sub(r"\W+", "_", title.lower()).strip("_") + ".png"), dpi=150)
+
+
 def _scores(runs: Sequence[Sequence[Record]]) -> dict[str, str]:
     """The titles of validation's headline scores, by their keys."""
     keys = dict.fromkeys(key for run in runs for record in run for key in record)

@@ -79,6 +79,8 @@ def _record(recording: DemoRecording, out: Path, workers: int) -> None:
         from robomill.demo.record import record_pusht
     except ImportError as error:
         raise RobomillError(
-            f"The demo needs gym-pusht, which `make demo` installs: {error}"
+            f"The demo's simulator cannot be imported: {error}. Install robomill with its `demo` "
+            "extra. If libGL is missing, then run:\n"
+            "  pip install --force-reinstall --no-deps opencv-python-headless"
         ) from None
     record_pusht(out, episodes=recording.episodes, seed=recording.seed, workers=workers)

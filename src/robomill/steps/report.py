@@ -7,7 +7,13 @@ from typing import Any
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT, read_progress
-from robomill.evaluation.curves import horizon_charts, horizon_legend, read_log, run_charts
+from robomill.evaluation.curves import (
+    horizon_charts,
+    horizon_legend,
+    read_log,
+    run_charts,
+    write_plots,
+)
 from robomill.evaluation.dataset import dataset_facts
 from robomill.evaluation.pages import write_page
 from robomill.evaluation.ranking import ranking
@@ -28,6 +34,7 @@ def run(job: Job) -> None:
     if dream:
         dream["ranking"] = ranking(dream, rollouts)
         write_json(job.out / "ranking.json", dream["ranking"])
+    curves = list(run_charts(records))
     write_page(
         job.out,
         "report.html",
@@ -35,7 +42,7 @@ def run(job: Job) -> None:
         run=job.spec.inputs["train"][0],
         progress=progress,
         step_seconds=statistics.median(r["step_seconds"] for r in records) if records else None,
-        curves=list(run_charts(records)),
+        curves=curves,
         evaluate=evaluate,
         rollouts=rollouts,
         horizon=horizon,
@@ -43,6 +50,7 @@ def run(job: Job) -> None:
         **watched(train / "videos", progress.step),
         **dataset_facts(job),
     )
+    write_plots(job.out / "plots", curves)
 
 
 def step_facts(folder: Path) -> dict[str, Any]:
