@@ -2,9 +2,11 @@
 
 import ast
 import shlex
+import sys
 from dataclasses import fields
 from fnmatch import fnmatch
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 import snakemake.cli
@@ -57,9 +59,16 @@ def commands():
 
 @pytest.fixture
 def in_project(tmp_path, monkeypatch):
+    """With a recipe `mine`, and the code of extending.md."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    for block in blocks_of(CHECKOUT / "docs/extending.md"):
+        if block.file:
+            Follower(tmp_path).save(block)
     (tmp_path / "config/experiment").mkdir(parents=True)
     (tmp_path / "config/experiment/mine.yaml").write_text(OWN_RECIPE)
+    yield
+    sys.modules.pop("my_model", None)
 
 
 def check_command(command):
@@ -127,6 +136,8 @@ def test_yaml_composes(block, in_project, tmp_path):
     keys = yaml.safe_load(block.text)
     if keys.keys() <= {key.name for key in fields(SiteConfig)}:
         parse(SiteConfig, keys)
+    elif block.file and block.file.startswith("config/model/"):
+        compose([f"model={Path(block.file).stem}"])
     elif "blend" in keys:
         (tmp_path / "prompts.yaml").write_text(block.text)
         load_recipe("prompts.yaml")

@@ -2,19 +2,30 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
+import support.remote
+from support import datasets
+from support.hub import files_in
+from support.manual import Follower, blocks_of
+from support.project import CHECKOUT, Project
+from support.remote import REPOSITORY, SOURCE
 
+import robomill
 from robomill import plugins
 from robomill.config.dotted import find_class, find_module
-from robomill.errors import ConfigError
+from robomill.errors import ConfigError, SourceError
+from robomill.sources.formats import READERS, find_reader
 
-WITH_TORCH = {"Model", "Question", "Role", "normal", "uniform"}
+hub = support.remote.hub
+WITH_TORCH = {"Model", "Origin", "Published", "Question", "Role", "normal", "uniform"}
 WITHOUT_TORCH = {
     *("ConfigError", "EpisodeError", "SourceError"),
     *("Reader", "Listing", "Entry", "Part", "SHARED", "Episode", "Frames", "Finding"),
     *("index_video", "ModelConfig", "Needs", "section"),
-    *("Environment", "Outcome", "View", "Judge", "Reading"),
+    *("Environment", "Outcome", "View", "Judge", "Judgement"),
 }
 JUDGES = """
 from robomill.plugins import Judge
@@ -102,3 +113,91 @@ def test_a_wrong_name_says_why(folder, name, message):
         (folder / f"{module}.py").write_text(text)
     with pytest.raises(ConfigError, match=message):
         find_class("key", name, plugins.Judge, {"pusht": "any.Class"})
+
+
+READER = "my_robot.FolderReader"
+SMALLER = ["train.steps=20", "train.log_every=1", "codec.linear.patches=500", "evaluate.clips=2"]
+
+
+@pytest.fixture
+def own(folder):
+    """A project with the files of docs/extending.md, and recordings for its reader."""
+    for block in blocks_of(CHECKOUT / "docs/extending.md"):
+        if block.file:
+            Follower(folder).save(block)
+    for episode, length in enumerate(datasets.LENGTHS):
+        home = folder / f"recordings/{episode:03d}"
+        datasets.write_video(home / "top.mp4", datasets.pictures_of(episode, length))
+        np.savetxt(home / "action.csv", datasets.actions(episode, length), delimiter=",")
+        (home / "task.txt").write_text("stack the cups\n")
+    return OwnProject(folder)
+
+
+class OwnProject(Project):
+    def overrides(self, *changes):
+        chosen = ["model=drift", "dataset.source=recordings", f"dataset.format={READER}"]
+        return [*chosen, *SMALLER, *changes]
+
+
+def test_the_manuals_reader_reads_right(own):
+    dataset = robomill.open_dataset("recordings", format=READER)
+    assert (dataset.format, len(dataset), dataset[2].task) == (READER, 4, "stack the cups")
+    assert datasets.numbers_in(dataset[2].frames("top", [9, 3])) == [(2, 9), (2, 3)]
+    assert (dataset[2].column("action") == datasets.actions(2, 16)).all()
+
+
+@pytest.mark.parametrize(
+    ("dotted", "redone", "kept"),
+    [(READER, "stage", None), ("my_model.DriftConfig", "train", "codec")],
+)
+def test_a_raised_version_redoes_what_depends_on_it(own, dotted, redone, kept):
+    before = own.plan().specs
+    module, _, member = dotted.rpartition(".")
+    getattr(sys.modules[module], member).version = 2
+    new = {spec.step for artifact, spec in own.plan().specs.items() if artifact not in before}
+    assert redone in new and kept not in new
+
+
+def test_a_job_refuses_a_reader_that_changed_since_the_plan(own, monkeypatch):
+    plan = own.plan()
+    monkeypatch.setattr(OwnProject, "plan", lambda _: plan)
+    find_reader(READER).version = 2
+    with pytest.raises(SourceError, match=r"version 1 of the reader my_robot\.FolderReader"):
+        own.build("stage")
+
+
+def test_a_remote_dataset_is_listed_anew_by_a_new_version(own, hub, monkeypatch):
+    hub.commit(REPOSITORY, files_in(own.folder / "recordings"))
+    own.build("stage", SOURCE)
+    assert len(list(own.latest.glob("stage/*/rows.parquet"))) == 1
+    reader, listing = find_reader(READER), find_reader(READER).listing
+    monkeypatch.setattr(reader, "listing", lambda self: replace(listing(self), cameras=[]))
+    own.plan(SOURCE)
+    reader.version = 2
+    with pytest.raises(ConfigError, match="camera"):
+        own.plan(SOURCE)
+
+
+def test_an_heir_of_a_built_in_reader_goes_by_its_own_name(folder):
+    parent = READERS["lerobot"]
+    text = f"from {parent.__module__} import *\nclass Mine({parent.__name__}): version = 1"
+    (folder / "my_robot.py").write_text(text)
+    assert find_reader("my_robot.Mine").name == "my_robot.Mine"
+    assert find_reader(f"my_robot.{parent.__name__}").name == "lerobot"
+
+
+@pytest.mark.slow
+def test_the_manuals_reader_and_model_are_trained_and_found_by_every_command(own):
+    follower = Follower(own.folder, SMALLER)
+    printed = follower.follow("docs/extending.md")
+    assert printed.splitlines() == ["stack the cups (1, 64, 64, 3)", "(4, 48, 48, 3)"]
+    assert own.run.folder.name.startswith("drift-64-")
+    losses = own.figures("loss")
+    assert np.mean(losses[-5:]) < np.mean(losses[:5])
+    assert "Nothing to be done" in own.snakemake(flags=["-n"]).output
+    assert "train.lr" in own.robomill("why", *own.overrides("train.lr=0.01")).stdout
+    words = ["generate", str(own.latest / "export"), "--image", "recordings/000/top.mp4"]
+    words += ["--actions", "recordings/000/action.csv", "--frames", "4"]
+    assert "pass it as --import" in own.robomill(*words, succeeds=False).output
+    own.robomill(*words, "--import", "my_model")
+    assert (own.folder / "generated.mp4").exists()

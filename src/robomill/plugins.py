@@ -13,11 +13,11 @@ _HOMES = {
     "sources.episode": ["Episode", "Finding", "Frames"],
     "sources.video": ["index_video"],
     "simulation.environment": ["Environment", "Outcome", "View"],
-    "simulation.judge": ["Judge", "Reading"],
+    "simulation.judge": ["Judge", "Judgement"],
     "config.base": ["section"],
     "config.model": ["ModelConfig", "Needs"],
     # With torch.
-    "models.model": ["Model", "Question", "Role"],
+    "models.model": ["Model", "Origin", "Published", "Question", "Role"],
     "models.diffusion.draws": ["normal", "uniform"],
 }
 __all__ = [
@@ -30,15 +30,17 @@ __all__ = [
     "Finding",
     "Frames",
     "Judge",
+    "Judgement",
     "Listing",
     "Model",
     "ModelConfig",
     "Needs",
+    "Origin",
     "Outcome",
     "Part",
+    "Published",
     "Question",
     "Reader",
-    "Reading",
     "Role",
     "SourceError",
     "View",
@@ -53,9 +55,9 @@ if TYPE_CHECKING:
     from robomill.config.model import ModelConfig, Needs
     from robomill.errors import ConfigError, EpisodeError, SourceError
     from robomill.models.diffusion.draws import normal, uniform
-    from robomill.models.model import Model, Question, Role
+    from robomill.models.model import Model, Origin, Published, Question, Role
     from robomill.simulation.environment import Environment, Outcome, View
-    from robomill.simulation.judge import Judge, Reading
+    from robomill.simulation.judge import Judge, Judgement
     from robomill.sources.episode import Episode, Finding, Frames
     from robomill.sources.reader import SHARED, Entry, Listing, Part, Reader
     from robomill.sources.video import index_video

@@ -11,3 +11,4 @@ FAULTY = "model.type=support.faulty_config.FaultyConfig"
 @section
 class FaultyConfig(VideoModelConfig):
     module: ClassVar[str] = "support.faults.FaultyModel"
+    version: ClassVar[int] = 1

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from robomill.simulation.judge import Judge, Reading
+from robomill.simulation.judge import Judge, Judgement
 
 
 class Brightness(Judge):
@@ -13,7 +13,7 @@ class Brightness(Judge):
 
     def read(self, cameras):
         means = next(iter(cameras.values())).mean((1, 2))
-        return Reading(means[:, :2], np.zeros(len(means), bool), {"light": means[:, 2]})
+        return Judgement(means[:, :2], np.zeros(len(means), bool), {"light": means[:, 2]})
 
 
 class Scoreless(Judge):

@@ -34,7 +34,7 @@ class SourceConfig:
     """A folder or file, `hf://`, `s3://`, or `demo://pusht/N` for N scripted Push-T episodes. Its
     content counts in ids, and not its path."""
     format: str = AUTO
-    """The name of a format. `auto` finds it from the files."""
+    """A format's name, or your own reader as `MODULE.CLASS`. `auto` finds it from the files."""
     cameras: list[str] | None = None
     """Names, also of depth streams. By default the first cameras, as many as the model takes."""
     control_cameras: list[str] | None = None

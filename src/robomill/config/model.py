@@ -4,13 +4,13 @@ import re
 import sys
 from collections.abc import Mapping
 from dataclasses import field, replace
-from pkgutil import resolve_name
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import PlainValidator
 
 from robomill.config.base import adapter, section
 from robomill.config.data import MAIN
+from robomill.config.dotted import find_class
 from robomill.config.features import Pretrained
 from robomill.config.init import StartKind
 from robomill.config.keys import ChosenBy
@@ -104,11 +104,11 @@ def parse_model(data: Any) -> ModelConfig:
 def _named_type(data: Any) -> type[ModelConfig]:
     name = data.get("type") if isinstance(data, dict) else None
     try:
-        kind = resolve_name(str(name))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"model.type={name!r} cannot be imported: {error}.") from None
-    if not (isinstance(kind, type) and issubclass(kind, ModelConfig)):
-        raise ValueError(f"model.type={name!r} is not a subclass of ModelConfig.")
+        kind: type[ModelConfig] = find_class("model.type", str(name), ModelConfig)
+    except ConfigError as error:  # so that pydantic lists it with any other faults
+        raise ValueError(str(error)) from None
+    if not hasattr(kind, "module"):
+        raise ValueError(f'model.type={name} names no network. Add `module = "MODULE.CLASS"`.')
     return kind
 
 
@@ -116,7 +116,7 @@ def require_known_type(blueprint: Mapping[str, Any], origin: str) -> None:
     """Reading a blueprint imports its `model.type`, and a stranger must not choose what is run."""
     model = blueprint.get("model")
     name = str(model.get("type") if isinstance(model, dict) else None)
-    module, _, member = name.replace(":", ".").rpartition(".")
+    module, _, member = name.rpartition(".")
     kind = vars(sys.modules[module]).get(member) if module in sys.modules else None
     is_imported = isinstance(kind, type) and issubclass(kind, ModelConfig)
     if not (is_imported or re.fullmatch(r"robomill\.config\.\w+\.\w+", name)):

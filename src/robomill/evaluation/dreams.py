@@ -15,7 +15,7 @@ from robomill.inference.predictor import Predictor
 from robomill.loading.batches import in_lots
 from robomill.simulation.environment import Picture, Values, View
 from robomill.simulation.episode import Episode, Tally
-from robomill.simulation.judge import Judge, Reading
+from robomill.simulation.judge import Judge, Judgement
 from robomill.simulation.simulators import Facts, Policy, noise_seed, planned_chunks
 from robomill.transforms.images import resize
 
@@ -96,11 +96,11 @@ class World:
                 seed,
                 frames,
                 start.actions,
-                reading.states,
+                judged.states,
                 Tally(seed),
                 list(_side_by_side(frames)) if seed < filmed else None,
             )
-            for seed, start, frames, reading in zip(
+            for seed, start, frames, judged in zip(
                 seeds, starts, clips, self._read(clips), strict=True
             )
         ]
@@ -124,8 +124,8 @@ class World:
             # Below 0, so that the world never has the policy's noise.
             noise = [noise_seed(dream.seed, -1 - dream.tally.steps) for dream in dreams]
             clips = self._dreamer([self._observation(dream, steps) for dream in dreams], noise)
-            for dream, own, reading in zip(dreams, clips, self._read(clips), strict=True):
-                self._advance(dream, own, reading)
+            for dream, own, judged in zip(dreams, clips, self._read(clips), strict=True):
+                self._advance(dream, own, judged)
             dreams = [dream for dream in dreams if not dream.tally.success]
 
     def _observation(self, dream: _Dream, steps: int) -> Observation:
@@ -135,30 +135,30 @@ class World:
             observation[self._actions.state] = dream.states[0]
         return observation
 
-    def _advance(self, dream: _Dream, clips: Clips, reading: Reading) -> None:
+    def _advance(self, dream: _Dream, clips: Clips, judged: Judgement) -> None:
         given, step = self._clip.window.given, self._clip.window.frame_step
         count = 0
-        while count < len(reading.states) and not dream.tally.success:
-            measures = {name: values[count] for name, values in reading.measures.items()}
+        while count < len(judged.states) and not dream.tally.success:
+            measures = {name: values[count] for name, values in judged.measures.items()}
             actions = dream.chunk[count * step : (count + 1) * step]
-            dream.tally.add(actions, bool(reading.successes[count]), measures)
+            dream.tally.add(actions, bool(judged.successes[count]), measures)
             count += 1
         if dream.film:
             dream.film.extend(_side_by_side(clips)[:count])
         done, dream.chunk = np.split(dream.chunk, [count * step])
         dream.actions = np.concatenate([dream.actions, done])[len(done) :]
-        dream.states = np.concatenate([dream.states, reading.states[:count]])[-given:]
+        dream.states = np.concatenate([dream.states, judged.states[:count]])[-given:]
         dream.frames = {
             camera: np.concatenate([past, clips[camera][:count]])[-given:]
             for camera, past in dream.frames.items()
         }
 
-    def _read(self, clips: Sequence[Clips]) -> list[Reading]:
+    def _read(self, clips: Sequence[Clips]) -> list[Judgement]:
         """Clips of one length, in one call of the judge."""
         cameras = {c: np.concatenate([own[c] for own in clips]) for c in self._clip.cameras}
-        count, reading = len(cameras[self._clip.cameras[0]]), self._judge.read(cameras)
-        states, successes = np.asarray(reading.states, np.float64), np.asarray(reading.successes)
-        measures = {name: np.asarray(values) for name, values in reading.measures.items()}
+        count, judged = len(cameras[self._clip.cameras[0]]), self._judge.read(cameras)
+        states, successes = np.asarray(judged.states, np.float64), np.asarray(judged.successes)
+        measures = {name: np.asarray(values) for name, values in judged.measures.items()}
         shapes = {"states": states.shape[:-1], "successes": successes.shape}
         shapes |= {name: values.shape for name, values in measures.items()}
         if wrong := [name for name, shape in shapes.items() if shape != (count,)]:
@@ -172,7 +172,7 @@ class World:
                 f"among its measures: {some(measures)}."
             )
         return [
-            Reading(states[at], successes[at], {name: own[at] for name, own in measures.items()})
+            Judgement(states[at], successes[at], {name: own[at] for name, own in measures.items()})
             for at in np.split(np.arange(count), len(clips))
         ]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from robomill.errors import ConfigError, some
 from robomill.simulation.environment import Picture
-from robomill.simulation.judge import Judge, Reading
+from robomill.simulation.judge import Judge, Judgement
 
 SUCCESS = 0.95  # gym-pusht's
 LEAST_LIKENESS = 0.9  # a T that has doubled has 2/3, and one that has half faded 0.8
@@ -15,7 +15,7 @@ class PushTJudge(Judge):
     score = "coverage"
     max_steps = 300
 
-    def read(self, cameras: Mapping[str, Picture]) -> Reading:
+    def read(self, cameras: Mapping[str, Picture]) -> Judgement:
         from robomill.scoring.pusht_poses import read_poses
 
         if len(cameras) != 1:
@@ -26,4 +26,4 @@ class PushTJudge(Judge):
         is_intact = poses.likeness >= LEAST_LIKENESS
         coverage = poses.coverage * is_intact
         measures = {"coverage": coverage, "intact": is_intact.astype(float)}
-        return Reading(poses.pusher, coverage > SUCCESS, measures)
+        return Judgement(poses.pusher, coverage > SUCCESS, measures)

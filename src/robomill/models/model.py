@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
+from robomill.config.dotted import find_class
 from robomill.config.model import Blueprint
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError, some
@@ -137,7 +137,7 @@ def build_model(blueprint: Blueprint) -> Model:
             f"These weights are for version {blueprint.model_version} of {config.type}, "
             f"and the installed one is version {config.version}."
         )
-    return resolve_name(config.module)(blueprint)
+    return find_class(f"{config.type}.module", config.module, Model)(blueprint)
 
 
 def require_fit(

@@ -14,7 +14,7 @@ from robomill.simulation.environment import Picture, Values
 BUILT_IN = {"pusht": "robomill.evaluation.pusht_judge.PushTJudge"}
 
 
-class Reading(NamedTuple):
+class Judgement(NamedTuple):
     """Of N moments."""
 
     states: Values
@@ -34,7 +34,7 @@ class Judge(ABC):
     max_steps: ClassVar[int | None] = None
 
     @abstractmethod
-    def read(self, cameras: Mapping[str, Picture]) -> Reading:
+    def read(self, cameras: Mapping[str, Picture]) -> Judgement:
         """Each of the world's cameras has N x H x W x 3, of any episodes and times."""
 
 

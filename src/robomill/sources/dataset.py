@@ -72,9 +72,10 @@ class Dataset(Mapping[int, Episode]):
         return f"<{self.format} dataset: {len(self)} episodes of {some(self.cameras)}>"
 
 
-def open_dataset(source: str | os.PathLike[str]) -> Dataset:
+def open_dataset(source: str | os.PathLike[str], *, format: str = AUTO) -> Dataset:
     """The episodes of a dataset in any of the formats, by their id.
 
+    `format` is as `dataset.format`, and so may name a reader of your own.
     Of `hf://` and `s3://`, an episode's files are downloaded when it is first looked up.
     """
-    return Dataset(open_source(os.fspath(source)))
+    return Dataset(open_source(os.fspath(source), format))

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from robomill.config.data import AUTO
-from robomill.errors import ConfigError, SourceError, suggest
+from robomill.config.dotted import find_class
+from robomill.errors import SourceError
 from robomill.sources.annotation_json import AnnotationReader
 from robomill.sources.folders import require_utf8
 from robomill.sources.hdf5.aloha import AlohaReader, PlainAlohaReader
@@ -32,6 +33,17 @@ READERS: dict[str, type[Reader]] = {
 }
 
 
+def find_reader(name: str) -> type[Reader]:
+    """One of READERS, or a user's class by its dotted name."""
+    if name in READERS:
+        return READERS[name]
+    dotted = {short: f"{kind.__module__}.{kind.__name__}" for short, kind in READERS.items()}
+    kind: type[Reader] = find_class("dataset.format", name, Reader, dotted)
+    if kind not in READERS.values():
+        kind.name = name  # jobs find it by this, so it must not inherit another reader's
+    return kind
+
+
 def open_reader(source: str, format_name: str = AUTO) -> Reader:
     if "://" in source:
         raise SourceError(
@@ -42,9 +54,7 @@ def open_reader(source: str, format_name: str = AUTO) -> Reader:
     if not source or not root.exists():
         raise SourceError(f"The dataset {root} does not exist. Check dataset.source={source}.")
     if format_name != AUTO:
-        if format_name not in READERS:
-            raise ConfigError(f"dataset.format={format_name}. {suggest(format_name, READERS)}")
-        return READERS[format_name](root)
+        return find_reader(format_name)(root)
     for kind in READERS.values():
         if kind.recognises(root):
             return kind(root)
@@ -54,5 +64,6 @@ def open_reader(source: str, format_name: str = AUTO) -> Reader:
         "scenes with metadata.json and rgb/ (unified), folders with trajectory.h5 (raw DROID), "
         "HDF5 files with data/demo_N (robomimic, LIBERO) or observations (ALOHA), "
         "nor videos in it or one folder down. "
-        "For videos that lie deeper, set dataset.format=video_folder."
+        "For videos that lie deeper, set dataset.format=video_folder. "
+        "For a reader of your own, set dataset.format=MODULE.CLASS."
     )

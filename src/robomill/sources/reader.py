@@ -91,6 +91,7 @@ class Listing:
 
 class Reader(ABC):
     name: ClassVar[str]
+    """As in `dataset.format`. A user's reader is given its dotted name."""
     version: ClassVar[int]
     """Raised by hand whenever the same files would be read differently."""
     memo_home: Path | None = None
@@ -100,8 +101,9 @@ class Reader(ABC):
         self.root = root
 
     @staticmethod
-    @abstractmethod
-    def recognises(root: Path) -> bool: ...
+    def recognises(root: Path) -> bool:
+        """Only robomill's own readers are asked. A user's is always named."""
+        return False
 
     @classmethod
     def listing_files(cls, names: Sequence[str]) -> list[str]:

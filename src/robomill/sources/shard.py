@@ -10,8 +10,9 @@ from robomill.config.base import section, unhashed
 from robomill.config.data import MAIN
 from robomill.config.reading import Reading
 from robomill.config.samples import Streams
+from robomill.errors import SourceError
 from robomill.sources.fingerprint import require_unchanged
-from robomill.sources.formats import READERS
+from robomill.sources.formats import find_reader
 from robomill.sources.reader import Entry, Reader
 
 
@@ -41,12 +42,18 @@ class Shard:
 
     @contextmanager
     def opened(self, job: Job) -> Iterator[tuple[Reader, list[Entry]]]:
+        kind = find_reader(self.reader)
+        if kind.version != self.reader_version:
+            raise SourceError(
+                f"This job was planned for version {self.reader_version} of the reader "
+                f"{self.reader}, which is now at {kind.version}. Run the same command again."
+            )
         if self.root is None:
-            reader = READERS[self.reader](job.input("source") / self.fetched_as)
+            reader = kind(job.input("source") / self.fetched_as)
             listed = {e.id: e for e in self.entries} or reader.listing().entries
             yield reader, [listed[episode] for episode in self.episodes]
             return
         root = Path(self.root)
         require_unchanged(job.results, root, self.fingerprints)
-        yield READERS[self.reader](root), self.entries
+        yield kind(root), self.entries
         require_unchanged(job.results, root, self.fingerprints)  # a recorder may be at work

@@ -12,10 +12,11 @@ from typing import Literal
 from robomill.artifacts.locks import lock
 from robomill.artifacts.spec import digest
 from robomill.config.base import adapter, parse, section
+from robomill.config.data import AUTO
 from robomill.config.fetch import RemoteFile
 from robomill.errors import ConfigError, SourceError
 from robomill.files import fresh_draft, read_json, write_text
-from robomill.sources.formats import READERS, open_reader
+from robomill.sources.formats import READERS, find_reader, open_reader
 from robomill.sources.reader import Entry, Listing, Reader
 from robomill.sources.remote.downloads import bring, undownloaded
 from robomill.sources.remote.snapshot import Snapshot
@@ -37,7 +38,8 @@ class RemoteDataset:
     def __init__(self, snapshot: Snapshot, format_name: str, store: Path, memos: Path) -> None:
         self.snapshot, self._store = snapshot, store
         self.identity = digest([snapshot.location.url(snapshot.root), snapshot.files])
-        versions = {name: kind.version for name, kind in READERS.items()}
+        names = READERS if format_name == AUTO else [format_name]
+        versions = {name: find_reader(name).version for name in names}
         key = digest([self.identity, format_name, versions, [key.name for key in fields(Listing)]])
         memo = memos / f"{key}.json"
         if not (listed := _remembered(memo)):
@@ -46,7 +48,7 @@ class RemoteDataset:
                     found = self._list(format_name, fresh_draft(store / key))
                     write_text(memo, json.dumps(adapter(_Listed).dump_python(found)))
             listed = parse(_Listed, read_json(memo))
-        self.reader, self.listing = READERS[listed.reader], listed.listing
+        self.reader, self.listing = find_reader(listed.reader), listed.listing
         self.metadata = self._named(listed.metadata)
         """What the listing read and no episode owns. Reading may need it too, as with zarr."""
 
