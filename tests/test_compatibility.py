@@ -15,7 +15,9 @@ from support import stored
 from robomill.artifacts.attempts import attempts
 from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
+from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.run import read_progress
+from robomill.errors import RobomillError
 from robomill.files import write_json
 
 REWRITE = f"""
@@ -134,3 +136,20 @@ def test_a_stored_export_predicts_what_it_did(name, tmp_path):
             assert values.std() > 0
             limit = 1 if values.dtype == np.uint8 else 1e-3
             np.testing.assert_allclose(answer[key].astype(float), values, atol=limit)
+
+
+@pytest.mark.parametrize(
+    ("name", "read"),
+    [
+        ("manifest.json", read_manifest),
+        ("checkpoint/progress.json", read_progress),
+        ("checkpoint/blueprint.json", read_blueprint),
+    ],
+)
+def test_a_newer_format_is_not_taken_for_damage(project, name, read):
+    path = (project.latest / "train" / name).resolve()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2, "new": 1}))
+    with pytest.raises(
+        RobomillError, match=r"has format 2, from a newer robomill\. Upgrade robomill\.$"
+    ):
+        read(path.parent)

@@ -140,7 +140,7 @@ def test_a_strangers_blueprint_has_nothing_imported(original, tmp_path):
         ("init={export} model.width=48", "has 24. Set model.width=24"),
         ("init={export} codec.linear.channels=4", "was trained on the latents of"),
         ("init={export} normalizer.mode=z_score", "another normalizer.mode.*normalizer=refit"),
-        ("init={export} model=flashwam", "is a model of .*VideoModelConfig"),
+        ("init={export} model=flashwam", "has model.type=video,"),
         ("init={links}/export", "a link that this very experiment will move"),
         ("init={links}/train/checkpoint", "a link that this very experiment will move"),
         ("init=demo init.overrides=train.lrr=1", "In init=demo.*Did you mean train.lr"),

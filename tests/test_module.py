@@ -7,6 +7,7 @@ import pytest
 from support.project import PROGRAMS
 
 from robomill.cli.init import make_project
+from robomill.cluster.queue import COMMENT
 from robomill.errors import ConfigError, RobomillError
 from robomill.plan.compose import compose_experiment
 
@@ -86,3 +87,10 @@ def test_init_overwrites_nothing(tmp_path, capsys):
     (tmp_path / "Snakefile").write_text("rule a:")
     with pytest.raises(RobomillError, match="is another workflow's"):
         make_project(tmp_path)
+
+
+@pytest.mark.parametrize("prefix", ["", "rm_", "my_train_"])
+def test_slurms_queue_is_read_whatever_the_rules_prefix(prefix):
+    for step, name, target in [("text_embeddings", "t5-1", None), ("train", "wan-1", "steps-6")]:
+        comment = "_".join(filter(None, [f"rule_{prefix}{step}_wildcards", name, target]))
+        assert COMMENT.fullmatch(comment).groups() == (step, name, target)

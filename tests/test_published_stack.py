@@ -8,12 +8,12 @@ import zarr
 from safetensors.torch import load_file
 from support import pretrained
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.features.codecs import load_codec
 from robomill.loading.inputs import draw_blueprint
 from robomill.loading.order import Draw
 from robomill.loading.samples import Samples
 from robomill.models.video.published import read_checkpoint
-from robomill.training.checkpoint import read_blueprint
 
 
 @pytest.fixture

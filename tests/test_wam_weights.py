@@ -26,7 +26,7 @@ FASTWAM = {"layers": 2, "reads": "layers", "undo_rope": False, "cross_attention"
 def wam_blueprint(channels=48, text_channels=10, expert=(), **keys):
     usual = {"width": 32, "layers": 2, "heads": 2, "ffn_width": 40}
     expert = {"width": 12, "layers": 1, "ffn_width": 20} | dict(expert)
-    family = {"type": "robomill.config.wam_model.WamConfig", "expert": expert}
+    family = {"type": "wam", "expert": expert}
     model, video = parse_model(family | usual | keys), video_blueprint(channels, text_channels)
     state = StateInput(column="state", channels=None, normalizer="min_max")
     return replace(
@@ -220,5 +220,5 @@ def test_an_export_that_does_not_fit_is_refused(tmp_path, keys, message):
 
 def test_an_export_of_another_family_is_refused(tmp_path):
     pretrained.trained(tmp_path, video_blueprint(48))
-    with pytest.raises(RobomillError, match=r"model of .*VideoModelConfig.* one of .*WamConfig"):
+    with pytest.raises(RobomillError, match=r"has model.type=video,.* needs model.type=wam,"):
         origins(tmp_path)

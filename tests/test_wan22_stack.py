@@ -10,11 +10,11 @@ from support.project import Project
 from transformers import AutoTokenizer, UMT5Config, UMT5EncoderModel
 
 import robomill
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.config.samples import CodecShape
 from robomill.errors import RobomillError
 from robomill.features.wan_vae import WanVae
 from robomill.files import read_json, write_json
-from robomill.training.checkpoint import read_blueprint
 from robomill.training.first_weights import hollow_model
 
 WRIST = "observation.images.wrist"

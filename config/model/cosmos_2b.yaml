@@ -4,7 +4,7 @@ defaults:
   - /presets@_global_: from_scratch
 
 model:
-  type: robomill.config.video_model.VideoModelConfig
+  type: video
   weights: {source: nvidia/Cosmos-Predict2-2B-Video2World, files: [model-720p-16fps.pt]}
   backbone: cosmos
   width: 2048

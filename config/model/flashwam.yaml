@@ -2,7 +2,7 @@
 # A policy that learns from future video, and acts without it. One action layer reads a learned mix
 # of all video layers. At size=full the video expert is Wan2.2-TI2V-5B, from its published weights.
 model:
-  type: robomill.config.wam_model.WamConfig
+  type: wam
   weights:
     source: &wan Wan-AI/Wan2.2-TI2V-5B-Diffusers
     folders: [transformer]

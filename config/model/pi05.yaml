@@ -2,7 +2,7 @@
 # pi0.5, which acts on the task and learns by flow matching alone. At size=full it starts from
 # lerobot/pi05_base, and its tokenizer is gated: accept PaliGemma's licence on the Hub, and log in.
 model:
-  type: robomill.config.vla_model.VlaConfig
+  type: vla
   weights: {source: lerobot/pi05_base, files: [model.safetensors]}
   width: 2048
   layers: 18

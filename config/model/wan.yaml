@@ -2,7 +2,7 @@
 # A video world model on the Wan transformer: given frames, actions and text in, video out.
 # At size=full it is Wan2.1 1.3B, fine-tuned from its published weights.
 model:
-  type: robomill.config.video_model.VideoModelConfig
+  type: video
   weights:
     source: Wan-AI/Wan2.1-T2V-1.3B-Diffusers
     folders: [transformer]

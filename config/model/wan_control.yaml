@@ -4,7 +4,7 @@ defaults:
   - /presets@_global_: from_scratch
 
 model:
-  type: robomill.config.video_model.VideoModelConfig
+  type: video
   weights:
     source: &repository alibaba-pai/Wan2.1-Fun-V1.1-1.3B-Control
     files: [diffusion_pytorch_model.safetensors, config.json]

@@ -15,6 +15,10 @@ class ConfigError(RobomillError):
     """The configuration is wrong, or does not fit the data."""
 
 
+class NewerFormatError(ConfigError):
+    """A stored file is not damaged, so it must not be rebuilt or removed."""
+
+
 class SourceError(RobomillError):
     """A dataset cannot be opened, or is not what was planned."""
 

@@ -62,7 +62,7 @@ NAMES = {
 def our_model(expert):
     sizes = {"width": WIDTH, "layers": LAYERS, "heads": HEADS, "ffn_width": FFN}
     expert = expert | {"width": EXPERT_WIDTH, "ffn_width": EXPERT_FFN}
-    config = parse_model({"type": "robomill.config.wam_model.WamConfig", "expert": expert} | sizes)
+    config = parse_model({"type": "wam", "expert": expert} | sizes)
     state = StateInput(column="state", channels=None, normalizer="min_max")
     return build_model(
         Blueprint(

@@ -38,7 +38,7 @@ ALL_TASKS = dict.fromkeys(TASKS, 0.2)
 
 def video_blueprint(channels=4, text_channels=10, given=1, frames=9, size=(32, 48), **keys):
     usual = {"width": 32, "layers": 2, "heads": 2, "ffn_width": 40, "tasks": WORLD_MODEL}
-    model = parse_model({"type": "robomill.config.video_model.VideoModelConfig"} | usual | keys)
+    model = parse_model({"type": "video"} | usual | keys)
     clip = ClipConfig(
         cameras=[f"camera {view}" for view in range(model.views)],
         frames=FrameSize(height=size[0], width=size[1]),
@@ -58,7 +58,7 @@ def video_blueprint(channels=4, text_channels=10, given=1, frames=9, size=(32, 4
 def wam_blueprint(expert=(), frames=9, size=(16, 32), **keys):
     usual = {"width": 32, "layers": 3, "heads": 2, "ffn_width": 40}
     usual["expert"] = {"width": 20, "layers": 1, "ffn_width": 23} | dict(expert)
-    model = parse_model({"type": "robomill.config.wam_model.WamConfig"} | usual | keys)
+    model = parse_model({"type": "wam"} | usual | keys)
     video = video_blueprint(frames=frames, size=size, views=model.views)
     clip = replace(
         video.samples.clip,
@@ -80,7 +80,7 @@ def vla_blueprint(speaks=True, channels=2, **keys):
     usual = {"width": 20, "layers": 2, "heads": 3, "head_size": 8, "ffn_width": 23, "views": 2}
     usual["vision"] = {"width": 12, "layers": 1, "heads": 2, "ffn_width": 17, "patch": 4}
     usual |= {"vocabulary": 51, "expert": {"width": 14, "ffn_width": 19, "channels": 5, "draws": 2}}
-    model = parse_model({"type": "robomill.config.vla_model.VlaConfig"} | usual | keys)
+    model = parse_model({"type": "vla"} | usual | keys)
     clip = ClipConfig(
         cameras=[f"camera {view}" for view in range(model.views)],
         frames=FrameSize(height=8, width=8),

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from robomill.artifacts.spec import HASH_DIGITS, STEP_VERSIONS
-from robomill.errors import RobomillError
+from robomill.errors import NewerFormatError, RobomillError
 from robomill.files import BrokenJsonError
 
 _NAME = rf"[^/]+-[0-9a-f]{{{HASH_DIGITS}}}"
@@ -36,8 +36,10 @@ class DamagedError(RobomillError):
         return self.finding  # of a copy, outside any results
 
 
-def damaged(path: Path, error: object) -> DamagedError:
+def damaged(path: Path, error: object) -> RobomillError:
     """For an unreadable file of an artifact or a checkpoint."""
+    if isinstance(error, NewerFormatError):
+        return NewerFormatError(f"{path} cannot be read. {error}")
     reason = error.reason if isinstance(error, BrokenJsonError) else error
     return DamagedError(f"{_past_its_target(path)} cannot be read: {reason}", path)
 

@@ -58,11 +58,8 @@ def write_manifest(folder: Path, spec: Spec, started: float) -> None:
 def read_manifest(folder: Path) -> Manifest:
     try:
         return parse(Manifest, read_json(folder / MANIFEST))
-    except BrokenJsonError as error:
+    except (BrokenJsonError, ConfigError) as error:
         raise damaged(folder / MANIFEST, error) from None
-    except ConfigError as error:
-        reason = f"it is damaged, or from a newer robomill. {error}"
-        raise damaged(folder / MANIFEST, reason) from None
 
 
 def _peak_memory() -> int:

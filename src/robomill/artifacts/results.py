@@ -35,9 +35,6 @@ class Results:
     def experiment(self, name: str) -> Path:
         return self.root / "experiments" / name
 
-    def report_page(self, name: str) -> Path:
-        return self.experiment(name).absolute() / "report/index.html"
-
     @property
     def planner_folder(self) -> Path:
         """Where the planner keeps what it knows between runs."""
@@ -114,7 +111,7 @@ class Results:
         for artifact in filter(
             self.is_finished, self.artifacts(*steps[steps.index("train") + 1 :])
         ):
-            with suppress(DamagedError):  # which is named in its turn
+            with suppress(RobomillError):  # which is named in its turn
                 if set(found).intersection(read_manifest(self.folder(artifact)).spec.upstream):
                     found.append(artifact)
         return found[1:]

@@ -4,11 +4,13 @@ import re
 from typing import NamedTuple
 
 from robomill.artifacts.results import Results
-from robomill.artifacts.spec import digest
+from robomill.artifacts.spec import STEP_VERSIONS, digest
 from robomill.cluster.slurm import ask
 
 # The plug-in's comment, in which the slash before a training's target is an underscore.
-COMMENT = re.compile(r"rule_(\w+?)_wildcards_(.+?)(?:_((?:steps|epochs)-\d+))?")
+COMMENT = re.compile(  # in a module, a rule's name may have a prefix
+    rf"rule_(?:\w+?_)??({'|'.join(STEP_VERSIONS)})_wildcards_(.+?)(?:_((?:steps|epochs)-\d+))?"
+)
 
 
 class QueuedJob(NamedTuple):

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from robomill.config.keys import declared_keys, describe_unknown
-from robomill.errors import ConfigError
+from robomill.errors import ConfigError, NewerFormatError
 
 T = TypeVar("T")
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -64,10 +64,19 @@ def parse(kind: type[T], data: Any) -> T:
     try:
         return adapter(kind).validate_python(data)
     except ValidationError as error:
+        if newer := list(filter(_is_newer_format, error.errors())):
+            raise NewerFormatError(
+                f"It has format {newer[0]['input']}, from a newer robomill. Upgrade robomill."
+            ) from None
         # A mistyped key comes first, since it is often why another is missing.
         faults = sorted(error.errors(), key=lambda fault: fault["type"] != _UNKNOWN)
         lines = dict.fromkeys(_describe(fault, kind, data) for fault in faults)
         raise ConfigError("\n".join(lines)) from None
+
+
+def _is_newer_format(error: ErrorDetails) -> bool:
+    is_format = error["type"] == "literal_error" and error["loc"][-1:] == ("format",)
+    return is_format and isinstance(error["input"], int) and error["input"] > 1
 
 
 def _describe(error: ErrorDetails, kind: type, data: Any) -> str:

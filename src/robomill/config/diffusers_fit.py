@@ -13,7 +13,7 @@ LEAST_COSMOS_HEAD = 12  # its rotation divides by zero below
 def require_expressible(model: ModelConfig, text_length: int) -> None:
     if not isinstance(model, VideoModelConfig):
         raise ConfigError(
-            f"export.diffusers=true is for Cosmos and Wan video models, not {model.type}."
+            f"export.diffusers=true is for Cosmos and Wan video models, not a {model.type} model."
         )
     if faults := list(_faults(model, text_length)):
         advice = "export.diffusers=true, but diffusers cannot express this model. Unset it, or set:"

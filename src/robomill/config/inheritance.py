@@ -27,8 +27,8 @@ class Design(Protocol):
 def require_heir(model: ModelConfig, samples: SampleConfig, theirs: Design, name: str) -> None:
     if not isinstance(theirs.model, type(model)) or theirs.model_version != model.version:
         raise ConfigError(
-            f"{name} is a model of {theirs.model.type}, version {theirs.model_version}. "
-            f"This run needs one of {model.type}, version {model.version}."
+            f"{name} has model.type={theirs.model.type}, version {theirs.model_version}. "
+            f"This run needs model.type={model.type}, version {model.version}."
         )
     faults = [*_key_faults(model, theirs.model, name), *_clip_faults(samples, theirs, name)]
     if faults := faults + list(_token_faults(samples.language, theirs.samples.language, name)):

@@ -1,6 +1,5 @@
 """What every model declares, without torch, and what it is built from."""
 
-import re
 import sys
 from collections.abc import Mapping
 from dataclasses import field, replace
@@ -19,6 +18,11 @@ from robomill.config.samples import ControlKind, SampleConfig, Tiling
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import ConfigError
 
+TYPES = {  # exports store the short name, so the classes are free to move
+    "video": "robomill.config.video_model.VideoModelConfig",
+    "wam": "robomill.config.wam_model.WamConfig",
+    "vla": "robomill.config.vla_model.VlaConfig",
+}
 BLUEPRINT = "blueprint.json"
 CODEC = "codec"
 """The folder beside a blueprint that holds its codec."""
@@ -61,7 +65,7 @@ class ModelConfig:
     """Those that a run must share with the trained model that it starts from."""
 
     type: str
-    """The dotted name of the model's dataclass. `model=NAME` chooses a file that sets it."""
+    """`video`, `wam`, `vla`, or your own dataclass as MODULE.CLASS. `model=NAME` sets it."""
     weights: Pretrained | None = None
     """Its published weights, if it has any."""
 
@@ -93,7 +97,9 @@ class ModelConfig:
     def check_context(self, ranks: int, samples: SampleConfig) -> None:
         """Raise a ConfigError unless so many ranks can share the tokens of a sample."""
         if ranks > 1:
-            raise ConfigError(f"parallel.context={ranks}: {self.type} cannot split its tokens.")
+            raise ConfigError(
+                f"parallel.context={ranks}: a {self.type} model cannot split its tokens."
+            )
 
 
 def parse_model(data: Any) -> ModelConfig:
@@ -104,7 +110,7 @@ def parse_model(data: Any) -> ModelConfig:
 def _named_type(data: Any) -> type[ModelConfig]:
     name = data.get("type") if isinstance(data, dict) else None
     try:
-        kind: type[ModelConfig] = find_class("model.type", str(name), ModelConfig)
+        kind: type[ModelConfig] = find_class("model.type", str(name), ModelConfig, TYPES)
     except ConfigError as error:  # so that pydantic lists it with any other faults
         raise ValueError(str(error)) from None
     if not hasattr(kind, "module"):
@@ -119,7 +125,7 @@ def require_known_type(blueprint: Mapping[str, Any], origin: str) -> None:
     module, _, member = name.rpartition(".")
     kind = vars(sys.modules[module]).get(member) if module in sys.modules else None
     is_imported = isinstance(kind, type) and issubclass(kind, ModelConfig)
-    if not (is_imported or re.fullmatch(r"robomill\.config\.\w+\.\w+", name)):
+    if not (is_imported or name in TYPES):
         raise ConfigError(
             f"{origin} has model.type={name!r}, which is no model of robomill's. Loading imports "
             "no other code: if you trust that module, import it first, or pass it as --import."

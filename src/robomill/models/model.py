@@ -134,7 +134,7 @@ def build_model(blueprint: Blueprint) -> Model:
     config = blueprint.model
     if blueprint.model_version != config.version:
         raise RobomillError(
-            f"These weights are for version {blueprint.model_version} of {config.type}, "
+            f"These weights are for version {blueprint.model_version} of model.type={config.type}, "
             f"and the installed one is version {config.version}."
         )
     return find_class(f"{config.type}.module", config.module, Model)(blueprint)

@@ -56,9 +56,7 @@ class Earlier:
         try:
             found = parse(Blueprint, files.config)
         except ConfigError as error:
-            raise ConfigError(
-                f"{name}: its {BLUEPRINT} is damaged, or from a newer robomill.\n{error}"
-            ) from None
+            raise ConfigError(f"{name}: its {BLUEPRINT} cannot be read.\n{error}") from None
         return cls(
             name, files.fetch, found.model, found.model_version, found.samples, found.pretrained
         )

@@ -17,7 +17,7 @@ class PushTEnvironment(Environment):
             from robomill.simulation.pusht_env import MAX_STEPS, PushT
         except ImportError as error:
             raise ConfigError(
-                f"rollouts.environment=pusht needs gym-pusht: {error}. Install robomill[pusht]."
+                f"rollouts.environment=pusht needs gym-pusht: {error}. Install robomill[demo]."
             ) from None
         self._env = PushT(
             obs_type="state", visualization_width=VIDEO_SIZE, visualization_height=VIDEO_SIZE

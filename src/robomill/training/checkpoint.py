@@ -15,7 +15,7 @@ from robomill.artifacts.damage import damaged
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import SPEC, read_progress
 from robomill.config.base import parse
-from robomill.config.model import BLUEPRINT, CODEC, Blueprint
+from robomill.config.model import CODEC
 from robomill.config.samples import CodecShape
 from robomill.config.training import TrainConfig
 from robomill.errors import ConfigError
@@ -64,13 +64,6 @@ def map_file(path: Path) -> dict[str, Tensor]:
         return load_file(path)
     except (OSError, SafetensorError) as error:
         raise damaged(path, error) from None
-
-
-def read_blueprint(folder: Path) -> Blueprint:
-    try:
-        return parse(Blueprint, read_json(folder / BLUEPRINT))
-    except (OSError, ValueError, ConfigError) as error:
-        raise damaged(folder / BLUEPRINT, error) from None
 
 
 def codec_folder(job: Job, shape: CodecShape, checkpoint: Path | None) -> Path | None:

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
+from robomill.artifacts.blueprint import read_blueprint
 from robomill.artifacts.job import Job
 from robomill.config.parallel import ParallelConfig
 from robomill.config.training import TrainConfig
 from robomill.features.codecs import clip_codec
 from robomill.loading.inputs import draw_blueprint
-from robomill.training.checkpoint import codec_folder, read_blueprint
+from robomill.training.checkpoint import codec_folder
 from robomill.training.learner import Learner
 from robomill.training.world import World
 
