@@ -109,3 +109,13 @@ def test_recipes_braces_and_site_settings_get_the_same_help(tmp_path, monkeypatc
     (tmp_path / "config/site.yaml").write_text("partiton: gpu\n")
     with pytest.raises(ConfigError, match=r"Did you mean partition\?"):
         compose_experiment([])
+
+
+def test_a_key_without_its_section_and_a_mistyped_size_find_their_place(tmp_path, monkeypatch):
+    with pytest.raises(ConfigError, match=r"lr is not a config key.*train\.lr"):
+        compose_experiment(["lr=1"])
+    monkeypatch.chdir(tmp_path)
+    (recipe := tmp_path / "config/experiment/mine.yaml").parent.mkdir(parents=True)
+    recipe.write_text("# @package _global_\nsizes: {tinny: {seed: 1}}")
+    with pytest.raises(ConfigError, match=r"sizes\.tinny is no size\. Did you mean tiny"):
+        compose_experiment(["experiment=mine"])

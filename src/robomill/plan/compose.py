@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import yaml
 from hydra import compose, initialize_config_dir
@@ -22,6 +22,7 @@ from robomill.errors import ConfigError, suggest
 from robomill.plan.overrides import BY_SOURCE, GROUPS, parse_overrides
 
 DEFAULT_EXPERIMENT = "demo"
+SIZES = get_args(get_type_hints(Experiment)["size"])
 SITE_VARIABLE = "ROBOMILL_SITE"
 SITE_FILE = Path("config/site.yaml")
 _PACKAGE = Path(__file__).parents[1]
@@ -96,6 +97,8 @@ def _load_at_size(groups: dict[str, str], size: object) -> tuple[DictConfig, str
     """A recipe is written for its own size, and there its values win over the size's preset.
     At any other size the preset wins, or `size=tiny` could not make every recipe tiny."""
     config = _load(groups, {})
+    for name in sorted(set(map(str, config.sizes)) - set(SIZES)):
+        raise ConfigError(f"sizes.{name} is no size. {suggest(name, SIZES)}")
     own_size = config.size
     size = size or own_size
     preset = config.sizes.get(str(size), {})

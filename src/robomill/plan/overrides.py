@@ -13,8 +13,9 @@ from hydra.errors import HydraException
 
 from robomill.config.attributes import Value
 from robomill.config.experiment import Experiment
+from robomill.config.families import unknown_override
 from robomill.config.model import ModelConfig
-from robomill.errors import ConfigError, suggest
+from robomill.errors import ConfigError
 
 GROUPS = ("experiment", "model")
 """Keys that choose a file in `config/`."""
@@ -122,7 +123,6 @@ def _is_text(key: str, text: str) -> bool:
 def _declared_type(key: str) -> Any:
     """None for a model's keys, which only its own dataclass knows."""
     kind: Any = Experiment
-    path: list[str] = []
     for name in key.split("."):
         if ModelConfig in (kind, *get_args(kind)):
             return str if key == "model.weights.source" else None
@@ -133,10 +133,8 @@ def _declared_type(key: str) -> Any:
         else:
             hints = get_type_hints(kind) if is_dataclass(kind) else {}
         if name not in hints:
-            choices = [".".join([*path, hint]) for hint in hints] or [".".join(path)]
-            raise ConfigError(f"{key} is not a config key. {suggest(key, choices)}")
+            raise unknown_override(key)
         kind = hints[name]
-        path.append(name)
     return kind
 
 

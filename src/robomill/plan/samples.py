@@ -48,13 +48,9 @@ def derive_samples(
         language=language,
     )
     if clip.window.pad and not config.model.needs.takes_padding:
-        raise ConfigError(
-            f"window.pad=true: a {config.model.type} model would learn from the padding."
-        )
+        raise ConfigError("window.pad=true: this model would learn from the padding.")
     if clip.window.chunk and not config.model.needs.takes_chunk:
-        raise ConfigError(
-            f"window.chunk: a {config.model.type} model takes the actions between frames."
-        )
+        raise ConfigError("window.chunk: this model takes the actions between frames.")
     config.model.check(samples)
     _check_training(config, samples)
     return samples
