@@ -269,7 +269,8 @@ def test_gc_spares_what_could_not_be_had_again(shelf):
     kept |= {shelf.add("descriptions", "shard"), shelf.add("push", "model", shelf.export)}
     orphan = shelf.add("evaluate", "short", shelf.short)
     shelf.call("rm", shelf.run)
-    assert shelf.gc() == {shelf.stage, shelf.frames, pinned, other, codec, orphan}
+    assert shelf.gc() == {shelf.stage, shelf.frames, pinned, other, codec}
+    assert orphan in shelf.gc("--trashed-weights") | shelf.gc()
     assert kept < shelf.present
 
 
@@ -417,3 +418,13 @@ def test_a_killed_gc_leaves_no_half_of_anything_and_the_next_one_goes_on(shelf, 
     assert not list(shelf.root.glob("trash/*/*/[!.]*"))
     shelf.gc()
     assert not list(shelf.root.rglob("*.draft"))
+
+
+@pytest.mark.parametrize("place", ["another disk", "the trash"])
+def test_gc_spares_the_scores_of_a_run_that_lies_elsewhere(shelf, tmp_path, place):
+    scores = shelf.add("evaluate", "model", shelf.long)
+    if place == "the trash":
+        shelf.call("rm", shelf.run)
+    else:
+        (shelf.root / "train").symlink_to(shutil.move(shelf.root / "train", tmp_path / "disk"))
+    assert scores not in shelf.gc()

@@ -158,7 +158,6 @@ def sweep(tmp_path_factory):
         ([], "frames.height=32", [PICTURES], [PICTURES, LATENTS]),
         ([], "split.val_fraction=0.5", [EPISODES], [EPISODES, UNITS, LATENTS]),
         ([], "dataset.flip=vertical", [DATA, PICTURES], [DATA, PICTURES, LATENTS]),
-        ([], "evaluate.clips=2", [CLIPS], []),
         (POLICY, "normalizer.mode=z_score", [UNITS], [UNITS]),
         (POLICY, "frames.height=32", [], [PICTURES, LATENTS]),
     ],
@@ -171,6 +170,16 @@ def test_what_differs_between_two_members_is_named(sweep, shared, change, of_sco
     table = Table("evaluate/val", [read_member("", {}, own) for own in folders])
     assert table.columns["actions_mse" if shared else "psnr"].differences == of_score
     assert differences([loss_terms(own["train"], own["filter"]) for own in folders]) == of_loss
+
+
+@pytest.mark.slow
+def test_losses_over_other_windows_are_not_ranked(sweep):
+    """The key is in no id, so a member that was trained earlier may have had another value."""
+    pair = [member(sweep), member(sweep, "seed=3", "validation.loss_samples=2")]
+    terms = [
+        loss_terms(*(sweep.results / ids[step] for step in ("train", "filter"))) for ids in pair
+    ]
+    assert differences(terms) == [CLIPS]
 
 
 def test_the_table_has_each_members_keys_and_scores(sweep):

@@ -176,7 +176,7 @@ def test_planning_notes_what_may_mislead_the_world(shared):
     words = dreaming(shared, "rollouts.execute=6", world=["dataset.action=observation.state"])
     notes = "\n".join(shared.plan(*words).notes)
     assert "policy's action is action, and the world's observation.state" in notes
-    assert "dream.execute=6 is no multiple" in notes and "does nothing" not in notes
+    assert "dream.execute=6 is no multiple" in notes and "has no effect" not in notes
 
 
 def test_a_dreams_id_covers_its_world_and_its_judge(shared, monkeypatch):

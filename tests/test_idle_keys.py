@@ -3,6 +3,8 @@ import pytest
 from robomill.plan.compose import compose_experiment
 from robomill.plan.idle_keys import idle_overrides
 
+ANEW = " It is in the run's id all the same, so another value trains anew."
+
 
 def test_only_typed_keys_that_cannot_act_are_noted():
     words = """
@@ -13,7 +15,9 @@ def test_only_typed_keys_that_cannot_act_are_noted():
         model.surgery.views=zero
     """
     assert list(idle_overrides(compose_experiment(words.split()), "random")) == [
-        f"{note} has no effect."
+        note.replace(", ", ", setting ", 1)
+        + " has no effect."
+        + ANEW * note.endswith(("views", "floor"))
         for note in [
             "In a model without text, captions.frames",
             "In a model without text embeddings, text.length",
@@ -31,4 +35,4 @@ def test_only_typed_keys_that_cannot_act_are_noted():
 @pytest.mark.parametrize(("control", "is_noted"), [("null", True), ("canny", False)])
 def test_the_plan_has_the_note(project, control, is_noted):
     notes = project.plan("canny.low=50", f"model.control={control}").notes
-    assert notes == ["Without model.control=canny, canny.low has no effect."] * is_noted
+    assert notes == ["Without model.control=canny, setting canny.low has no effect."] * is_noted

@@ -22,6 +22,7 @@ from robomill.artifacts.results import Results
 from robomill.artifacts.spec import STEP_VERSIONS
 from robomill.cli.inspection.changes import Comparer, Pair
 from robomill.cli.inspection.previews.drawing import LOWEST
+from robomill.cli.inspection.terminal import contrasted
 from robomill.cli.main import app
 from robomill.config.base import plain
 from robomill.errors import RobomillError
@@ -310,6 +311,14 @@ def test_why_names_the_key_and_no_unhashed_one(cli):
         "report": ["its input train changes", "its input evaluate changes"],
     }
     assert f"steps-6\n  {LR_TOLD}\n" in cli.text("why", LR)
+
+
+def test_why_shows_where_long_values_part_and_only_the_kind_of_another_codec(cli):
+    told = contrasted(list(range(40)), list(range(41)))
+    assert told == "... 35, 36, 37, 38, 39] -> ... 35, 36, 37, 38, 39, 40]"
+    causes = cli.why("codec.kind=pixels")["train"]
+    assert 'codec.kind: "linear" -> "pixels"' in causes
+    assert not [cause for cause in causes if "codec.linear" in cause]
 
 
 def test_why_names_the_file_and_the_new_episodes(cli):

@@ -1,6 +1,8 @@
 """robomill's Snakefile as a module: in a project of `robomill init`, and in someone else's."""
 
+import base64
 import json
+import shutil
 from collections import Counter
 
 import pytest
@@ -36,6 +38,15 @@ rule size:
 onstart:
     print("Their hook")
 """
+KILLED = """
+import os
+
+rule half:
+    input: robomill.done("export")
+    output: "half.txt"
+    params: snakemake=os.getpid()
+    shell: "echo half > {output}; kill -KILL {params.snakemake}"
+"""
 
 
 def in_their_workflow(project, *flags, prefix="", succeeds=True):
@@ -57,6 +68,22 @@ def test_it_is_a_module_in_someone_elses_workflow(finished):
     assert "Nothing to be done" in in_their_workflow(finished).output
     refused = in_their_workflow(finished, "-n", "rm_all", prefix="prefix: 'x'", succeeds=False)
     assert "without a `prefix`" in refused.output
+
+
+@pytest.mark.slow
+def test_after_a_kill_only_the_users_own_outputs_are_distrusted(finished):
+    make_project(finished.folder)
+    with (finished.folder / "Snakefile").open("a") as snakefile:
+        snakefile.write(KILLED)
+    config = f"overrides={json.dumps(finished.overrides())}"
+    command = [PROGRAMS / "snakemake", "half.txt", "--cores", "1", "--config", config]
+    finished.call(command, succeeds=False)
+    markers = finished.folder / ".snakemake/incomplete"
+    (marker,) = markers.iterdir()
+    receipt = str((finished.latest / "export").resolve() / "done.json")
+    shutil.copy(marker, markers / base64.urlsafe_b64encode(receipt.encode()).decode())
+    output = finished.call([*command, "-n"], succeeds=False).output
+    assert output.partition("Incomplete files:")[2].split() == ["half.txt"]
 
 
 def test_a_project_plans_the_same_steps_and_finds_its_profiles(finished):

@@ -20,11 +20,13 @@ def sweep(project, *changes):
         ("train.lr=1e-4,3e-4", ["1e-4", "3e-4"]),
         ("train.ema=0.99, null", ["0.99", "null"]),
         ("seed=range(3)", ["0", "1", "2"]),
+        ("seed=range(0,2)", ["0", "1"]),
         ("model=wan,cosmos_2b", ["wan", "cosmos_2b"]),
         ("normalizer.mode=min_max,z_score", ["min_max", "z_score"]),
         ("filter.exclude=[1,2],[]", ["[1,2]", "[]"]),
         ("split={seed:1,val_fraction:0.2},{seed:2}", ["{seed:1,val_fraction:0.2}", "{seed:2}"]),
         ("captions.default=choice('Go, now',Stop)", ["'Go, now'", "Stop"]),
+        ("captions.default=choice(don't stop,don't go)", ["don't stop", "don't go"]),
         ("captions.default=Go, now", ["Go, now"]),
         ("dataset.source=a,b", ["a,b"]),
         ("filter.exclude=[1,2]", ["[1,2]"]),
@@ -56,8 +58,11 @@ def test_a_members_name_is_one_folder_of_its_own():
         ("seed=range(0)", "gives no value"),
         ("seed=range(1000000000)", "more than 256 members"),
         ("seed=range(20) split.seed=range(20)", "more than 256 members"),
-        ("dataset.episodes=0,1", r"For a list, write dataset.episodes=\[0,1\]"),
-        ("train.betas=0.9,0.99", "For a list"),
+        ("dataset.episodes=0,1", r"for a list, write dataset.episodes=\[0,1\]"),
+        ("train.betas=0.9,0.99", "for a list"),
+        ("dataset.episodes=range(3)", "For a list"),
+        ("seed=range(2),5", "several values where one is needed"),
+        ("seed=range(0,3,0)", "several values where one is needed"),
         ("results=choice(a,b)", "results cannot be swept"),
         ("train.workers=1,2", "would give the same results"),
         ("train.lr=1e-4,0.0001", "would give the same results"),
@@ -86,6 +91,39 @@ def test_the_targets_of_one_run_come_in_turn(project):
     shorter, longer = (plan.links[f"train.steps={steps}/train"] for steps in (2, 10))
     assert shorter in plan.specs[longer].after
     assert longer not in plan.specs[shorter].upstream
+
+
+def test_a_longer_target_may_not_prune_what_a_shorter_one_is_to_play(project):
+    words = [*project.overrides()[:2], "experiment=pusht_flashwam", "size=tiny", "train.steps=4,8"]
+    words += ["rollouts.environment=support.reach.ReachEnvironment", "rollouts.select.episodes=2"]
+    with pytest.raises(ConfigError, match="would prune meanwhile"):
+        plan_command([*words, "checkpoints.keep_last=2"])
+    assert plan_command([*words, "checkpoints.keep_last=null"]).members
+
+
+@pytest.fixture
+def recipes(project, monkeypatch):
+    """`fine` starts from `pre`. Gives the words that both share."""
+    monkeypatch.chdir(project.folder)
+    (home := project.folder / "config/experiment").mkdir(parents=True)
+    shared = f"# @package _global_\nsize: tiny\ndataset: {{source: {project.data}}}\n"
+    (home / "pre.yaml").write_text(shared)
+    (home / "fine.yaml").write_text(f"{shared}init: pre\nresults: elsewhere")
+    return ["experiment=pre,fine", f"results={project.results}"]
+
+
+def test_recipes_share_one_results_folder_and_put_borrowed_targets_in_turn(recipes):
+    with pytest.raises(ConfigError, match="name the results elsewhere, results"):
+        plan_command(recipes[:1])
+    plan = plan_command([*recipes, "train.steps=2"])
+    borrowed = plan.links["experiment=fine/train-init"]
+    assert plan.links["experiment=pre/train"] in plan.specs[borrowed].after
+
+
+@pytest.mark.slow
+def test_until_train_goes_on_to_a_member_that_starts_from_another(project, recipes):
+    outcome = project.robomill("run", *recipes, "--", "-n", "--until", "train")
+    assert outcome.scheduled_steps["train"] == 2 and outcome.scheduled_steps["init"] == 1
 
 
 def test_each_member_asks_for_its_own_resources(project):

@@ -10,6 +10,7 @@ from robomill.artifacts.needs import TARGET, Lineage
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import CHECKPOINT, CHECKPOINTS, METRICS, ORIGIN, Run
 from robomill.artifacts.spec import Spec, own_folder
+from robomill.artifacts.trash import TRASH
 from robomill.errors import RobomillError
 
 FOREIGN = "foreign files"
@@ -23,7 +24,11 @@ _LEFTOVER = r"(.*/)?\..+\.(lock|draft|[0-9a-f]{32})"
 
 def reasons_to_spare(results: Results, lineage: Lineage, names: list[str]) -> dict[str, str]:
     """`names` are of artifacts and runs, in the DAG's order."""
-    weights = {name for name in names if holds_weights(results.folder(name))}
+    # Also those that lie on another disk behind a link, and so are not among the names.
+    homes = {*names, *map(own_folder, results.artifacts("train", "export"))}
+    weights = {name for name in homes if holds_weights(results.folder(name))}
+    trashed = filter(holds_weights, results.root.glob(f"{TRASH}/*/train/[!.]*/"))
+    scored_runs = weights | {f"train/{run.name}" for run in trashed}
     trained = (artifact for artifact in results.artifacts() if own_folder(artifact) in weights)
     sources = lineage.with_upstream(trained)
     reasons: dict[str, str] = {}
@@ -38,7 +43,7 @@ def reasons_to_spare(results: Results, lineage: Lineage, names: list[str]) -> di
             continue
         elif _listed(folder) is None:
             reasons[name] = "damaged"  # or a newer robomill's
-        elif any(reasons.get(own_folder(read)) in ("weights", "scores") for read in scored):
+        elif any(own_folder(a) in scored_runs or reasons.get(a) == "scores" for a in scored):
             reasons[name] = "scores"
         elif step in IRREPLACEABLE or (name in sources and _is_evidence(lineage.specs(name)[0])):
             reasons[name] = "irreplaceable"

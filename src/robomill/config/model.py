@@ -1,6 +1,7 @@
 """What every model declares, without torch, and what it is built from."""
 
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import field, replace
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -55,7 +56,7 @@ class Needs:
 
 
 @section
-class ModelConfig:
+class ModelConfig(ABC):
     module: ClassVar[str]
     """The dotted name of the `Model` that this configures."""
     version: ClassVar[int]
@@ -70,13 +71,13 @@ class ModelConfig:
     """Its published weights, if it has any."""
 
     @property
+    @abstractmethod
     def label(self) -> str:
         """A short name for the run's folder."""
-        raise NotImplementedError
 
     @property
-    def needs(self) -> Needs:
-        raise NotImplementedError
+    @abstractmethod
+    def needs(self) -> Needs: ...
 
     def check(self, samples: SampleConfig) -> None:
         """Raise a ConfigError if the model cannot take such samples."""

@@ -80,6 +80,7 @@ def dream_terms(spec: Spec, scores: Mapping[str, Any], kept: Path) -> Terms:
         DATA: spec.inputs["stage"],
         EPISODES: _episodes(kept, scores["split"]),
         LOOP: [scores[key] for key in ("world", "judge", "max_steps")],
+        QUESTION: [spec.config["dream"][key] for key in ("task", "cameras")],
         SEEDS: scores["starts"],
     }
 
@@ -89,7 +90,7 @@ def loss_terms(train: Path, kept: Path) -> Terms:
     samples, inputs = blueprint.samples, spec.inputs
     return (
         _windows(spec, blueprint, kept, "val")
-        | {PICTURES: _pictures(spec, blueprint)}
+        | {CLIPS: spec.config["validation"]["loss_samples"], PICTURES: _pictures(spec, blueprint)}
         | _units(blueprint)
         | {
             LATENTS: [samples.clip.codec, inputs.get("latents") or inputs.get("codec")],
@@ -126,9 +127,12 @@ def _episodes(kept: Path, split: Split) -> str:
 
 def _question(blueprint: Blueprint, sampling: SamplingConfig, from_target: list[str]) -> list[Any]:
     tasks: Sequence[str] = sampling.tasks or ["policy"]
-    if isinstance(blueprint.model, VideoModelConfig):
-        tasks = blueprint.model.asked(sampling)
-    return [sorted(tasks), sampling.given_views, sampling.generates, from_target]
+    shown: list[Any] = []  # how much of the target the model gets to see
+    if isinstance(model := blueprint.model, VideoModelConfig):
+        tasks = model.asked(sampling)
+        if from_target:
+            shown = [sampling.cutoff, model.structured_noise, blueprint.samples.control]
+    return [sorted(tasks), sampling.given_views, sampling.generates, from_target, shown]
 
 
 def _pictures(spec: Spec, blueprint: Blueprint) -> list[Any]:

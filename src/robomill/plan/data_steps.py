@@ -224,7 +224,8 @@ class DataSteps:
         if earlier := self.start.earlier:  # another fit would have other latents
             if idle := {"codec.linear.patches", "codec.linear.whiten"} & self._composed.typed:
                 self.notes.append(
-                    f"The codec is that of {earlier.name}, so {some(sorted(idle))} does nothing."
+                    f"The codec is that of {earlier.name}, so setting {some(sorted(idle))} has no "
+                    "effect."
                 )
             return self.steps.add("codec", label, {}, {"init": self.start.weights})
         clip = replace(self.clip, window=replace(self.clip.window, given=0, stride=1))

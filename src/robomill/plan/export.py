@@ -35,7 +35,7 @@ def plan_push(data: DataSteps, label: str, export: list[str]) -> list[str]:
     config = data.config.export
     if not config.hub:
         if not config.private:
-            data.notes.append("Without export.hub, export.private does nothing.")
+            data.notes.append("Without export.hub, setting export.private has no effect.")
         return []
     settings = {"repository": config.hub, "private": config.private}
     push = data.steps.add("push", label, settings, {"export": export})

@@ -145,7 +145,9 @@ class _Graph:
             dreamt = ["execute", "task", "max_steps"] if config.dream.world.source else []
             acting = {f"rollouts.{key}" for key in ["environment", *dreamt]}
             if idle := sorted(key for key in self._typed - acting if key.startswith("rollouts.")):
-                self.notes.append(f"Without rollouts.environment, {some(idle)} does nothing.")
+                self.notes.append(
+                    f"Without rollouts.environment, setting {some(idle)} has no effect."
+                )
             return []
         settings = self._loop_settings | {
             "rollouts": config.rollouts,

@@ -16,7 +16,9 @@ def idle_overrides(composed: Composed, start: StartKind) -> Iterator[str]:
     for cause, pattern, acts in _conditions(composed.experiment, start):
         if not acts and (idle := sorted(key for key in typed if re.match(pattern, key))):
             typed -= set(idle)
-            yield f"{cause}, {some(idle)} has no effect."
+            is_hashed = any(re.match(r"train\.|model\.(?!weights)", key) for key in idle)
+            cost = " It is in the run's id all the same, so another value trains anew." * is_hashed
+            yield f"{cause}, setting {some(idle)} has no effect.{cost}"
 
 
 def _conditions(config: Experiment, start: StartKind) -> list[tuple[str, str, bool]]:

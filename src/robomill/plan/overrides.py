@@ -8,7 +8,6 @@ from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 
 from robomill.config.attributes import Value
@@ -22,7 +21,8 @@ GROUPS = ("experiment", "model")
 BY_SOURCE = ("init", "dream.world")
 """Sections that can be written as their `source` alone."""
 IDS_OR_FILE = ("filter.include", "filter.exclude")
-_PIECE = re.compile(r"""\\.|'[^']*'|"[^"]*"|.""", re.DOTALL)
+_PIECE = re.compile(r"""\\.|(?<!\w)('[^']*'|"[^"]*")|.""", re.DOTALL)
+"""An escape, a quoted text, or any character, such as the apostrophe within a word."""
 
 
 def words_from_snakemake(config: Mapping[str, Any], settings: Any) -> list[str]:
@@ -80,18 +80,22 @@ def swept_values(key: str, text: str) -> Iterator[str]:
         return iter(_at_commas(text))
     if key.endswith(".overrides") or _is_text(key, text):
         return iter([text])
-    if text.startswith("range("):
-        return iter(_parse_override(key, text).sweep_string_iterator())
+    if bounds := re.fullmatch(r"range\( *(\d+) *(?:, *(\d+) *)?\)", text):
+        if _takes_list(key):
+            raise ConfigError(f"{key}={text} would be a sweep. For a list, write {key}=[A,B].")
+        return map(str, range(*map(int, filter(None, bounds.groups()))))
     values = _at_commas(text)
     if len(values) > 1 and _takes_list(key) and not any(v.startswith("[") for v in values):
-        raise ConfigError(f"{key}={text} would be a sweep. For a list, write {key}=[{text}].")
+        raise ConfigError(
+            f"{key}={text}: for a list, write {key}=[{text}], and for a sweep {key}=choice({text})."
+        )
     return iter(values)
 
 
 def _at_commas(text: str) -> list[str]:
     """Cut at those outside brackets and quotes. Hydra's parser would respell 1e-4 as 0.0001."""
     values, depth = [""], 0
-    for piece in _PIECE.findall(text):
+    for piece in (match[0] for match in _PIECE.finditer(text)):
         depth += (piece in ("[", "{", "(")) - (piece in ("]", "}", ")"))
         if piece == "," and not depth:
             values.append("")
@@ -146,14 +150,13 @@ def _verbatim(text: str) -> str:
 
 
 def _parse_value(key: str, text: str) -> Any:
-    override = _parse_override(key, text)
-    if override.is_sweep_override():
-        raise ConfigError(f"{key}={text} gives several values. For a list, write {key}=[A,B].")
-    return override.value()
-
-
-def _parse_override(key: str, text: str) -> Override:
     try:
-        return OverridesParser.create().parse_override(f"key={text}")
+        override = OverridesParser.create().parse_override(f"key={text}")
     except HydraException as error:
         raise ConfigError(f"{key}={text} cannot be read: {str(error).splitlines()[0]}") from None
+    if override.is_sweep_override():
+        raise ConfigError(
+            f"{key}={text} gives several values where one is needed. A list is [A,B]; "
+            "docs/sweeps.md says what can be swept."
+        )
+    return override.value()

@@ -22,7 +22,7 @@ from robomill.plan.exhibits import exhibits
 from robomill.plan.jobs import JOBS_VARIABLE, JobList, Jobs
 from robomill.plan.reachable import require_candidates, require_target
 from robomill.plan.requests import requests_of
-from robomill.plan.rules import add_hooks, rule_names
+from robomill.plan.rules import add_hooks, excuse_receipts, rule_names
 from robomill.plan.steps import Plan, with_upstream
 from robomill.plan.submitting import adapt_plugin, await_earlier_jobs, sole_submitter
 
@@ -81,6 +81,7 @@ class PlannedJobs(Jobs):
         if self._first_dag is not None:
             return
         self._first_dag = self._workflow.dag
+        excuse_receipts(self._workflow.dag, set(self._receipts.values()))
         with exiting_on_errors():
             if self._submits:
                 self._await_cluster()
@@ -110,7 +111,10 @@ class PlannedJobs(Jobs):
         has_chains = self._plan.borrowed or self._plan.members
         if has_chains and (own := self._named(dag.untilrules)):
             dag.untilrules -= {self._rules[specs[artifact].step] for artifact in own}
-            awaited = {a for due in own if not self._is_settled(due) for a in specs[due].upstream}
+            awaited: set[str] = set()
+            for artifact in reversed(specs):
+                if (artifact in own or artifact in awaited) and not self._is_settled(artifact):
+                    awaited.update(self._plan.waits_for(artifact))
             dag.untilfiles.update(self._receipts[a] for a in own if a not in awaited)
 
     def _check(self) -> None:

@@ -1,6 +1,6 @@
 """Finds robomill's place in a workflow, which may be someone else's that has it as a module."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from robomill.errors import ConfigError
@@ -19,6 +19,17 @@ def rule_names(workflow: Any, receipts: Mapping[str, str]) -> dict[str, str]:
         if name != step and not name.endswith(f"_{step}"):  # Slurm's queue is read by it
             raise ConfigError(f"The rule {name} must be named {step} or PREFIX_{step}.")
     return names
+
+
+def excuse_receipts(dag: Any, receipts: Collection[str]) -> None:
+    """Snakemake distrusts the outputs of a job that it did not see end. That is right for other
+    rules, but only a manifest says whether an artifact is finished."""
+    distrusted = dag.incomplete_files
+
+    async def incomplete_files() -> list[Any]:
+        return [file for file in await distrusted() if str(file) not in receipts]
+
+    dag.incomplete_files = incomplete_files
 
 
 def add_hooks(workflow: Any, start: Callable[[], None], success: Callable[[], None]) -> None:

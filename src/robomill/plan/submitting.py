@@ -31,8 +31,12 @@ def adapt_plugin(workflow: Any, results: Results) -> None:
     settings = workflow.executor_settings
     settings.jobname_prefix = job_prefix(results)
     settings.logdir = settings.logdir or (results.root / "logs/slurm").absolute()
-    # Compute nodes compose nothing, and these would reach them through a shell, badly quoted.
-    workflow.config_settings.config_args = None
+    # Compute nodes compose nothing, and overrides would reach them through a shell, badly quoted.
+    # Other keys are for the rules of a workflow that has robomill as a module.
+    workflow.config_settings.config_args = [
+        "overrides=planned" if word.startswith("overrides=") else word
+        for word in workflow.config_settings.config_args or []
+    ]
     for variable in list(filter(is_in_the_way, os.environ)):
         del os.environ[variable]
     if 0 < (age := configured_seconds("MinJobAge")) < PLUGINS_LONGEST_PAUSE:

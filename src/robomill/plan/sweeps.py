@@ -12,7 +12,7 @@ from typing import TypeVar
 from robomill.artifacts.links import main_page
 from robomill.artifacts.results import Results
 from robomill.artifacts.spec import Spec, digest, identify, own_folder
-from robomill.errors import ConfigError, RobomillError
+from robomill.errors import ConfigError, RobomillError, some
 from robomill.plan.compose import compose_experiment
 from robomill.plan.graph import plan_experiment
 from robomill.plan.overrides import key_and_text, swept_values
@@ -49,6 +49,11 @@ def plan_command(words: Sequence[str]) -> Plan:
         raise ConfigError(
             f"{twins} would both be pushed to one export.hub. Sweep without it, and then run the "
             "best one with it."
+        )
+    if len(folders := {str(own.results) for own in composed.values()}) > 1:
+        raise ConfigError(
+            f"The members' recipes name the results {some(sorted(folders))}, but one DAG shares "
+            "them. Choose with results=DIR."
         )
     plans = _for_each(composed, plan_experiment)
     made = {n: frozenset(p.links.values()) - {p.links["preflight"]} for n, p in plans.items()}
@@ -120,7 +125,10 @@ def _join(members: list[Member], plans: dict[str, Plan]) -> Plan:
     own = {a: s for p in reversed(experiments) for a, s in p.specs.items() if a not in p.borrowed}
     specs = {a: spec for plan in experiments for a, spec in plan.specs.items()} | own
     borrowed = frozenset(specs) - own.keys()
-    specs |= _in_turn([specs[plan.links["train"]] for plan in experiments])
+    for shorter, longer in _successive_targets(specs):
+        _require_kept_checkpoints(shorter, specs)
+        # The shorter one first, since its checkpoint would not be kept else.
+        specs[longer] = replace(specs[longer], after=[*specs[longer].after, shorter])
     comparison = _comparison(name, members, plans)
     specs[comparison.id] = comparison
     order = TopologicalSorter({artifact: spec.upstream for artifact, spec in specs.items()})
@@ -142,15 +150,21 @@ def _name(members: list[Member], recipe: str) -> str:
     return ",".join(dict.fromkeys(member.keys.get("experiment", recipe) for member in members))
 
 
-def _in_turn(trainings: list[Spec]) -> dict[str, Spec]:
-    """Targets of one run wait for the shorter ones, whose checkpoints would not be kept else."""
-    distinct = {spec.id: spec for spec in trainings}.values()
-    ordered = sorted(distinct, key=lambda s: (own_folder(s.id), int(s.id.rpartition("-")[2])))
-    return {
-        longer.id: replace(longer, after=[*longer.after, shorter.id])
-        for shorter, longer in pairwise(ordered)
-        if own_folder(shorter.id) == own_folder(longer.id)
-    }
+def _successive_targets(specs: Mapping[str, Spec]) -> list[tuple[str, str]]:
+    """Pairs of one run's targets, each with the next longer."""
+    targets = [artifact for artifact, spec in specs.items() if spec.step == "train"]
+    targets.sort(key=lambda target: (own_folder(target), int(target.rpartition("-")[2])))
+    return [(a, b) for a, b in pairwise(targets) if own_folder(a) == own_folder(b)]
+
+
+def _require_kept_checkpoints(shorter: str, specs: Mapping[str, Spec]) -> None:
+    for spec in specs.values():
+        candidates = spec.config.get("candidates")
+        if candidates and candidates["keep_last"] and shorter in spec.upstream:
+            raise ConfigError(
+                f"{spec.step} plays the checkpoints of {shorter}, which the sweep's longer target "
+                "would prune meanwhile. Set checkpoints.keep_last=null, or run the targets in turn."
+            )
 
 
 def _comparison(name: str, members: list[Member], plans: dict[str, Plan]) -> Spec:

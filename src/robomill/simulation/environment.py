@@ -66,7 +66,7 @@ class Environment(ABC):
         """A frame for a video."""
         return next(iter(self.observe().cameras.values()))
 
-    def close(self) -> None:  # noqa: B027 (most have nothing to release)
+    def close(self) -> None:
         pass
 
 

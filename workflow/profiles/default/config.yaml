@@ -1,7 +1,6 @@
-# Snakemake loads this by itself. Ids already cover parameters and inputs, artifacts carry their
-# own locks, and only a manifest says that one is finished: so Snakemake's own three are off.
+# Snakemake loads this by itself. Ids already cover parameters and inputs, and artifacts carry their
+# own locks: so Snakemake's own two are off.
 rerun-triggers: mtime
 nolock: true
-ignore-incomplete: true
 keep-going: true
 scheduler: greedy

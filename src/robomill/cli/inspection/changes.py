@@ -10,7 +10,7 @@ from typing import Any
 from robomill.artifacts.spec import Spec
 from robomill.cli.inspection.catalog import dag_order, overlap, shard_of, step_of
 from robomill.cli.inspection.key_names import ROLE_KEYS, is_repeated, name_of, source_key
-from robomill.cli.inspection.terminal import typed
+from robomill.cli.inspection.terminal import contrasted
 from robomill.errors import some
 
 Difference = tuple[str, Any, Any]
@@ -44,7 +44,7 @@ class Change:
             case "input":
                 key = f" ({ROLE_KEYS[self.name]})" if self.name in ROLE_KEYS else ""
                 return f"{self.step} {'now' if self.new else 'no longer'} reads {self.name}{key}"
-        return f"{self.name}: {typed(self.old)} -> {typed(self.new)}"
+        return f"{self.name}: {contrasted(self.old, self.new)}"
 
 
 @dataclass(frozen=True)
@@ -217,7 +217,9 @@ def _differences(path: str, old: Any, new: Any) -> Iterator[Difference]:
         return
     if _are_records(old, new):
         old, new = ({str(place): own for place, own in enumerate(side)} for side in (old, new))
-    if isinstance(old, dict) and isinstance(new, dict) and not _WHOLE_FILE.fullmatch(path):
+    if path.endswith("clip.codec") and old["kind"] != new["kind"]:  # the rest follows from that
+        yield f"{path}.kind", old["kind"], new["kind"]
+    elif isinstance(old, dict) and isinstance(new, dict) and not _WHOLE_FILE.fullmatch(path):
         for key in old | new:
             yield from _differences(f"{path}.{key}" if path else key, old.get(key), new.get(key))
     else:

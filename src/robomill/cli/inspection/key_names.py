@@ -104,6 +104,7 @@ ROLE_KEYS = {
     "weights": "init",
     "init": "init",
     "negative": "sampling.guidance",
+    "frames": "frames.store",
     "videos": "frames.store",
     "descriptions": "captions.describe",
     "published": "language.fast.published",

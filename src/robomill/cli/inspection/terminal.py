@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
+from os.path import commonprefix
 from statistics import fmean
 from typing import Any
 
@@ -70,6 +71,15 @@ def more(count: int) -> str:
 def typed(value: Any) -> str:
     """A key's value, in full precision."""
     return _cut(json.dumps(value, ensure_ascii=False))
+
+
+def contrasted(old: Any, new: Any) -> str:
+    """Long values are shown from shortly before where they part."""
+    texts = [json.dumps(value, ensure_ascii=False) for value in (old, new)]
+    skipped = len(commonprefix(texts)) - LONGEST_VALUE // 4  # noqa: RUF071 (no paths)
+    if skipped > 0 and max(map(len, texts)) > LONGEST_VALUE:
+        texts = [f"...{text[skipped:]}" for text in texts]
+    return " -> ".join(map(_cut, texts))
 
 
 def cell(value: Any) -> str:
