@@ -1,6 +1,10 @@
 import os
+import shutil
+import subprocess
 
+import pytest
 from support import datasets
+from support.processes import DEADLINE
 from support.project import PROGRAMS
 
 
@@ -35,3 +39,22 @@ def test_help_imports_no_model(project):
     assert "serve" in outcome.stdout and "generate" in outcome.stdout
     imported = {line.rpartition("|")[2].strip() for line in outcome.output.splitlines()}
     assert imported & {"typer", "torch", "numpy", "websockets"} == {"typer"}
+
+
+def test_run_says_where_snakemakes_flags_go(project):
+    outcome = project.robomill("run", "seed=1", "-n", succeeds=False)
+    assert "robomill run KEY=VALUE -- -n" in outcome.output
+
+
+@pytest.mark.slow
+def test_a_job_that_fails_after_the_reader_has_gone_ends_the_run(project):
+    with subprocess.Popen(
+        project.command(), cwd=project.folder, stderr=subprocess.PIPE, start_new_session=True
+    ) as snakemake:
+        try:
+            next(line for line in snakemake.stderr if line.startswith(b"Finished jobid"))
+            snakemake.stderr.close()
+            shutil.rmtree(project.data)
+            assert snakemake.wait(DEADLINE) != 0
+        finally:
+            snakemake.kill()

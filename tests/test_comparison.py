@@ -14,6 +14,7 @@ from support.comparing import Untrained, compare, member
 
 from robomill.artifacts.run import Progress
 from robomill.evaluation.curves import nth_pen, sweep_charts
+from robomill.evaluation.labels import overfitting, shortfalls
 from robomill.evaluation.members import Member, Score, Sheet, read_member
 from robomill.evaluation.pages import render
 from robomill.evaluation.standings import Table, settings_of, tables_of
@@ -70,6 +71,21 @@ def words(members):
 )
 def test_the_best_is_the_best_figure_that_shows(metric, values, best):
     assert table_of(metric, *values).columns[metric].best == best
+
+
+def test_a_report_warns_of_a_control_that_does_as_well_and_of_a_rising_loss():
+    scores = {
+        "psnr": {"model": None, "repeat_last": 30, "codec": None},
+        "ssim": {"model": 0.85, "repeat_last": 0.87},
+        "actions_mse": {"model": 0.2, "hold_still": 0.3, "mean_action": 0.1},
+    }
+    assert [line.partition("beat ")[2] for line in shortfalls(scores)] == [
+        "“Repeat the last given frame”.",
+        "“The mean action of training”.",
+    ]
+    records = [{"step": n, "val_loss": loss} for n, loss in enumerate([0.3, 0.1, 0.105, 0.12])]
+    assert overfitting(records[:3]) == overfitting([]) == []
+    assert "lowest at step 1, and has risen from 0.1 to 0.12" in overfitting(records)[0]
 
 
 def test_seeds_are_averaged_for_each_setting():
@@ -152,7 +168,7 @@ def sweep(tmp_path_factory):
     [
         ([], "seed=1", [], []),
         ([], "model.width=32", [], []),
-        ([], "model=cosmos_2b", [WINDOWS, QUESTION], [WINDOWS, UNITS, LATENTS, OBJECTIVE]),
+        ([], "model=cosmos_2b", [WINDOWS, QUESTION], [WINDOWS, CLIPS, UNITS, LATENTS, OBJECTIVE]),
         ([], "model.flow.shift=1", [], [OBJECTIVE]),
         ([], "codec.linear.channels=4", [], [LATENTS]),
         ([], "frames.height=32", [PICTURES], [PICTURES, LATENTS]),

@@ -105,6 +105,7 @@ def test_stored_results_open_without_robomill(project):
         ".safetensors": load_file,
         ".zarr": lambda path: zarr.open_array(path, mode="r")[:].size,
         ".mp4": film,
+        ".png": film,
         ".html": Path.read_text,
         ".md": Path.read_text,
     }

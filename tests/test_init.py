@@ -128,7 +128,7 @@ def test_a_strangers_blueprint_has_nothing_imported(original, tmp_path):
     [
         ("init=dmeo", "no experiment and no path. Did you mean demo"),
         ("init=a/b/c", "there is nothing at"),
-        ("init=train/wan-24x1-0", "is not in .*results. Did you mean train/wan-24x1-"),
+        ("init=train/wan-24x1-0/steps-6", "is not in .*results. Did you mean train/wan-24x1-"),
         ("init=demo init.overrides=results=old", "has results=old, which one DAG shares"),
         ("init={export} model.actions.scale=10", "Set model.actions.scale=1.0"),
         ("init={export} model.learned_positions=false", "Set model.learned_positions=true"),

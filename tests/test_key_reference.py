@@ -17,6 +17,7 @@ from robomill.config.base import parse, plain, section
 from robomill.config.experiment import Experiment
 from robomill.config.families import FAMILIES
 from robomill.config.keys import declared_keys
+from robomill.config.model import TYPES
 from robomill.config.wan22_vae import CONFIG
 from robomill.errors import RobomillError
 from robomill.plan.compose import compose_experiment
@@ -41,7 +42,8 @@ def test_the_page_has_every_key():
     assert {"train.schedule.warmup", "model.expert.flow.shift", "dataset.others.NAME.fps"} < names
     assert {name for name in names if f"| `{name}`" not in PAGE} == set()
     files = "".join(path.read_text() for path in CHECKOUT.glob("config/model/*.yaml"))
-    assert set(re.findall(r"type: \S+\.(\w+)", files)) == {family.__name__ for family in FAMILIES}
+    assert set(re.findall(r" type: (\w+)", files)) == set(TYPES)
+    assert set(TYPES.values()) == {f"{own.__module__}.{own.__name__}" for own in FAMILIES}
 
 
 def test_a_key_without_a_meaning_is_refused():

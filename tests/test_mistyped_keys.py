@@ -31,6 +31,7 @@ def refusal(experiment, key, value):
         ("train.lrr", "train.lr"),
         ("train.LR", "train.lr"),
         ("lr", "train.lr"),
+        ("train.learning_rate", "train.lr"),
         ("model.lr", "train.lr"),
         ("optimiser.lr", "train.lr"),
         ("batch_size", "train.batch_size"),

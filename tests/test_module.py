@@ -83,7 +83,7 @@ def test_after_a_kill_only_the_users_own_outputs_are_distrusted(finished):
     receipt = str((finished.latest / "export").resolve() / "done.json")
     shutil.copy(marker, markers / base64.urlsafe_b64encode(receipt.encode()).decode())
     output = finished.call([*command, "-n"], succeeds=False).output
-    assert output.partition("Incomplete files:")[2].split() == ["half.txt"]
+    assert "Incomplete files:\nhalf.txt\n" in output and receipt not in output
 
 
 def test_a_project_plans_the_same_steps_and_finds_its_profiles(finished):

@@ -158,7 +158,7 @@ def narrowed(stats):
     [
         slow(renamed, False, r"stats.json is missing or not the \d+ bytes (?s:.*) robomill rm"),
         slow(narrowed, False, r"stats.json is missing or not the \d+ bytes (?s:.*) robomill rm"),
-        (renamed, True, r"stats.json has no statistics of action. Delete"),
+        (renamed, True, r"stats.json has no statistics of action.(?s:.*) robomill rm"),
         (narrowed, True, "do not have the 2 channels"),
     ],
 )

@@ -18,3 +18,4 @@ class Brightness(Judge):
 
 class Scoreless(Judge):
     version = 1
+    read = Brightness.read

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from robomill.config.base import section
-from robomill.config.model import ModelConfig
+from robomill.config.model import ModelConfig, Needs
 from robomill.models.model import Model, Question
 
 
@@ -14,6 +14,8 @@ from robomill.models.model import Model, Question
 class OddConfig(ModelConfig):
     module: ClassVar[str] = "support.odd_model.OddModel"
     version: ClassVar[int] = 1
+    label = "odd"
+    needs = Needs(cameras=1, actions=False, text=False)
 
 
 class OddBlock(nn.Module):

@@ -150,5 +150,6 @@ class Run:
         raise ConfigError(
             f"train.{train.target.replace('-', '=')}: {self.folder} is already at step "
             f"{saved[-1]} and has no checkpoint at step {target}. Ask for a kept one "
-            f"({some(saved, 24)}) or a later step, or train anew with --forcerun train."
+            f"({some(saved, 24)}) or a later step, or begin another run with another seed. "
+            "--forcerun train also starts anew, but moves this run to the trash."
         )

@@ -18,7 +18,7 @@ def ls(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """List the artifacts, with their state, size, age and the experiments that use them."""
+    """List the artifacts, with their state, size, age and users."""
     from robomill.cli.inspection.listing import list_artifacts
     from robomill.cli.lookup import open_results
 
@@ -46,7 +46,7 @@ def show(
 
 @app.command()
 def why(overrides: Overrides = None, as_json: AsJson = False) -> None:
-    """Say which steps `robomill run` would run with these words, and why."""
+    """Say which steps `run` would run with these words, and why."""
     from robomill.cli.inspection.why import explain_command
 
     explain_command(overrides or [], as_json=as_json)
@@ -59,7 +59,7 @@ def diff(
     where: Where = "",
     as_json: AsJson = False,
 ) -> None:
-    """Compare two artifacts or two experiments: their keys, and their results.
+    """Compare the keys and results of two artifacts or experiments.
 
     An artifact is named as for `show`, and a sweep's member as EXPERIMENT/KEY=VALUE.
     """

@@ -1,6 +1,7 @@
 """The `robomill` command."""
 
 import sys
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +12,7 @@ from robomill.cli.options import AsJson, Overrides
 from robomill.errors import exiting_on_errors
 
 app = typer.Typer(
-    help="From raw robot recordings to a trained, evaluated world model.",
+    help="From raw robot recordings to a trained, evaluated world model or policy.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -36,15 +37,32 @@ Dataset = Annotated[
 ]
 
 
+def _say_version(is_asked: bool) -> None:
+    if is_asked:
+        print(metadata.version("robomill"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_say_version, help="Show the version and exit.")
+    ] = False,
+) -> None: ...
+
+
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Make a project folder: a Snakefile, a recipe to edit, and the profiles."""
+    """Make a project folder.
+
+    It has a Snakefile, a recipe to edit, and the profiles.
+    """
     from robomill.cli.init import make_project
 
     make_project(folder)
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})  # for a hint of our own
 def run(
     context: typer.Context,
     overrides: Overrides = None,
@@ -74,7 +92,7 @@ def check(
         str, typer.Option("--format", metavar="NAME", help="As dataset.format.")
     ] = "auto",
 ) -> None:
-    """Audit a dataset as staging does: read every row and decode every frame.
+    """Audit a dataset, by reading every row and frame.
 
     Exits with 0 if there are no errors, 1 if there are, and 2 if SOURCE cannot be opened.
     """

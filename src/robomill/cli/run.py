@@ -13,6 +13,8 @@ from robomill.plan.sweeps import page_of
 
 
 def run_experiment(overrides: list[str], snakemake_arguments: list[str]) -> None:
+    if early := [word for word in overrides if word.startswith("-")]:
+        raise ConfigError(f"Snakemake's flags follow `--`: robomill run KEY=VALUE -- {early[0]}")
     flags = {word.partition("=")[0] for word in snakemake_arguments}
     if {"--config", "-C"} & flags:
         raise ConfigError("--config would replace all overrides. Put KEY=VALUE before the `--`.")

@@ -18,7 +18,7 @@ def gc(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show what nothing needs any more, then ask whether to delete it.
+    """Show what nothing needs, then ask whether to delete it.
 
     Trained weights, their scores, and all that is in use are spared.
     """

@@ -91,6 +91,8 @@ def _describe(error: ErrorDetails, kind: type, data: Any) -> str:
             return f"{key} has no value. Set it in the recipe, or pass {key}=VALUE."
         case "value_error":
             return str(error["ctx"]["error"])
+        case "list_type":
+            return f"{wrong} A list is written [A,B]."
         case "literal_error":
             choices = re.findall("'(.*?)'", error["ctx"]["expected"])
             if nearest := get_close_matches(str(value), choices, n=1):

@@ -10,6 +10,7 @@ from robomill.errors import some
 
 ENTRY = "NAME"
 """In a key, any entry of a mapping or a list."""
+KNOWN_AS = {"learning_rate": "LR"}  # not quite `lr`, since the typed key is never offered
 ALIKE = 0.6  # difflib's own cutoff
 ALIKE_ELSEWHERE = 0.8  # among hundreds of keys, some name always reaches the other
 SECTION_WEIGHT = 0.3
@@ -55,7 +56,7 @@ def declared_keys(kind: Any, data: Any = None, prefix: str = "") -> Iterator[Key
 
 def describe_unknown(key: str, known: Iterable[str], value: Any = None) -> str:
     """Offers the nearest key, in any section, or else those of the section that it is in."""
-    typed = key.split(".")
+    typed = [KNOWN_AS.get(name, name) for name in key.split(".")]
     choices = [_filled(name.split("."), typed) for name in dict.fromkeys(known)]
     if nearest := _nearest(typed, choices):
         return f"{key} is not a config key. Did you mean {'.'.join(nearest)}?"

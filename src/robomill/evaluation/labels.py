@@ -1,7 +1,7 @@
 """What pages and cards call each score and each maker of a guess, and what they warn of."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 
@@ -37,11 +37,36 @@ MAKERS = {
     "codec": "Codec alone (the ceiling)",
     "commonest_subtask": "The task's commonest subtask",
 }
+WITHOUT_A_MODEL = ("repeat_last", "hold_still", "mean_action", "commonest_subtask")
+NOISY_LOSS = 1.1  # a held-out loss within this factor of its lowest has not risen
 
 
 def metric(name: str) -> Metric:
     """Any other is a measure of a closed loop, such as `best_reward`."""
     return METRICS.get(name) or Metric(f"Mean {name.replace('_', ' ')}", ".3f")
+
+
+def shortfalls(scores: Mapping[str, Any]) -> list[str]:
+    """Of an evaluation's set: where a guess that needs no model does as well."""
+    found = []
+    for key, own in METRICS.items():
+        values = {maker: math.inf if v is None else v for maker, v in scores.get(key, {}).items()}
+        rivals = [maker for maker in WITHOUT_A_MODEL if maker in values]
+        if better := [m for m in rivals if own.sign * values[m] >= own.sign * values["model"]]:
+            names = " or ".join(f"“{MAKERS[maker]}”" for maker in better)
+            found.append(f"{own.title}: the model does not beat {names}.")
+    return found
+
+
+def overfitting(records: Sequence[Mapping[str, Any]]) -> list[str]:
+    losses = {record["step"]: record["val_loss"] for record in records if "val_loss" in record}
+    if not losses or (last := losses[max(losses)]) <= NOISY_LOSS * min(losses.values()):
+        return []
+    best = min(losses, key=losses.__getitem__)
+    return [
+        f"The held-out loss was lowest at step {best}, and has risen from {losses[best]:.3g} to "
+        f"{last:.3g}. The model may overfit: try more data or fewer steps."
+    ]
 
 
 def cautions(scores: Mapping[str, Any]) -> list[str]:

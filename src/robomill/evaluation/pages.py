@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from robomill.evaluation.labels import MAKERS, cautions, metric
+from robomill.evaluation.labels import MAKERS, cautions, metric, shortfalls
 
 PAGE = "index.html"
 
@@ -23,6 +23,7 @@ def render(template: str, **facts: Any) -> str:
         lstrip_blocks=True,
     )
     pages.globals |= {"makers": MAKERS, "metric": metric, "cautions": cautions}
+    pages.globals["shortfalls"] = shortfalls
     pages.globals |= {"file_url": file_url, "figure_url": figure_url}
     return pages.get_template(template).render(facts)
 

@@ -9,12 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from robomill.evaluation.labels import MAKERS, Metric, metric
+from robomill.evaluation.labels import MAKERS, WITHOUT_A_MODEL, Metric, metric
 from robomill.evaluation.members import STEPS, Member, Score, Sheet
 from robomill.evaluation.terms import differences, fingerprint
 
 SEED = "seed"
-BLIND = ("repeat_last", "hold_still", "mean_action", "commonest_subtask")  # need no model
 MOST_SCENES, MOST_FILMS = 3, 24  # of one table; but each member gets one
 
 
@@ -77,7 +76,7 @@ class Column:
         """The guesses without a model that no row does better than."""
         return [
             maker
-            for maker in BLIND
+            for maker in WITHOUT_A_MODEL
             if all(
                 maker in score.baselines
                 and self.metric.sign * score.value <= self.metric.sign * score.baselines[maker]

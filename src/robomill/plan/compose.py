@@ -115,7 +115,10 @@ def _load(groups: dict[str, str], preset: Any) -> DictConfig:
     for group, choice in groups.items():
         found = _choices(group)
         if choice not in found:
-            raise ConfigError(f"There is no {group}={choice}. {suggest(choice, found)}")
+            raise ConfigError(
+                f"There is no {group}={choice}. {suggest(choice, found)} "
+                f"Yours are looked for in {own / group}."
+            )
         if found.count(choice) > 1:
             raise ConfigError(
                 f"{own / group / choice}.yaml has the name of a built-in {group}. Rename it."

@@ -120,7 +120,7 @@ class PlannedJobs(Jobs):
     def _check(self) -> None:
         if self._forced and self._executes and self._workflow.execution_settings.no_hooks:
             raise ConfigError("Forcing cannot go with --no-hooks: a hook discards what is forced.")
-        for artifact in self._plan.targets:  # which no job would read, and so check
+        for artifact in [*self._plan.targets, *self._trainings]:  # which no job may read, and check
             if artifact in self._wanted and self._is_settled(artifact):
                 self.results.verify(artifact)
         for train in self._trainings:

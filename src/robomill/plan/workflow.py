@@ -12,6 +12,7 @@ from robomill.config.base import parse
 from robomill.errors import ConfigError, exiting_on_errors
 from robomill.files import read_json
 from robomill.plan.jobs import JOBS_VARIABLE, JobList, Jobs
+from robomill.plan.output import outlive_the_reader
 from robomill.plan.overrides import words_from_snakemake
 from robomill.plan.planned_jobs import PlannedJobs
 from robomill.plan.sweeps import plan_command
@@ -41,11 +42,13 @@ def connect(workflow: Any, config: dict[str, Any]) -> Jobs:
 
 def _planned(workflow: Any, words: list[str]) -> PlannedJobs:
     collect_garbage_rarely()
+    outlive_the_reader()
     with making_lasting_objects():
         plan = plan_command(words)
         if {"{", "}"} & set(root := str(plan.results.root)):
             raise ConfigError(f"results={root}: Snakemake takes braces for wildcards.")
         jobs = PlannedJobs(workflow, plan)
+    logger.info(f"Experiment: {plan.name}")
     for note in plan.notes:
         logger.warning(f"Note: {note}")
     return jobs

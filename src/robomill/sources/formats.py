@@ -4,6 +4,7 @@ from pathlib import Path
 
 from robomill.config.data import AUTO
 from robomill.config.dotted import find_class
+from robomill.config.export import is_hub_id
 from robomill.errors import SourceError
 from robomill.sources.annotation_json import AnnotationReader
 from robomill.sources.folders import require_utf8
@@ -52,7 +53,10 @@ def open_reader(source: str, format_name: str = AUTO) -> Reader:
     root = Path(source).expanduser().absolute()
     require_utf8(str(root))
     if not source or not root.exists():
-        raise SourceError(f"The dataset {root} does not exist. Check dataset.source={source}.")
+        hint = f" On the Hub it would be hf://{source}." if is_hub_id(source) else ""
+        raise SourceError(
+            f"The dataset {root} does not exist. Check dataset.source={source}.{hint}"
+        )
     if format_name != AUTO:
         return find_reader(format_name)(root)
     for kind in READERS.values():

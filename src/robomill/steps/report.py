@@ -15,6 +15,7 @@ from robomill.evaluation.curves import (
     write_plots,
 )
 from robomill.evaluation.dataset import dataset_facts
+from robomill.evaluation.labels import overfitting
 from robomill.evaluation.pages import write_page
 from robomill.evaluation.ranking import ranking
 from robomill.files import read_json, write_json
@@ -43,6 +44,7 @@ def run(job: Job) -> None:
         progress=progress,
         step_seconds=statistics.median(r["step_seconds"] for r in records) if records else None,
         curves=curves,
+        overfitting=overfitting(records),
         evaluate=evaluate,
         rollouts=rollouts,
         horizon=horizon,

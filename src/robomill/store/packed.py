@@ -16,7 +16,7 @@ import pyarrow as pa
 import simplejpeg
 from numpy.typing import NDArray
 
-from robomill.errors import RobomillError
+from robomill.artifacts.damage import DamagedError
 from robomill.files import read_json, write_json
 
 ZSTD_LEVEL = 3
@@ -93,10 +93,8 @@ class PackedArray:
     def require_length(self, count: int) -> None:
         """Items are found by counting, so an array must fit the tables that it was made from."""
         if count != self._count:
-            raise RobomillError(
-                f"{self._path.parent} has {self._count} items, and its shard now has {count}. "
-                f"Delete {self._path.parents[1]} and run the same command again."
-            )
+            finding = f"{self._path.parent} has {self._count} items, and its shard now has {count}."
+            raise DamagedError(finding, self._path)
 
     def __len__(self) -> int:
         return self._count
@@ -131,10 +129,8 @@ class PackedArray:
                 raise ValueError("it ends beyond the file")
             self._decode(os.pread(file, size, offset), item)
         except (OSError, ValueError, struct.error) as error:
-            raise RobomillError(
-                f"Item {index} of {self._path} is damaged ({error}). "
-                "Delete its artifact's folder and run the same command again."
-            ) from None
+            finding = f"Item {index} of {self._path} is damaged ({error})."
+            raise DamagedError(finding, self._path) from None
 
     def _decode(self, coded: bytes, item: NDArray[Any]) -> None:
         if not self._is_jpeg:

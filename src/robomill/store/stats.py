@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from robomill.artifacts.damage import DamagedError
 from robomill.config.base import parse, plain
 from robomill.config.data import MAIN
 from robomill.config.model import ChannelStats
-from robomill.errors import RobomillError
 from robomill.files import read_json, write_json
 
 ABSOLUTE = ".absolute"
@@ -26,10 +26,8 @@ def column_stats(folder: Path, source: str, *names: str) -> ChannelStats:
     stats = read_stats(folder, source)
     if found := [stats[name] for name in names if name in stats]:
         return found[0]
-    raise RobomillError(
-        f"{_file(folder, source)} has no statistics of {names[-1]}. "
-        f"Delete {folder} and run the same command again."
-    )
+    path = _file(folder, source)
+    raise DamagedError(f"{path} has no statistics of {names[-1]}.", path)
 
 
 def _file(folder: Path, source: str) -> Path:

@@ -57,7 +57,7 @@ def explain_command(words: list[str], *, as_json: bool) -> None:
     for note in notes:
         say(*f"Note: {note}".splitlines())
     count = f"{len(steps)} of {len(plan.specs)} steps" if steps else "Nothing"
-    say(f"{count} would run.", style="bold")
+    say(f"{count} would run for experiment={plan.name}.", style="bold")
 
 
 def _folded(steps: list[Explained]) -> Iterator[list[Explained]]:

@@ -48,6 +48,7 @@ def histograms(rows: Mapping[str, Mapping[str, Any]]) -> bytes:
             shares = np.divide(row[side], max(sum(row[side]), 1))
             axes.stairs(shares, edges, fill=side == "train", label=side)
         axes.set_yticks([])
+        axes.locator_params(axis="x", nbins=3)
     panels[0].legend(fontsize=7)
     return _png(figure)
 
