@@ -12,7 +12,7 @@ def outlive_the_reader() -> None:
     """Snakemake logs a job's failure before it tells its scheduler. Its handler raises at a
     broken pipe, so the scheduler would wait for that job for ever."""
     for handler in logger.handlers:
-        handler.emit = partial(_emit, handler.emit)  # type: ignore[method-assign]
+        handler.emit = partial(_emit, handler.emit)
 
 
 def _emit(emit: Callable[[logging.LogRecord], None], record: logging.LogRecord) -> None:
