@@ -263,8 +263,8 @@ def test_the_original_vae_passes_preflight_and_no_other_its_fetch(finished):
     originals.save(originals.wan_vae(), path)
     assert (finished.build("preflight", *keys).out / "preflight.json").exists()
     for weights, message in [
-        (originals.wan_vae(channels=48), r"(?s)not Wan2\.1's VAE.*Of another shape"),
-        (originals.wan_vae() | ONES, "Unexpected: weight"),
+        (originals.wan_vae(channels=48), r"(?s)not Wan2\.1's VAE.* is \(.*\), not \("),
+        (originals.wan_vae() | ONES, "weight has no place"),
         (ONES, "holds weight. Name Wan2.1's original VAE"),
     ]:
         originals.save(weights, path)
@@ -308,7 +308,11 @@ def test_an_encoder_that_does_not_fit_is_refused_by_its_fetch(plan, tokenizer, t
     for weights, folders, message in [
         (whole, [], "no tokenizer.json"),
         (originals.wan_umt5(tokens=40000), ["tokenizer"], "40000 tokens, but a tokenizer of 32100"),
-        ({n: t for n, t in whole.items() if n != "norm.weight"}, [], "Missing: encoder.final"),
+        (
+            {n: t for n, t in whole.items() if n != "norm.weight"},
+            [],
+            r"encoder\.final\S* is missing",
+        ),
         (whole | {"blocks.1.attn.q.weight": torch.ones(2)}, [], r"is \(2,\), not \(8, 12\)"),
         (ONES, [], "holds weight, with model_type=None"),
     ]:

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -31,21 +32,20 @@ def read_weights(folder: Path) -> dict[str, Tensor]:
     return weights
 
 
-def require_fit(module: nn.Module, weights: dict[str, Tensor], complaint: str) -> None:
-    """The names and shapes must be the module's own, which may be on the meta device."""
-    wanted = {name: tuple(tensor.shape) for name, tensor in module.state_dict().items()}
-    found = {name: tuple(tensor.shape) for name, tensor in weights.items()}
-    faults = {
-        "Missing": [name for name in wanted if name not in found],
-        "Unexpected": [name for name in found if name not in wanted],
-        "Of another shape": [
-            f"{name} is {found[name]}, not {shape}"
-            for name, shape in wanted.items()
-            if found.get(name, shape) != shape
-        ],
-    }
-    if lines := [f"{kind}: {some(names, 4)}" for kind, names in faults.items() if names]:
-        raise RobomillError("\n  ".join([complaint, *lines]))
+def misfits(wanted: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]]) -> list[str]:
+    """`wanted` may be on the meta device."""
+    faults = [f"{name} is missing" for name in wanted if name not in shapes]
+    for name, shape in shapes.items():
+        if name not in wanted:
+            faults.append(f"{name} has no place")
+        elif tuple(shape) != tuple(wanted[name].shape):
+            faults.append(f"{name} is {tuple(shape)}, not {tuple(wanted[name].shape)}")
+    return faults
+
+
+def require_loadable(module: nn.Module, weights: Mapping[str, Tensor], complaint: str) -> None:
+    if faults := misfits(module.state_dict(), {name: t.shape for name, t in weights.items()}):
+        raise RobomillError(f"{complaint}\n  {some(faults, 5)}.")
 
 
 def renamed(weights: dict[str, T], renames: dict[str, str]) -> dict[str, T]:

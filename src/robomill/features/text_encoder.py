@@ -15,7 +15,7 @@ from robomill.errors import RobomillError, some
 from robomill.features import wan_umt5
 from robomill.features.device import best_device
 from robomill.files import read_json
-from robomill.tensors import read_weights, require_fit
+from robomill.tensors import read_weights, require_loadable
 
 TABLE = ("shared.weight", "encoder.embed_tokens.weight")
 """The token embeddings' two names, of which a file may have either."""
@@ -76,7 +76,7 @@ def _open(folder: Path) -> tuple[Any, Any, dict[str, Tensor]]:
         model = AutoModelForTextEncoding.from_config(
             config, dtype=torch.float32, trust_remote_code=False
         )
-    require_fit(model, weights, f"text.encoder is not a whole {config.model_type} encoder.")
+    require_loadable(model, weights, f"text.encoder is not a whole {config.model_type} encoder.")
     return _read_tokenizer(folder, config), model, weights
 
 

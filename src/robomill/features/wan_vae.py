@@ -14,7 +14,7 @@ from robomill.errors import RobomillError, some
 from robomill.features.codec import Codec, Compiler
 from robomill.features.wan_encoder import WanEncoder
 from robomill.files import read_json
-from robomill.tensors import read_weights, renamed, require_fit
+from robomill.tensors import read_weights, renamed, require_loadable
 
 # From the original names to diffusers'.
 RENAMES = {
@@ -111,7 +111,7 @@ def _load(folder: Path) -> Any:
         )
     with torch.device("meta"):
         vae = AutoencoderKLWan.from_config(config)
-    require_fit(vae, weights, f"codec.wan_vae {fault}")
+    require_loadable(vae, weights, f"codec.wan_vae {fault}")
     counts = {key: len(vae.config[key]) for key in ("latents_mean", "latents_std")}
     if set(counts.values()) != {vae.config.z_dim}:  # the class fills in Wan2.1's for any that lack
         raise RobomillError(

@@ -26,7 +26,7 @@ from robomill.models.layers.wan import IMAGE_CHANNELS
 from robomill.models.video.network import flow_over
 from robomill.models.video.published import COSMOS, WAN
 from robomill.models.video.streams import channels_of, ranges, video_config
-from robomill.tensors import renamed, require_fit
+from robomill.tensors import renamed, require_loadable
 from robomill.training.checkpoint import map_file
 
 COSMOS_EXTENT, WAN_EXTENT = (128, 240, 240), 1024  # of diffusers' rotation tables, by default
@@ -74,7 +74,7 @@ def as_diffusers(blueprint: Blueprint, weights: Mapping[str, Tensor]) -> Any:
         elif ".image_key" in name:  # among equal image tokens, any keys do
             ours[name] = torch.full(wanted[theirs].shape, float("_norm" in name))
     tensors = {names.get(name, name): tensor for name, tensor in ours.items()}
-    require_fit(transformer, tensors, f"The model is no {type(transformer).__name__}.")
+    require_loadable(transformer, tensors, f"The model is no {type(transformer).__name__}.")
     transformer.load_state_dict(tensors, assign=True)
     return transformer
 

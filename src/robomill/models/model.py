@@ -13,6 +13,7 @@ from robomill.config.model import Blueprint
 from robomill.config.sampling import SamplingConfig
 from robomill.errors import RobomillError, some
 from robomill.models.inherited import Inherited, inherit, is_trained
+from robomill.tensors import misfits
 
 Batch = dict[str, Tensor]
 """For B samples of V views, whichever of these the model needs:
@@ -143,13 +144,7 @@ def build_model(blueprint: Blueprint) -> Model:
 def require_fit(
     wanted: Mapping[str, Tensor], shapes: Mapping[str, Sequence[int]], origin: Path
 ) -> None:
-    faults = [f"{name} is missing" for name in wanted if name not in shapes]
-    for name, shape in shapes.items():
-        if name not in wanted:
-            faults.append(f"{name} has no place")
-        elif tuple(shape) != tuple(wanted[name].shape):
-            faults.append(f"{name} is {tuple(shape)}, not {tuple(wanted[name].shape)}")
-    if faults:
+    if faults := misfits(wanted, shapes):
         raise RobomillError(f"{origin} does not fit the model: {some(faults, 5)}.")
 
 
