@@ -315,7 +315,7 @@ def test_why_names_the_key_and_no_unhashed_one(cli):
 
 def test_why_shows_where_long_values_part_and_only_the_kind_of_another_codec(cli):
     told = contrasted(list(range(40)), list(range(41)))
-    assert told == "... 35, 36, 37, 38, 39] -> ... 35, 36, 37, 38, 39, 40]"
+    assert told == "..., 35, 36, 37, 38, 39] -> ..., 35, 36, 37, 38, 39, 40]"
     causes = cli.why("codec.kind=pixels")["train"]
     assert 'codec.kind: "linear" -> "pixels"' in causes
     assert not [cause for cause in causes if "codec.linear" in cause]

@@ -1,16 +1,9 @@
-"""Sets a job's process up so that it wastes no time."""
+"""Makes a job's process start and end sooner."""
 
 import atexit
 import gc
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-
-def share_cores() -> None:
-    """Before torch is imported. OpenMP's threads spin while they wait for each other, which makes
-    a step on a CPU tens of times slower as soon as anything else wants a core."""
-    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def collect_garbage_rarely() -> None:

@@ -28,7 +28,7 @@ def stage(job: Job, preview: Preview) -> None:
     tasks = {own["episode"]: own["text"] for own in reversed(_records(job, "tasks"))}
     episodes = [row | {"task": tasks.get(row["episode"])} for row in _records(job, "episodes")]
     preview.tables = {"episodes": episodes, "findings": _records(job, "findings")}
-    preview.notes.append("These findings are of single episodes. The filter has all of them.")
+    preview.facts["findings"] = "only those of one episode alone; the filter has all"
     if thumbnails := _records(job, "thumbnails"):
         chosen = (thumbnails[place] for place in spread(len(thumbnails), THUMBNAILS))
         preview.picture = drawing.contact_sheet(
