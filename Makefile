@@ -12,9 +12,11 @@ demo: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-# Two at a time: a thread that spins while it waits would take the other test's core.
+# These run side by side: a thread that spins while it waits would take another test's core.
+test-slow test-slurm: export OMP_WAIT_POLICY = passive
+
 test-slow: setup
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
+	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal
 
 test-slurm: export LOCAL_SLURM_DIR ?= /tmp/robomill-slurm
 test-slurm: setup
