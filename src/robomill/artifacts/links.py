@@ -26,13 +26,23 @@ def main_page(results: Results, name: str, *, is_sweep: bool) -> Path:
     return results.experiment(name).absolute() / link / "index.html"
 
 
+def links_of(results: Results, name: str) -> dict[str, str]:
+    """Ids by their name in the folder of an experiment, or of a sweep's member."""
+    home = results.experiment(name)
+    return {
+        link.relative_to(home).as_posix(): os.path.relpath(
+            link.parent / link.readlink(), results.root
+        )
+        for link in _links(home)
+    }
+
+
 def experiments_using(results: Results) -> dict[str, list[str]]:
     """Names, by the id of each artifact that they link. A sweep's member is `name/key=value`."""
     users: dict[str, list[str]] = {}
     for home in sorted(results.experiment("").glob("[!.]*")):
-        for link in _links(home):
-            artifact = os.path.relpath(link.parent / link.readlink(), results.root)
-            first = link.relative_to(home).parts[0]
+        for link, artifact in links_of(results, home.name).items():
+            first = link.partition("/")[0]
             user = f"{home.name}/{first}" if "=" in first else home.name
             if user not in users.setdefault(artifact, []):
                 users[artifact].append(user)

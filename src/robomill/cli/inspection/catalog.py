@@ -13,6 +13,7 @@ from robomill.artifacts.attempts import Ending, last_ending
 from robomill.artifacts.links import experiments_using
 from robomill.artifacts.locks import is_being_built
 from robomill.artifacts.manifest import Manifest, read_manifest
+from robomill.artifacts.needs import Lineage
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import Run
 from robomill.artifacts.spec import STEP_VERSIONS, Spec, own_folder
@@ -151,18 +152,6 @@ class Catalog:
         """That of all attempts."""
         return Path(f"{self.results.log(artifact)}.all")
 
-    def links(self, experiment: str) -> dict[str, str]:
-        """Ids by their name in the folder of an experiment, or of a sweep's member."""
-        home = self.results.experiment(experiment)
-        paths = (Path(top, name) for top, *found in os.walk(home) for own in found for name in own)
-        return {
-            path.relative_to(home).as_posix(): os.path.relpath(
-                path.parent / path.readlink(), self.results.root
-            )
-            for path in sorted(paths)
-            if path.is_symlink() and not path.name.startswith(".")
-        }
-
     @cached_property
     def experiments(self) -> dict[str, list[str]]:
         """The ids that each one links."""
@@ -203,11 +192,7 @@ class Catalog:
 
     @cached_property
     def _spec_files(self) -> dict[str, list[Path]]:
-        files = defaultdict(list)
-        for path in sorted(self.results.root.glob("specs/*/[!.]*.json")):
-            name = re.sub(r"\.((steps|epochs)-\d+)$", r"/\1", path.name.rsplit(".", 2)[0])
-            files[f"{path.parent.name}/{name}"].append(path)
-        return files
+        return Lineage(self.results).spec_files
 
     @cached_property
     def _last_targets(self) -> dict[str, str]:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from robomill.artifacts.links import links_of
 from robomill.artifacts.results import Results
 from robomill.cli.inspection.catalog import Catalog, shard_of, step_of
 from robomill.cli.inspection.changes import Change, Comparer, Pair
@@ -87,7 +88,8 @@ def _experiment(catalog: Catalog, word: str) -> str | None:
 def _own_links(catalog: Catalog, experiment: str) -> dict[str, str]:
     if members := [name for name in catalog.experiments if name.startswith(f"{experiment}/")]:
         raise RobomillError(f"{experiment} is a sweep. Name one of its members: {some(members)}.")
-    return {link: a for link, a in catalog.links(experiment).items() if not shard_of(a)}
+    links = links_of(catalog.results, experiment)
+    return {link: a for link, a in links.items() if not shard_of(a)}
 
 
 def _results(results: Results, old: str, new: str) -> list[dict[str, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from robomill.artifacts.links import links_of
 from robomill.artifacts.run import read_progress
 from robomill.artifacts.spec import Spec, is_untrained
 from robomill.cli.inspection.catalog import Catalog, overlap, shard_of, step_of
@@ -132,7 +133,7 @@ class _Explainer:
 
     @cached_property
     def _old_links(self) -> dict[str, str]:
-        return self._catalog.links(self._plan.name)
+        return links_of(self._plan.results, self._plan.name)
 
     def _linked(self, link: str | None, artifact: str) -> str | None:
         """A link moves as soon as a run starts, so it may name this step, or one never built."""
