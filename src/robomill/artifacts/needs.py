@@ -12,6 +12,7 @@ from robomill.artifacts.locks import is_held, lockable_in
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
 from robomill.artifacts.spec import HASH_DIGITS, Spec
+from robomill.artifacts.walk import reachable
 from robomill.config.base import parse
 from robomill.errors import RobomillError
 from robomill.files import read_json
@@ -48,11 +49,8 @@ class Lineage:
         return {source for spec in self.specs(artifact) for source in spec.upstream}
 
     def with_upstream(self, artifacts: Iterable[str]) -> set[str]:
-        found, new = set[str](), set(artifacts)
-        while new:
-            found |= new
-            new = {source for artifact in new for source in self.read_by(artifact)} - found
-        return found
+        given = set(artifacts)
+        return given.union(reachable(given, self.read_by))
 
     def _read(self, artifact: str) -> list[Spec]:
         with suppress(RobomillError, FileNotFoundError, NotADirectoryError):

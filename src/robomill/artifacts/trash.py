@@ -3,7 +3,7 @@
 import errno
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import CHECKPOINT, CHECKPOINTS
 from robomill.artifacts.spec import STEP_VERSIONS, is_untrained, own_folder
+from robomill.artifacts.walk import reachable
 from robomill.errors import RobomillError
 from robomill.files import remove, timestamp
 
@@ -69,7 +70,7 @@ def _targets(results: Results, runs: Collection[str]) -> list[str]:
 
 
 def _made_from(
-    results: Results, sources: Iterable[str], counts: Callable[[str], bool]
+    results: Results, sources: Collection[str], counts: Callable[[str], bool]
 ) -> list[str]:
     """In the DAG's order. The search does not go on past an artifact that does not count."""
     artifacts = [a for a in results.artifacts() if results.is_finished(a) and counts(a)]
@@ -78,11 +79,7 @@ def _made_from(
         with suppress(RobomillError):  # whatever reads a damaged one says so
             for source in read_manifest(results.folder(artifact)).spec.upstream:
                 readers[source].append(artifact)
-    found = list(sources)
-    given = set(found)
-    for artifact in found:  # which grows meanwhile
-        found += readers.pop(artifact, [])
-    made = set(found) - given
+    made = set(reachable(sources, readers.__getitem__)).difference(sources)
     return [artifact for artifact in artifacts if artifact in made]
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -19,6 +18,7 @@ from robomill.artifacts.run import Run
 from robomill.artifacts.spec import STEP_VERSIONS, Spec, own_folder
 from robomill.artifacts.startup import collect_garbage_rarely
 from robomill.artifacts.trash import was_discarded
+from robomill.artifacts.walk import reachable
 from robomill.cli.lookup import bytes_in, choose_artifact, slurm_queue
 from robomill.cluster.queue import QueuedJob
 from robomill.config.base import parse, plain
@@ -163,11 +163,11 @@ class Catalog:
 
     def upstream(self, *artifacts: str) -> list[str]:
         """All that they read or wait for, the nearest first."""
-        return _reachable(artifacts, lambda a: spec.upstream if (spec := self.spec(a)) else [])
+        return reachable(artifacts, lambda a: spec.upstream if (spec := self.spec(a)) else [])
 
     def downstream(self, artifact: str) -> list[str]:
         """All that is finished and was made from it, in the DAG's order."""
-        made = set(_reachable([artifact], lambda source: self._readers.get(source, [])))
+        made = set(reachable([artifact], lambda source: self._readers.get(source, [])))
         return [other for other in self.begun if other in made]
 
     @cached_property
@@ -224,14 +224,3 @@ class Catalog:
             or was_discarded(self.results, artifact)
             or (log.exists() and f"Built {artifact} in".encode() in log.read_bytes())
         )
-
-
-def _reachable(starts: Iterable[str], neighbours: Callable[[str], list[str]]) -> list[str]:
-    """By one edge or more."""
-    found: dict[str, None] = {}
-    queue = list(starts)
-    for artifact in queue:  # which grows meanwhile
-        new = [other for other in neighbours(artifact) if other not in found]
-        found |= dict.fromkeys(new)
-        queue += new
-    return list(found)

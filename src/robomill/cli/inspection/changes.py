@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from robomill.artifacts.spec import Spec
+from robomill.artifacts.walk import reachable
 from robomill.cli.inspection.catalog import dag_order, overlap, shard_of, step_of
 from robomill.cli.inspection.key_names import ROLE_KEYS, is_repeated, name_of, source_key
 from robomill.cli.inspection.terminal import contrasted
@@ -74,11 +75,8 @@ class Comparer:
 
     def with_upstream(self, pairs: Iterable[Pair]) -> list[Pair]:
         """In the DAG's order."""
-        found = list(dict.fromkeys(pairs))
-        seen = set(found)
-        for pair in found:  # which grows meanwhile
-            found += (new := [other for other in self.inputs(pair) if other not in seen])
-            seen.update(new)
+        given = list(pairs)
+        found = dict.fromkeys([*given, *reachable(given, self.inputs)])
         return sorted(found, key=lambda pair: dag_order(pair.new))
 
     def roots(self, pairs: Iterable[Pair]) -> list[Change]:

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from robomill.artifacts.links import links_of
 from robomill.artifacts.run import read_progress
 from robomill.artifacts.spec import Spec, is_untrained
+from robomill.artifacts.walk import reachable
 from robomill.cli.inspection.catalog import Catalog, overlap, shard_of, step_of
 from robomill.cli.inspection.changes import Change, Comparer, Pair, distinct
 from robomill.cli.inspection.listing import MOST_UNFOLDED
@@ -81,13 +82,10 @@ class _Explainer:
     @cached_property
     def scheduled(self) -> list[str]:
         """As the workflow has it: what is finished needs nothing upstream."""
-        plan, needed = self._plan, set[str]()
-        wanted = list(plan.targets)
-        for artifact in wanted:  # which grows meanwhile
-            if artifact not in needed and not plan.results.is_finished(artifact):
-                needed.add(artifact)
-                wanted += plan.waits_for(artifact)
-        return [artifact for artifact in plan.specs if artifact in needed]
+        plan, is_finished = self._plan, cache(self._plan.results.is_finished)
+        awaited = reachable(plan.targets, lambda a: [] if is_finished(a) else plan.waits_for(a))
+        wanted = {*plan.targets, *awaited}
+        return [a for a in plan.specs if a in wanted and not is_finished(a)]
 
     def explain(self, artifact: str) -> Explained:
         """Its inputs are explained before it."""
