@@ -358,6 +358,13 @@ def test_why_tells_targets_kills_deletions_and_versions_apart(cli, monkeypatch):
     assert "stats.json is missing or not the" in found["notes"][-1]
 
 
+def test_why_names_the_damage_of_a_training_that_no_job_reads(cli):
+    (cli.project.latest / "train/checkpoint/model.safetensors").write_bytes(b"")
+    found = cli.json("why")
+    assert not found["steps"]
+    assert "model.safetensors cannot be read" in found["notes"][-1]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("deleted", "changes"),

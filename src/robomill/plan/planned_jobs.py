@@ -97,7 +97,7 @@ class PlannedJobs(Jobs):
         wanted = self._wanted
         adapt_plugin(self._workflow, self.results)
         done = self._plan.borrowed & self._finished
-        trainings = [t for t in self._trainings if t in wanted and t not in done]
+        trainings = [t for t in self._plan.trainings if t in wanted and t not in done]
         for run in sorted(set(map(own_folder, trainings))):  # in one order, or sweeps deadlock
             self._held.enter_context(sole_submitter(self.results, run))
         await_earlier_jobs(self.results, wanted, self._forced)
@@ -120,10 +120,10 @@ class PlannedJobs(Jobs):
     def _check(self) -> None:
         if self._forced and self._executes and self._workflow.execution_settings.no_hooks:
             raise ConfigError("Forcing cannot go with --no-hooks: a hook discards what is forced.")
-        for artifact in [*self._plan.targets, *self._trainings]:  # which no job may read, and check
+        for artifact in self._plan.verified_at_start:
             if artifact in self._wanted and self._is_settled(artifact):
                 self.results.verify(artifact)
-        for train in self._trainings:
+        for train in self._plan.trainings:
             if train not in self._finished | self._forced:
                 require_target(self._plan, train)
                 if self._finished.issuperset(self._plan.targets):
@@ -144,15 +144,15 @@ class PlannedJobs(Jobs):
         scheduled = {str(file) for job in self._workflow.dag.needrun_jobs() for file in job.output}
         forced = [a for a in self._forced if self._receipts[a] in scheduled]
         with exiting_on_errors():
-            for train in self._trainings:
+            for train in self._plan.trainings:
                 nodes = self.request(train).resources.get("nodes", 1)
                 if self._receipts[train] in scheduled and nodes != 1 and not self._submits:
                     raise ConfigError(f"resources.nodes={nodes} needs --profile slurm.")
-            if lost := {a for a in forced if a.startswith("train/")} - set(self._trainings):
+            if lost := {a for a in forced if a.startswith("train/")} - set(self._plan.trainings):
                 raise ConfigError(f"{some(lost)} can be forced only by its own experiment.")
             if trash := discard(self.results, forced):
                 logger.warning(f"Moved what is forced, and what was made from it, to {trash}")
-        for train in set(self._trainings).intersection(forced):  # or it would resume its mirror
+        for train in set(self._plan.trainings) & set(forced):  # or it would resume its mirror
             Run(self.results.folder(train).parent).set_origin()
 
     def _announce(self) -> None:
@@ -216,9 +216,3 @@ class PlannedJobs(Jobs):
     def _rules(self) -> dict[str, str]:
         steps = {spec.step for spec in self._plan.specs.values()}
         return rule_names(self._workflow, {step: self.receipt(step) for step in steps})
-
-    @cached_property
-    def _trainings(self) -> list[str]:
-        """Those that are planned from a recipe, this experiment's last."""
-        plans = [*reversed(self._plan.earlier), *self._plan.experiments]
-        return list(dict.fromkeys(plan.links["train"] for plan in plans))

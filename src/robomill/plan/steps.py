@@ -49,6 +49,17 @@ class Plan:
         """The members, or else itself."""
         return list(self.members.values()) or [self]
 
+    @cached_property
+    def trainings(self) -> list[str]:
+        """Those that are planned from a recipe, this experiment's last."""
+        plans = [*reversed(self.earlier), *self.experiments]
+        return list(dict.fromkeys(plan.links["train"] for plan in plans))
+
+    @property
+    def verified_at_start(self) -> list[str]:
+        """A job verifies what it reads, but it may be that none reads these."""
+        return [*self.targets, *self.trainings]
+
     def waits_for(self, artifact: str) -> list[str]:
         spec = self.specs[artifact]
         gate = [self.owner(artifact).links["filter"]] if spec.step in AFTER_FILTER else []

@@ -103,7 +103,8 @@ class _Explainer:
     def obstacles(self) -> Iterator[str]:
         """The damage that the command would stop at."""
         read = (a for artifact in self.scheduled for a in self._plan.specs[artifact].upstream)
-        return filter(None, map(self._catalog.damage, dict.fromkeys([*read, *self._plan.targets])))
+        verified = dict.fromkeys([*read, *self._plan.verified_at_start])
+        return filter(None, map(self._catalog.damage, verified))
 
     def _spec(self, artifact: str) -> Spec | None:
         """The plan has only a stub of a run that `init` names by its path."""
