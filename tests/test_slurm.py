@@ -107,12 +107,38 @@ def test_a_recipe_goes_from_source_to_report(cluster, original, project):
     assert not list(project.folder.glob("scratch/*/*/*/[!.]*"))
 
 
+def test_a_sweeps_members_train_at_once_and_gc_spares_what_they_need(site, cluster):
+    changes = [*LONG, f"resources.env.BRAKE={site.brake}"]
+    for seed in (1, 2):
+        site.prepare(*changes, f"seed={seed}")
+    with running(site, site.command(*changes, "seed=1,2", flags=ON_SLURM)) as snakemake:
+        wait_for(snakemake, lambda: len(cluster.trainings("running")) == 2, pause=0.2)
+        shutil.rmtree(site.latest)
+        collected = json.loads(site.robomill("gc", "--yes", "--json").stdout)
+        site.brake.unlink()
+        assert outcome_of(snakemake).built_steps == {"report": 2, "comparison": 1}
+    freed = [item["path"] for item in collected["items"] if item["kind"] == "cache"]
+    assert [path.partition("/")[0] for path in freed] == ["preflight"]  # the finished project's
+    assert Counter(job["rule"] for job in cluster.jobs()) == {
+        "train": 2,
+        "evaluate": 2,
+        "export": 2,
+    }
+    first, second = (replace(site, experiment=f"demo/seed={seed}") for seed in (1, 2))
+    assert first.weights() != second.weights()
+    assert (site.latest / "comparison/index.html").exists()
+
+
 def test_at_its_time_limit_a_run_saves_and_goes_on(site, cluster, assert_as_unbroken):
-    with start(site, *TWO_NODES, "resources.time=1m", "resources.save_seconds=10") as snakemake:
+    """The limit is moved, since how far a job gets in a short one depends on the machine's load."""
+    with start(site, *TWO_NODES, "resources.time=2h", "resources.save_seconds=1800") as snakemake:
+        job = await_training(snakemake, site, cluster)
+        cluster.set_time_limit(job, minutes=30)
         wait_for(snakemake, lambda: any(site.endings()), pause=0.2)
+        cluster.set_time_limit(job, minutes=120)  # a requeued job keeps its last one
         site.brake.unlink()
         outcome_of(snakemake)
-    first, *_, last = site.endings()
+    first, last = site.endings()
     assert (first.cause, last.cause) == ("time limit", "finished")
     assert f"resuming after step {first.step}" in site.training_log()
     assert [job["rule"] for job in cluster.jobs()] == ["train"]
@@ -145,18 +171,18 @@ def test_a_job_that_is_preempted_before_it_can_act_is_requeued_by_snakemake(site
         cluster.submit("true", "--partition=urgent", "--nodes=2", "--exclusive")
         outcome_of(snakemake)
     (job,) = cluster.jobs()
-    assert "Restarts=1" in cluster.ask("scontrol", "show", "job", job["JobID"])
+    assert "Restarts=1" in cluster.describe(job["JobID"])
 
 
 def test_a_run_that_is_cancelled_within_its_grace_time_stays_cancelled(site, cluster):
     with start(site, "site.partition=grace", "resources.env.FAULT=hang 0 8") as snakemake:
         job = await_training(snakemake, site, cluster)
         cluster.submit("true", "--partition=urgent", "--nodes=2", "--exclusive")
-        time.sleep(8)
-        assert "PreemptTime=2" in cluster.ask("scontrol", "show", "job", job)
+        wait_for(snakemake, lambda: "PreemptTime=2" in cluster.describe(job), pause=0.2)
+        time.sleep(5)  # into the grace time
         cluster.ask("scancel", job)
         outcome_of(snakemake, succeeds=False)
-    assert "Restarts=0" in cluster.ask("scontrol", "show", "job", job)
+    assert "Restarts=0" in cluster.describe(job)
     with lock(site.run.folder, wait=False):  # none of its processes is left
         pass
 

@@ -35,10 +35,19 @@ class Cluster:
     def submit(self, script, *options):
         return self.ask("sbatch", "--parsable", "--output=/dev/null", *options, f"--wrap={script}")
 
-    def training(self, state):
-        """The id of the train job, if it is in this state."""
+    def describe(self, job):
+        return self.ask("scontrol", "show", "job", job)
+
+    def set_time_limit(self, job, minutes):
+        self.ask("scontrol", "update", f"JobId={job}", f"TimeLimit={minutes}")
+
+    def trainings(self, state):
+        """The ids of the train jobs that are in this state."""
         lines = self.ask("squeue", "--noheader", f"--states={state}", "--format=%i %k")
-        return next((line.split()[0] for line in lines.splitlines() if "rule_train" in line), None)
+        return [line.split()[0] for line in lines.splitlines() if "rule_train" in line]
+
+    def training(self, state):
+        return next(iter(self.trainings(state)), None)
 
     def jobs(self):
         """What has been submitted for a rule since the test began, from Slurm's accounts."""
