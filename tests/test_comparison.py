@@ -104,6 +104,14 @@ def test_seeds_are_averaged_for_each_setting():
     assert not table_of("psnr", 1, 2).means
 
 
+def test_seeds_that_agree_do_not_hide_that_intervals_overlap():
+    members = [
+        made_up({"psnr": Score(value, ALIKE, interval=(value - 5, value + 5))}, seed=seed, lr=lr)
+        for seed, (lr, value) in product("01", {"a": 30, "b": 29}.items())
+    ]
+    assert "Its 95% interval overlaps" in words(members)
+
+
 def test_an_exact_prediction_has_a_mean_and_no_spread():
     values = enumerate([math.inf, 30])
     members = [made_up({"psnr": Score(v, ALIKE)}, seed=str(seed)) for seed, v in values]
