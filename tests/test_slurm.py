@@ -14,7 +14,7 @@ from support.cluster import ON_SLURM, add_profile, connect
 from support.faulty_config import FAULTY
 from support.processes import DEADLINE, outcome_of, running, wait_for
 
-from robomill.artifacts.locks import lock
+from robomill.artifacts.locks import is_held, lock
 
 pytestmark = pytest.mark.slurm
 LONG = [FAULTY, "train.steps=90", "train.schedule.length=90", "train.checkpoint_every=1000"]
@@ -159,7 +159,9 @@ def test_a_preempted_run_saves_and_goes_on(
         wait_for(snakemake, lambda: max(site.run.saved_steps()) > 6, pause=0.2)
         site.brake.unlink()
         outcome_of(snakemake)
-    assert [ending.cause for ending in site.endings()] == [cause, "finished"]
+    first, last = site.endings()
+    assert (first.cause, last.cause) == (cause, "finished")
+    assert first.step > 6 and f"resuming after step {first.step}" in site.training_log()
     assert [job["rule"] for job in cluster.jobs()] == ["train"]
     assert_as_unbroken(site, *layout)
 
@@ -167,11 +169,13 @@ def test_a_preempted_run_saves_and_goes_on(
 def test_a_job_that_is_preempted_before_it_can_act_is_requeued_by_snakemake(site, cluster):
     site.brake.unlink()
     with start(site, "site.partition=spot") as snakemake:
-        wait_for(snakemake, lambda: cluster.training("running"), pause=0.05)
-        cluster.submit("true", "--partition=urgent", "--nodes=2", "--exclusive")
+        with lock(site.run.folder):  # which keeps the job from beginning an attempt
+            job = wait_for(snakemake, lambda: cluster.training("running"), pause=0.2)
+            cluster.submit("true", "--partition=urgent", "--nodes=2", "--exclusive")
+            wait_for(snakemake, lambda: "Restarts=1" in cluster.describe(job), pause=0.2)
         outcome_of(snakemake)
-    (job,) = cluster.jobs()
-    assert "Restarts=1" in cluster.describe(job["JobID"])
+    assert [ending.cause for ending in site.endings()] == ["finished"]
+    assert [own["JobID"] for own in cluster.jobs()] == [job]
 
 
 def test_a_run_that_is_cancelled_within_its_grace_time_stays_cancelled(site, cluster):
@@ -182,9 +186,9 @@ def test_a_run_that_is_cancelled_within_its_grace_time_stays_cancelled(site, clu
         time.sleep(5)  # into the grace time
         cluster.ask("scancel", job)
         outcome_of(snakemake, succeeds=False)
+    # None of its processes is left, once Slurm's KillWait is over.
+    wait_for(snakemake, lambda: not is_held(site.run.folder), pause=0.2, may_end=True)
     assert "Restarts=0" in cluster.describe(job)
-    with lock(site.run.folder, wait=False):  # none of its processes is left
-        pass
 
 
 def test_a_run_outlasts_a_failed_node(site, cluster, assert_as_unbroken):

@@ -26,10 +26,11 @@ def running(project, command, log="background.log"):
         process.wait()
 
 
-def wait_for(process, condition, pause=0.001):
+def wait_for(process, condition, pause=0.001, *, may_end=False):
     end = time.monotonic() + DEADLINE
     while not (found := condition()):
-        assert process.poll() is None, f"it ended before its moment:\n{process.log.read_text()}"
+        if not may_end:
+            assert process.poll() is None, f"it ended before its moment:\n{process.log.read_text()}"
         assert time.monotonic() < end, process.log.read_text()
         time.sleep(pause)
     return found
