@@ -15,21 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from robomill.artifacts.gc_roots import (
-    FOLDER,
-    HASH,
-    TARGET,
-    Lineage,
-    needs,
-    planned_in,
-    running_plans,
-)
+from robomill.artifacts.gc_roots import Lineage, needs, planned_in, running_plans
 from robomill.artifacts.locks import HeldError, clear_dead_holders, is_held, lock, lockable_in
 from robomill.artifacts.manifest import MANIFEST, RECEIPT, read_manifest
 from robomill.artifacts.registry import STEP_NAMES, find_step
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import CHECKPOINT, CHECKPOINTS, METRICS, ORIGIN, Run
-from robomill.artifacts.spec import own_folder
+from robomill.artifacts.spec import FOLDER, HASH, TARGET, own_folder
 from robomill.artifacts.trash import TRASH
 from robomill.utils.errors import RobomillError
 from robomill.utils.files import DRAFT_SUFFIX, drafted, flush, hide, remove_draft

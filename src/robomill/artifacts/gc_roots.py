@@ -11,14 +11,11 @@ from robomill.artifacts.links import experiments_using
 from robomill.artifacts.locks import is_held, lockable_in
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
-from robomill.artifacts.spec import HASH_DIGITS, Spec, reachable
+from robomill.artifacts.spec import FOLDER, HASH, TARGET, Spec, reachable
 from robomill.config.base import parse
 from robomill.utils.errors import RobomillError
 from robomill.utils.files import read_json
 
-HASH = f"[0-9a-f]{{{HASH_DIGITS}}}"
-FOLDER = rf"[^./][^/]*-{HASH}"
-TARGET = r"(?:steps|epochs)-\d+"
 _SPEC_FILE = re.compile(rf"({FOLDER})(?:\.({TARGET}))?\.{HASH}\.json")
 
 

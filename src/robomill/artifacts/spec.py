@@ -13,6 +13,9 @@ from robomill.config.base import plain, section
 from robomill.config.plugin_sources import PluginSource
 
 HASH_DIGITS = 12
+HASH = f"[0-9a-f]{{{HASH_DIGITS}}}"
+FOLDER = rf"[^./][^/]*-{HASH}"
+TARGET = r"(?:steps|epochs)-\d+"
 Node = TypeVar("Node", bound=Hashable)
 
 
@@ -30,6 +33,11 @@ def digest_bytes(content: bytes) -> str:
 def own_folder(artifact: str) -> str:
     """Returns the id without its target, which for a training is the id of the whole run."""
     return "/".join(artifact.split("/")[:2])
+
+
+def target_length(target: str) -> int:
+    """Returns the number of steps or epochs in the id of a training's target."""
+    return int(target.rpartition("-")[2])
 
 
 def is_untrained(artifact: str) -> bool:

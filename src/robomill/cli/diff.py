@@ -1,16 +1,15 @@
 """`robomill diff`: what differs between two artifacts or experiments, and what came of it."""
 
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
-from robomill.artifacts.links import links_of
+from robomill.artifacts.names import experiment_links, find_experiment
 from robomill.artifacts.registry import find_step
 from robomill.artifacts.results import Results
 from robomill.cli.catalog import Catalog, shard_of, step_of
 from robomill.cli.spec_changes import Comparer, Pair, SpecChange
 from robomill.cli.terminal import at_most, cell, heading, more, say, say_json, say_table
-from robomill.utils.errors import RobomillError, format_list, suggest
+from robomill.utils.errors import RobomillError, suggest
 
 MOST_CHANGES = 30
 MOST_ROWS = 12  # of one step
@@ -58,7 +57,7 @@ def compare(catalog: Catalog, first: str, second: str) -> dict[str, Any]:
 
 def _sides(catalog: Catalog, *words: str) -> tuple[list[str], list[dict[str, str]]]:
     """Returns each side's name, and its artifacts by link. Shards are reached as inputs."""
-    experiments = [_experiment(catalog, word) for word in words]
+    experiments = [find_experiment(catalog.results, word) for word in words]
     if all(experiments):
         names = list(filter(None, experiments))
         return names, [_own_links(catalog, name) for name in names]
@@ -74,25 +73,8 @@ def _sides(catalog: Catalog, *words: str) -> tuple[list[str], list[dict[str, str
     return names, [{step_of(artifact): artifact} for artifact in names]
 
 
-def _experiment(catalog: Catalog, word: str) -> str | None:
-    """Finds an experiment by name or folder. A member's own name works if it is unique."""
-    known, home = catalog.experiments, catalog.results.experiment("").resolve()
-    path = Path(word).resolve()
-    name = path.relative_to(home).as_posix() if path.is_relative_to(home) else word.rstrip("/")
-    if name in known:
-        return name
-    members = [member for member in known if member.partition("/")[2] == name]
-    if len(members) > 1:
-        raise RobomillError(f"{word!r} fits {len(members)} members: {format_list(members)}.")
-    return next(iter(members), None)
-
-
 def _own_links(catalog: Catalog, experiment: str) -> dict[str, str]:
-    if members := [name for name in catalog.experiments if name.startswith(f"{experiment}/")]:
-        raise RobomillError(
-            f"{experiment} is a sweep. Name one of its members: {format_list(members)}."
-        )
-    links = links_of(catalog.results, experiment)
+    links = experiment_links(catalog.results, experiment)
     return {link: a for link, a in links.items() if not shard_of(a)}
 
 

@@ -41,6 +41,8 @@ class Composed:
     """Holds a composed experiment, and records where its values came from."""
 
     name: str
+    overrides: list[str]
+    """The `KEY=VALUE` words, as typed."""
     experiment: Experiment
     notes: list[str]
     is_trial: bool
@@ -142,6 +144,7 @@ def compose_experiment(words: Sequence[str]) -> Composed:
         raise ConfigError(f"The experiment {groups['experiment']} is wrong: {error}") from None
     return Composed(
         name=groups["experiment"],
+        overrides=list(words),
         experiment=experiment,
         notes=notes,
         is_trial=files.is_smaller,

@@ -179,6 +179,7 @@ class Graph:
             notes=[note for plan in earlier for note in plan.notes] + self.notes,
             borrowed=frozenset(steps.borrowed),
             earlier=earlier,
+            overrides=self.composed.overrides,
         )
 
     # Facts about the dataset

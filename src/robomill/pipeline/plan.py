@@ -44,6 +44,8 @@ class Plan:
     """The plans of the experiments that `init` and `dream.world` name, recursively."""
     members: dict[str, "Plan"] = field(default_factory=dict)
     """The plans of a sweep's members, by their `key=value,...` names."""
+    overrides: list[str] | None = None
+    """The `KEY=VALUE` words with which `robomill run` asks for it. None puts nothing on record."""
 
     @property
     def experiments(self) -> list["Plan"]:

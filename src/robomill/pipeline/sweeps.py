@@ -66,7 +66,7 @@ def plan_command(words: Sequence[str]) -> Plan:
             f"{twins} would give the same results, so there is nothing to compare. "
             "docs/keys.md marks the keys that cannot change a result."
         )
-    return _join(members, plans)
+    return replace(_join(members, plans), overrides=list(words))
 
 
 def page_of(words: Sequence[str]) -> Path:

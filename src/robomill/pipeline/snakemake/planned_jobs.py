@@ -28,6 +28,7 @@ from robomill.config.evaluation import Candidates
 from robomill.config.training import TrainConfig
 from robomill.data.curation.filter_result import recheck_losses
 from robomill.data.curation.large_videos import require_same_large_videos
+from robomill.pipeline.invocations import record_invocations
 from robomill.pipeline.plan import Plan, with_upstream
 from robomill.pipeline.snakemake.apptainer import container_of
 from robomill.pipeline.snakemake.jobs import JOBS_VARIABLE, JobList, Jobs
@@ -150,6 +151,7 @@ class PlannedJobs(Jobs):
                 # Link now: no hook runs when there is nothing to do, and reverting a key must bring
                 # its artifacts back into view.
                 link_experiment(self.results, self._plan.name, self._plan.links)
+                record_invocations(self._plan, self._wanted)
 
     def _await_cluster(self) -> None:
         wanted = self._wanted
@@ -219,6 +221,7 @@ class PlannedJobs(Jobs):
                 raise ConfigError(f"{format_list(lost)} can be forced only by its own experiment.")
             if trash := discard(self.results, forced):
                 logger.warning(f"Moved what is forced, and what was made from it, to {trash}")
+                record_invocations(self._plan, forced)
         for train in set(self._plan.trainings) & set(forced):  # or it would resume its mirror
             Run(self.results.folder(train).parent).set_origin()
 

@@ -1,0 +1,83 @@
+"""Records how a training or a page was asked for, which its spec does not say.
+
+The record is kept outside the artifact's folder, since it is written while the job is still queued.
+"""
+
+import shlex
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Literal
+
+from robomill.artifacts.integrity import UNREADABLE
+from robomill.artifacts.locks import is_being_built
+from robomill.artifacts.manifest import read_manifest
+from robomill.artifacts.results import Results
+from robomill.config.base import parse, plain, section
+from robomill.utils.files import read_json, write_json
+
+INVOCATIONS = "invocations"
+RECORDED_STEPS = ("train", "report", "comparison")
+
+
+@section
+class Invocation:
+    """Describes the command that asked for an artifact."""
+
+    format: Literal[1] = 1
+    experiment: str
+    overrides: list[str] | None
+    """The `KEY=VALUE` words as typed, without `experiment`, `results` and `site`. A sweep's member
+    has its own value of each swept key. None if they are not on record."""
+    date: str
+    """When it was asked for, in ISO format and UTC."""
+
+    @property
+    def command(self) -> str | None:
+        """The shell command that asks for the same, or None if the overrides are not on record."""
+        if self.overrides is None:
+            return None
+        return shlex.join(["robomill", "run", f"experiment={self.experiment}", *self.overrides])
+
+
+def read_invocation(results: Results, artifact: str) -> Invocation | None:
+    """Returns how a training's target, a report or a comparison was asked for, if that is known.
+
+    A finished training without a record still has its experiment, and the date on which it ended.
+    """
+    if recorded := recorded_invocation(results, artifact):
+        return recorded
+    with suppress(*UNREADABLE):
+        manifest = read_manifest(results.folder(artifact))
+        if experiment := manifest.spec.config.get("experiment"):
+            return Invocation(experiment=experiment, overrides=None, date=manifest.finished)
+    return None
+
+
+def recorded_invocation(results: Results, artifact: str) -> Invocation | None:
+    """Returns the artifact's record, or None if that is missing or damaged."""
+    with suppress(*UNREADABLE):
+        return parse(Invocation, read_json(_file(results, artifact)))
+    return None
+
+
+def record_invocation(
+    results: Results, artifact: str, experiment: str, overrides: list[str]
+) -> None:
+    """Records a command that asks for the artifact, unless an earlier one has built or builds it.
+
+    So a run that failed is known by the command that then finishes it, and stays so.
+    """
+    folder, date = results.folder(artifact), datetime.now(UTC).isoformat(timespec="seconds")
+    is_finished = results.is_finished(artifact)
+    if (is_finished or is_being_built(folder)) and recorded_invocation(results, artifact):
+        return
+    if is_finished:
+        with suppress(*UNREADABLE):
+            date = read_manifest(folder).finished
+    invocation = Invocation(experiment=experiment, overrides=overrides, date=date)
+    write_json(_file(results, artifact), plain(invocation))
+
+
+def _file(results: Results, artifact: str) -> Path:
+    return results.root / INVOCATIONS / f"{artifact}.json"
