@@ -109,6 +109,9 @@ def test_a_metric_scores_the_model_and_the_baselines_in_the_robots_units(own):
     scores = own.read("evaluate/metrics.json")["my_code.Largest"]
     assert scores["model"] == pytest.approx(np.mean([errors[n:][:4].max() for n in range(length)]))
     assert "mean_action" in scores
+    shares = pd.read_parquet(own.latest / "evaluate/episode_scores.parquet")
+    shares = shares[shares.metric == "my_code.Largest"]
+    assert dict(zip(shares.maker, shares["mean"], strict=True)) == pytest.approx(scores)
     assert "my_code.Largest" in (own.latest / "report/index.html").read_text()
     with pytest.raises(ConfigError, match="scores video, and the model generates only actions"):
         own.build("preflight", "evaluate.metrics=[my_code.Frames]")

@@ -87,7 +87,7 @@ def trial(job, blueprint):
 
 @pytest.mark.parametrize("batch_size", [1, 5, 14])
 def test_errors_are_in_the_robots_units_without_padding(trial, batch_size):
-    scores, errors, _ = score(trial, MetricsConfig(), None, batch_size, film=None)
+    scores, errors, *_ = score(trial, MetricsConfig(), None, batch_size, film=None)
     assert scores["actions_mse"]["model"] == pytest.approx(trial.pipeline.shift**2 / 3)
     actions = scores["actions"]
     assert actions["constant_channels"] == [2]
@@ -107,6 +107,22 @@ def test_errors_are_in_the_robots_units_without_padding(trial, batch_size):
     mean_episode = (0 * 12 + 2 * 16 + 3 * 18) / (12 + 16 + 18)
     mean_action = actions["by_channel"]["mae"]["mean_action"]
     assert mean_action[0] == pytest.approx(mean_episode - HELD_OUT, rel=1e-4)
+
+
+def test_each_episode_has_the_errors_of_its_own_clips(job, blueprint):
+    class OffInOneEpisode(Offset):
+        def __call__(self, batch):
+            first = batch["actions"][:, :1, :1]  # channel 0 is the episode's number
+            return {"actions": batch["actions"] + 2 * (first > 0.9)}
+
+    inputs = PreparedInputs.of(job)
+    samples = WindowDataset(inputs, blueprint, "train", ValidationSet(), pixels=True)
+    clips = EvalSet("val", samples, OffInOneEpisode(blueprint), clips=9, videos=0)
+    scores = score(clips, MetricsConfig(), None, batch_size=4, film=None)
+    rows = [row for row in scores.by_episode.rows() if row["maker"] == "model"]
+    assert {row["episode"]: row["mean"] for row in rows} == pytest.approx({0: 0, 2: 0, 3: 4})
+    pooled = np.average([row["mean"] for row in rows], weights=[row["count"] for row in rows])
+    assert pooled == pytest.approx(scores.figures["actions_mse"]["model"])
 
 
 def test_an_anchored_channel_holds_the_state(job, blueprint):

@@ -61,14 +61,17 @@ class CustomScores:
 
     def add(
         self, stream: str, method: str, predicted: NDArray[Any], recorded: NDArray[Any]
-    ) -> None:
-        """Measures one clip with each metric of its stream."""
+    ) -> dict[str, float]:
+        """Measures one clip with each metric of its stream, and returns the values by metric."""
+        values = {}
         for name, metric in self._metrics.items():
             if metric.stream == stream and len(recorded):
                 value = float(metric.measure(predicted.copy(), recorded.copy()))
                 if not math.isfinite(value):
                     raise RobomillError(f"evaluate.metrics={name} gave {value} for {method}.")
                 self._values[name][method].append(value)
+                values[name] = value
+        return values
 
     def means(self) -> dict[str, dict[str, float]]:
         """Returns the mean over clips, by metric and then by method."""

@@ -12,6 +12,7 @@ from robomill.config.language import SUBTASK
 from robomill.data.dataset import WindowDataset
 from robomill.data.sampler import SampleIndex, fixed_draws
 from robomill.data.windows import spread
+from robomill.evaluation.episode_scores import EpisodeScores
 from robomill.evaluation.lpips import Lpips
 from robomill.evaluation.metrics import Distance
 from robomill.evaluation.videos import Scene, scene_of
@@ -38,11 +39,14 @@ class SubtaskPrediction(NamedTuple):
 
 
 def subtask_figures(
-    namings: Sequence[SubtaskPrediction], training: Iterable[tuple[str, str]]
+    namings: Sequence[SubtaskPrediction],
+    training: Iterable[tuple[str, str]],
+    by_episode: EpisodeScores,
 ) -> dict[str, Any]:
     """Returns the accuracy of the model, and of always naming the task's most common subtask.
 
-    `training` has the task and the subtask of some training frames.
+    `training` has the task and the subtask of some training frames. Each frame that counts is also
+    added to `by_episode`.
     """
     scored = [naming for naming in namings if naming.truth is not None]
     if not scored:
@@ -53,10 +57,11 @@ def subtask_figures(
         counts[None][subtask] += 1
     guesses = {task: own.most_common(1)[0][0] for task, own in counts.items()}
     blind = [n._replace(written=guesses.get(n.task, guesses.get(None, ""))) for n in scored]
-    accuracy = {
-        maker: sum(naming.is_right for naming in own) / len(own)
-        for maker, own in [("model", scored), ("commonest_subtask", blind)]
-    }
+    accuracy = {}
+    for maker, own in [("model", scored), ("commonest_subtask", blind)]:
+        accuracy[maker] = sum(naming.is_right for naming in own) / len(own)
+        for naming in own:
+            by_episode.add(naming.episode, "subtask_accuracy", maker, naming.is_right)
     return {"subtask_frames": len(scored), "subtask_accuracy": accuracy}
 
 

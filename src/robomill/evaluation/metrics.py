@@ -43,13 +43,19 @@ class MetricAccumulator:
         self.sums = torch.zeros(len(self._cells), 2, dtype=torch.float64)
         """A total and a count in each row. Those of several ranks add up."""
 
-    def add(self, guesses: Batch, truth: Batch, within: Within) -> None:
-        """Adds a batch of predictions. Streams that `guesses` lacks are skipped."""
+    def add(self, guesses: Batch, truth: Batch, within: Within) -> list[tuple[str, list[Tensor]]]:
+        """Adds a batch of predictions. Streams that `guesses` lacks are skipped.
+
+        Returns the values that it added: for each metric and view, a tensor for each sample.
+        """
+        added = []
         for (key, metric, view), row in self._cells.items():
             if key in guesses:
                 guess, real = guesses[key], truth[key].to(guesses[key].device)
-                values = self._measure(key, metric, view, guess, real, within[key])
+                values, counts = self._measure(key, metric, view, guess, real, within[key])
                 self.sums[row] += self.sums.new_tensor([values.double().sum().item(), len(values)])
+                added.append((metric, list(values.split(counts.sum(1).tolist()))))
+        return added
 
     def figures(self, view: int | None = None) -> dict[str, Any]:
         """Returns each metric's mean for one view, or pooled over all scored views if None."""
@@ -62,20 +68,20 @@ class MetricAccumulator:
 
     def _measure(
         self, key: str, metric: str, view: int | None, guess: Tensor, real: Tensor, within: Tensor
-    ) -> Tensor:
-        """Returns a value for each frame or step that counts."""
+    ) -> tuple[Tensor, Tensor]:
+        """Returns a value for each frame or step that counts, and the (B, T) mask of those."""
         if view is None:
             errors = (guess - real).square().movedim(3 if key == "rays" else 1, 1)
-            return errors.flatten(2).mean(2)[within]
+            return errors.flatten(2).mean(2)[within], within
         distance, generated = self._distances[metric], self._masks[key][view]
         assert distance
         frames = slice(len(generated))  # roles may end before the window does
         counts = generated & within[:, frames]
         if not counts.any():
-            return torch.zeros(0)
+            return torch.zeros(0), counts
         lot = max(PIXELS_AT_ONCE // real.shape[3:5].numel(), 1)
         lots = (clips[:, view, frames][counts].split(lot) for clips in (guess, real))
-        return torch.cat([distance(a / 255, b / 255) for a, b in zip(*lots, strict=True)])
+        return torch.cat([distance(a / 255, b / 255) for a, b in zip(*lots, strict=True)]), counts
 
 
 def squared_error(a: Tensor, b: Tensor) -> Tensor:

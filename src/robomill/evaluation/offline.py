@@ -1,7 +1,7 @@
 """Scores a model on one set of clips, always beside the baselines."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,9 +12,11 @@ from robomill.data.transforms.actions import Values
 from robomill.evaluation.actions import ActionErrors, Chunks
 from robomill.evaluation.baselines import controls, deranged
 from robomill.evaluation.custom_metrics import CustomScores
+from robomill.evaluation.episode_scores import EpisodeScores
 from robomill.evaluation.eval_set import EvalSet, SubtaskPrediction
-from robomill.evaluation.metrics import Distance, MetricAccumulator, within_episodes
+from robomill.evaluation.metrics import Distance, MetricAccumulator, Within, within_episodes
 from robomill.evaluation.videos import Scene
+from robomill.models.base import Batch
 
 FILMED = ("model", "shuffled_actions")
 
@@ -26,6 +28,7 @@ class Scores(NamedTuple):
     errors: ActionErrors | None
     """None unless a policy is scored on one source."""
     namings: list[SubtaskPrediction]
+    by_episode: EpisodeScores
 
 
 def score(
@@ -49,12 +52,14 @@ def score(
     needs_other = len(draws) > 1 and ("actions" in pipeline.roles or "rays" in pipeline.generates)
     lots = zip(batched(draws, batch_size), batched(deranged(draws), batch_size), strict=True)
     namings: list[SubtaskPrediction] = []
+    by_episode = EpisodeScores()
     for own, others in lots:
         batch, other = samples.batch(own), samples.batch(others) if needs_other else None
         streams, written = eval_set.ask(own, batch)
         namings += written
         guesses = {"model": streams} | controls(pipeline, batch, other)
         within = within_episodes(batch, clip)
+        episodes = [samples.windows[draw.window][0] for draw in own]
         if errors:
             chunks = Chunks.of(eval_set, own)
             raw = chunks.controls()
@@ -64,14 +69,18 @@ def score(
                 normalised = (guesses[maker]["actions"].cpu() - batch["actions"]).numpy()
                 errors.add(maker, chunks.errors(actions), normalised, within["actions"].numpy())
                 if custom.scores("actions"):
-                    _add_actions(custom, maker, actions, chunks, within["actions"])
+                    for row, name, value in _add_actions(custom, maker, actions, chunks, within):
+                        by_episode.add(episodes[row], name, maker, value)
         for maker, guess in guesses.items():
-            accumulators[maker].add(guess, batch, within)
+            for name, by_sample in accumulators[maker].add(guess, batch, within):
+                for episode, values in zip(episodes, by_sample, strict=True):
+                    by_episode.add(episode, name, maker, values.double().sum().item(), len(values))
             if "video" in guess and custom.scores("video"):
                 counted = (
                     pipeline.roles["video"].generated & within["video"][:, None, : pipeline.frames]
                 )
-                _add_videos(custom, maker, guess["video"], batch["video"], counted)
+                for row, name, value in _add_videos(custom, maker, guess, batch, counted):
+                    by_episode.add(episodes[row], name, maker, value)
         shown = {"truth": batch} | {maker: guesses[maker] for maker in FILMED if maker in guesses}
         for row, draw in enumerate(own):
             if draw in eval_set.filmed:
@@ -86,26 +95,36 @@ def score(
         **custom.means(),
         "views": {camera: figures for camera, figures in by_view.items() if figures},
     }
-    return Scores(scores | ({"actions": errors.figures()} if errors else {}), errors, namings)
+    scores |= {"actions": errors.figures()} if errors else {}
+    return Scores(scores, errors, namings, by_episode)
 
 
 def _add_actions(
-    custom: CustomScores, maker: str, actions: Values, chunks: Chunks, within: Tensor
-) -> None:
-    """A rotation is written in the form that is nearest to the recorded one."""
+    custom: CustomScores, maker: str, actions: Values, chunks: Chunks, within: Within
+) -> Iterator[tuple[int, str, float]]:
+    """Measures each chunk, and yields (row, metric, value).
+
+    A rotation is written in the form that is nearest to the recorded one.
+    """
     nearest = chunks.truth + chunks.errors(actions)
-    for predicted, recorded, counts in zip(nearest, chunks.truth, within.numpy(), strict=True):
-        custom.add("actions", maker, predicted[counts], recorded[counts])
+    for row, counts in enumerate(within["actions"].numpy()):
+        values = custom.add("actions", maker, nearest[row][counts], chunks.truth[row][counts])
+        yield from ((row, *item) for item in values.items())
 
 
 def _add_videos(
-    custom: CustomScores, maker: str, guess: Tensor, truth: Tensor, counted: Tensor
-) -> None:
-    """Measures each view of each clip. `counted` (B, V, T) marks the frames that are scored."""
-    frames = counted.shape[2]
-    views = (own[:, :, :frames].flatten(0, 1).cpu().numpy() for own in (guess, truth, counted))
-    for predicted, recorded, counts in zip(*views, strict=True):
-        custom.add("video", maker, predicted[counts], recorded[counts])
+    custom: CustomScores, maker: str, guess: Batch, truth: Batch, counted: Tensor
+) -> Iterator[tuple[int, str, float]]:
+    """Measures each view of each clip, and yields (row, metric, value).
+
+    `counted` (B, V, T) marks the frames that are scored.
+    """
+    _, views, frames = counted.shape
+    clips = (guess["video"], truth["video"], counted)
+    flat = (own[:, :, :frames].flatten(0, 1).cpu().numpy() for own in clips)
+    for place, (predicted, recorded, counts) in enumerate(zip(*flat, strict=True)):
+        values = custom.add("video", maker, predicted[counts], recorded[counts])
+        yield from ((place // views, *item) for item in values.items())
 
 
 def _by_metric(

@@ -53,7 +53,7 @@ class EvaluateStep(Step):
     With `evaluate.select`, it first chooses the checkpoint, which the export then takes.
     """
 
-    version = 4
+    version = 5
     settings = Settings
     is_target = True
     runs_on = "gpu"
@@ -122,7 +122,7 @@ class EvaluateStep(Step):
         find_overlap(job).save(job.out)
         sets: dict[str, dict[str, Any]] = {}
         videos: list[dict[str, Any]] = []
-        action_errors, subtasks = [], []
+        action_errors, subtasks, episode_scores = [], [], []
         trained_subtasks = cache(
             lambda: list(some_subtasks(WindowDataset(inputs, blueprint, "train")))
         )
@@ -136,11 +136,12 @@ class EvaluateStep(Step):
         for name, chosen, samples in _sets(inputs, settings, blueprint, split):
             asked = pipeline(chosen.sampling(settings.sampling))
             eval_set = EvalSet(name, samples, asked, clips=config.clips, videos=config.videos)
-            figures, errors, namings = score(
+            figures, errors, namings, by_episode = score(
                 eval_set, metrics, lpips, config.batch_size, partial(film, name), config.metrics
             )
             if namings:
-                figures |= subtask_figures(namings, trained_subtasks())
+                figures |= subtask_figures(namings, trained_subtasks(), by_episode)
+            episode_scores += [{"set": name} | row for row in by_episode.rows()]
             subtasks += [{"set": name} | naming._asdict() for naming in namings]
             sets[name] = {"split": split, "prompt": chosen.prompt} | figures
             if choice and choice.episodes & eval_set.episodes:
@@ -152,7 +153,8 @@ class EvaluateStep(Step):
         require_generated(
             config.metrics, {key for own in sets.values() for key in own["generated"]}
         )
-        for name, rows in {"action_errors": action_errors, "subtasks": subtasks}.items():
+        tables = {"action_errors": action_errors, "subtasks": subtasks}
+        for name, rows in (tables | {"episode_scores": episode_scores}).items():
             if rows:
                 pq.write_table(pa.Table.from_pylist(rows), job.out / f"{name}.parquet")
         first = {key: value for key, value in next(iter(sets.values())).items() if key != "actions"}

@@ -20,6 +20,7 @@ from robomill.data.inputs import PreparedInputs
 from robomill.data.language.fast import Fast
 from robomill.data.language.prompt_builder import PromptBuilder
 from robomill.data.sampler import SampleIndex
+from robomill.evaluation.episode_scores import EpisodeScores
 from robomill.evaluation.eval_set import SubtaskPrediction, subtask_figures
 from robomill.utils.errors import ConfigError, RobomillError
 
@@ -221,7 +222,14 @@ def test_a_recipe_counts_by_its_content(project):
 def test_subtasks_are_scored_beside_the_commonest_of_training():
     cases = [("a", "x", " x"), ("a", "x", "X"), ("a", "y", "y"), ("new", "y", ""), ("a", None, "")]
     training = [("a", "x"), ("b", "y"), ("b", "y")]
-    assert subtask_figures([SubtaskPrediction(0, 0, *case) for case in cases], training) == {
+    namings = [SubtaskPrediction(place // 2, 0, *case) for place, case in enumerate(cases)]
+    assert subtask_figures(namings, training, by_episode := EpisodeScores()) == {
         "subtask_frames": 4,
         "subtask_accuracy": {"model": 0.5, "commonest_subtask": 0.75},
     }
+    assert [(row["episode"], row["maker"], row["mean"]) for row in by_episode.rows()] == [
+        (0, "commonest_subtask", 1),
+        (0, "model", 0.5),
+        (1, "commonest_subtask", 0.5),
+        (1, "model", 0.5),
+    ]
