@@ -42,8 +42,8 @@ def test_help_imports_no_model(project):
 
 
 def test_run_says_where_snakemakes_flags_go(project):
-    outcome = project.robomill("run", "seed=1", "-n", succeeds=False)
-    assert "robomill run KEY=VALUE -- -n" in outcome.output
+    outcome = project.robomill("run", "seed=1", "--dag", succeeds=False)
+    assert "robomill run KEY=VALUE -- --dag" in outcome.output
 
 
 @pytest.mark.slow

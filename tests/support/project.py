@@ -48,11 +48,13 @@ class Outcome:
     code: int
     stdout: str
     output: str
+    logged: str = ""
+    """What the jobs of `robomill run` added to their logs, of which it prints only a part."""
 
     @property
     def built(self):
         """The ids of the artifacts that were really computed."""
-        return re.findall(r"^Built (\S+) in", self.output, re.MULTILINE)
+        return re.findall(r"^Built (\S+) in", f"{self.output}\n{self.logged}", re.MULTILINE)
 
     @property
     def built_steps(self):
@@ -104,10 +106,18 @@ class Project:
         """Run a command to its end. Given `env`, it does its own imports, as for a user."""
         if env is None and Path(command[0]).parent == PROGRAMS:
             env = preloading.environment()
+        sizes = {log: log.stat().st_size for log in self._logs_of(command)}
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, env=env)
-        outcome = Outcome(done.returncode, done.stdout, done.stdout + done.stderr)
+        added = (log.read_bytes()[sizes.get(log, 0) :].decode() for log in self._logs_of(command))
+        logged = "" if "\nBuilt " in f"\n{done.stdout}" else "".join(added)  # as with --verbose
+        outcome = Outcome(done.returncode, done.stdout, done.stdout + done.stderr, logged)
         assert (done.returncode == 0) == succeeds, outcome.output
         return outcome
+
+    def _logs_of(self, command):
+        starts_jobs = Path(command[0]).name == "robomill" and {"run", "eval"} & set(command[1:2])
+        logs = self.folder.rglob("*.log.all") if starts_jobs else []
+        return sorted(logs, key=lambda log: log.stat().st_mtime)
 
     def plan(self, *changes):
         return plan_experiment(compose_experiment(self.overrides(*changes)))

@@ -11,7 +11,6 @@ import snakemake.cli
 from snakemake.settings.types import DeploymentMethod
 
 import robomill
-from robomill.cli.run import with_own_profile
 from robomill.cli.terminal import say, say_json, say_table
 from robomill.config.compose import Composed, compose_experiment
 from robomill.config.experiment import Experiment
@@ -27,6 +26,7 @@ from robomill.doctor.exam import (
 from robomill.doctor.host_checks import HELD_FILE, fingerprint
 from robomill.launch.gpus import DRIVERS
 from robomill.pipeline.snakemake.apptainer import plan_container
+from robomill.pipeline.snakemake.launcher import with_own_profile
 from robomill.pipeline.snakemake.resources import place_of
 from robomill.utils.errors import ConfigError
 

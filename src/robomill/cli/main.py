@@ -72,14 +72,17 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 def run(
     context: typer.Context,
     overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("-n", "--dry-run", help="Only list the jobs that would run.")
+    ] = False,
 ) -> None:
     """Run an experiment's DAG, on all cores. What follows `--` goes to Snakemake.
 
-    KEY=A,B sweeps. For example: robomill run dataset.source=my_data train.lr=1e-3,3e-3 -- -n
+    KEY=A,B sweeps. For example: robomill run dataset.source=my_data train.lr=1e-3,3e-3
     """
     from robomill.cli.run import run_experiment
 
-    run_experiment(overrides or [], context.obj)
+    run_experiment(overrides or [], ["--dry-run"] * dry_run + context.obj)
 
 
 @app.command()

@@ -1,43 +1,47 @@
 """`robomill run`: Snakemake, with the Snakefile and the overrides filled in."""
 
-import json
-import os
-from itertools import pairwise
+import sys
 from pathlib import Path
 
-import snakemake.cli
-
-from robomill.cli.terminal import cell, heading, say, say_table
-from robomill.config.compose import SNAKEFILE, WORKFLOW
-from robomill.pipeline.sweeps import page_of
+from robomill.cli.monitor import monitoring
+from robomill.cli.screen import Screen
+from robomill.cli.terminal import as_text, cell, heading, say, say_table
+from robomill.pipeline.snakemake.launcher import Launcher, project_snakefile
 from robomill.steps.comparison import MEANS, read_means
 from robomill.utils.errors import ConfigError
 
 MOST_MEANS = 40
 
 
-def run_experiment(overrides: list[str], snakemake_arguments: list[str]) -> None:
-    """Runs Snakemake on robomill's Snakefile with these overrides and flags."""
+def run_experiment(overrides: list[str], flags: list[str]) -> None:
+    """Runs the project's Snakefile, or else robomill's, and prints the report's path."""
     if early := [word for word in overrides if word.startswith("-")]:
         raise ConfigError(f"Snakemake's flags follow `--`: robomill run KEY=VALUE -- {early[0]}")
-    flags = {word.partition("=")[0] for word in snakemake_arguments}
-    if {"--config", "-C"} & flags:
-        raise ConfigError("--config would replace all overrides. Put KEY=VALUE before the `--`.")
-    page = page_of(overrides)
-    # Snakemake reads the value as YAML, in which a JSON list keeps any text whole.
-    config = f"overrides={json.dumps(overrides, ensure_ascii=False)}"
-    arguments = ["--snakefile", SNAKEFILE, "--config", config]
-    if not {"--profile", "--executor", "-e"} & flags and "SNAKEMAKE_PROFILE" not in os.environ:
-        # Not on a cluster, where it would cap every job at the login node's cores.
-        arguments += ["--cores", "all"]
-    try:
-        snakemake.cli.main(arguments + with_own_profile(snakemake_arguments))
-    except SystemExit as ending:
-        if ending.code:
-            raise
-    if not snakemake_arguments:  # else the output may be Snakemake's own, such as a graph
+    if page := run_snakemake(project_snakefile(), overrides, flags):
         _print_means(page.parent)
-        print(f"Report: {page}")
+        say(f"Report: {page}")
+
+
+def run_snakemake(snakefile: str, overrides: list[str], flags: list[str]) -> Path | None:
+    """Runs Snakemake with the progress on stderr, and exits if it fails.
+
+    Returns the report's path if there is one. Nothing is written to stdout, unless the flags ask
+    for Snakemake's own output, as `--dag` does. Then it returns None.
+    """
+    launcher = Launcher(snakefile, overrides, flags)
+    if launcher.keeps_own_output:
+        has_succeeded, page = launcher.run(), None
+    else:
+        try:
+            with monitoring(Screen(colored="--nocolor" not in flags)) as monitor:
+                has_succeeded, page = launcher.run(monitor), launcher.caller.page
+        except SystemExit as ending:
+            if isinstance(ending.code, str):  # the planner's error, which may quote a dataset
+                sys.exit("\n".join(map(as_text, ending.code.split("\n"))))
+            raise
+    if not has_succeeded:
+        sys.exit(1)
+    return page if page and page.exists() else None
 
 
 def _print_means(folder: Path) -> None:
@@ -59,16 +63,3 @@ def _print_means(folder: Path) -> None:
     if not are_alike:
         say("Compare only the means of one group. The page says what differs between the groups.")
     say(*means.cautions)
-
-
-def with_own_profile(arguments: list[str]) -> list[str]:
-    """Points `--profile slurm` at robomill's profile, unless the working directory has one."""
-    if any(Path("slurm").glob("config*.yaml")) or any(Path("slurm").glob("profile*.yaml")):
-        return arguments
-    own = str(WORKFLOW / "profiles/slurm")
-    return [
-        word.removesuffix("slurm") + own
-        if word == "--profile=slurm" or (before, word) == ("--profile", "slurm")
-        else word
-        for before, word in pairwise(["", *arguments])
-    ]

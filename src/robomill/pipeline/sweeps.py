@@ -6,11 +6,8 @@ from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
 from itertools import islice, pairwise, product
 from math import prod
-from pathlib import Path
 from typing import TypeVar
 
-from robomill.artifacts.links import main_page
-from robomill.artifacts.results import Results
 from robomill.artifacts.spec import Spec, digest, own_folder
 from robomill.config.compose import compose_experiment
 from robomill.config.overrides import key_and_text, swept_values
@@ -67,14 +64,6 @@ def plan_command(words: Sequence[str]) -> Plan:
             "docs/keys.md marks the keys that cannot change a result."
         )
     return replace(_join(members, plans), overrides=list(words))
-
-
-def page_of(words: Sequence[str]) -> Path:
-    """Returns the path of the report or comparison page that the command produces."""
-    members = members_of(words)
-    first = compose_experiment(members[0].words)
-    name = _name(members, first.name)
-    return main_page(Results(first.results), name, is_sweep=len(members) > 1)
 
 
 def members_of(words: Sequence[str]) -> list[Member]:

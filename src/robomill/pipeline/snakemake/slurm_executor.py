@@ -136,7 +136,11 @@ class SlurmExecutor(plugin.Executor):  # type: ignore[misc]
         clusters = map(job.resources.get, ["cluster", "clusters", "slurm_cluster"])
         self._submitted_job_clusters.update(filter(None, clusters))
         log = logs / f"{slurm_id}.log"
-        self.logger.info(f"Job {job.jobid} is Slurm job {slurm_id} (log: {log}).")
+        jobids = [own.jobid for own in (job.jobs if job.is_group() else [job])]
+        self.logger.info(
+            f"Job {job.jobid} is Slurm job {slurm_id} (log: {log}).",
+            extra={"jobids": jobids, "slurm_job": slurm_id, "slurm_log": log},
+        )
         return SubmittedJobInfo(job, external_jobid=slurm_id, aux={"slurm_logfile": log})
 
     def _report_if_forgotten(self, own: Any) -> bool:

@@ -65,8 +65,11 @@ def await_earlier_jobs(results: Results, wanted: Collection[str], forced: Collec
                 f"{artifact} cannot be forced while Slurm job {job.id} builds it: scancel {job.id}"
             )
     for job in dict.fromkeys(awaited.values()):
-        built = format_list([artifact for artifact, own in awaited.items() if own == job])
-        logger.warning(f"Waiting for Slurm job {job.id} ({job.state}), which builds {built}")
+        built = [artifact for artifact, own in awaited.items() if own == job]
+        logger.warning(
+            f"Waiting for Slurm job {job.id} ({job.state}), which builds {format_list(built)}",
+            extra={"awaited": built},
+        )
     pause, left = 1.0, awaited
     while left:
         time.sleep(pause)

@@ -1,0 +1,321 @@
+"""Decides what `robomill run` shows of Snakemake's events and of the jobs' logs."""
+
+import logging
+import re
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+from robomill.cli.job_logs import TAIL, TRAINING, JobLog, Lines, slurm_errors, tail
+from robomill.cli.screen import Bar, Captured, Screen, State, capturing_output, duration
+from robomill.pipeline.snakemake.logger_plugin import StartedJob
+
+Key = int | str
+TICK = 0.25  # seconds between two looks at the logs
+TICK_PER_JOB = 0.01  # seconds; more jobs are looked at less often, to spare a shared disk
+TRAINING_LINES = 10  # for each training, if there are no bars
+MOST_ALIKE = 3  # messages of a step that differ only in their numbers
+NOTE = re.compile("(Note|Warning): ")
+STOPPED = re.compile(r"Stopped \S+\. |Training stopped: ")
+TARGET_RULE = re.compile("(.*_)?all")  # which has nothing to do itself
+
+
+@dataclass
+class _Step:
+    """Counts the jobs of one rule."""
+
+    total: int = 0
+    done: int = 0
+    failed: int = 0
+    seconds: float | None = None
+    """How long it has had a job running, until `since`."""
+    since: float | None = None
+
+    def clock(self, *, is_running: bool) -> None:
+        now = time.monotonic()
+        self.seconds = (self.seconds or 0) + now - (self.since or now)
+        self.since = now if is_running else None
+
+
+@dataclass
+class _Alike:
+    """Collects a step's messages that differ only in their numbers."""
+
+    count: int = 0
+    omitted: int = 0
+    last: str = ""
+    log: Path | None = None
+
+
+@dataclass
+class _Failure:
+    """Holds what is printed at the end about a failed job, or about an error of Snakemake's."""
+
+    cause: list[str]
+    job: StartedJob | None = None
+    logs: list[Path] = field(default_factory=list)
+
+
+class Monitor:
+    """Observes a run. Its output does not grow with the number of shards or of training steps."""
+
+    def __init__(self, screen: Screen) -> None:
+        self._screen = screen
+        self._lock = threading.RLock()
+        self._steps: dict[str, _Step] = {}
+        self._running: dict[Key, JobLog] = {}
+        self._ended: list[JobLog] = []
+        self._failures: dict[Key, _Failure] = {}
+        self._said: set[str] = set()
+        self._alike: dict[tuple[str, str], _Alike] = {}
+        self._omits_indented: dict[str, bool] = {}
+        """Whether each job's last unindented line was omitted. Those below it then are too."""
+        self._tenths: dict[str, int] = {}
+        self._direct: deque[str] = deque(maxlen=TAIL)
+        """The last lines that were written straight to stdout or stderr."""
+        self._full_log: Path | None = None
+        self._is_over = False
+
+    # Snakemake's events
+
+    def logs_to(self, file: Path) -> None:
+        self._full_log = file
+
+    def planned(self, jobs_by_rule: dict[str, int]) -> None:
+        with self._lock:
+            for key in list(self._running):  # an earlier command's Slurm jobs
+                self._end(key)
+            counts = {r: n for r, n in jobs_by_rule.items() if not TARGET_RULE.fullmatch(r)}
+            self._steps = {rule: _Step(count) for rule, count in counts.items()}
+            if counts and not self._screen.is_live:
+                self._screen.say([f"Running {_jobs(sum(counts.values()))}: {', '.join(counts)}"])
+
+    def started(self, key: Key, job: StartedJob) -> None:
+        with self._lock:
+            self._running[key] = JobLog(job)
+            if isinstance(key, int) and not TARGET_RULE.fullmatch(job.rule):
+                step = self._steps.setdefault(job.rule, _Step())
+                step.failed -= self._failures.pop(key, None) is not None  # it is tried again
+                step.clock(is_running=True)
+
+    def submitted(self, key: Key, slurm_job: str) -> None:
+        with self._lock:
+            if (log := self._running.get(key)) and not log.latest:
+                log.latest = f"Slurm job {slurm_job} is queued"
+                if log.job.name.startswith("train/"):
+                    self._tell(log.job, [f"Submitted as Slurm job {slurm_job}"])
+
+    def finished(self, key: Key) -> None:
+        with self._lock:
+            if key in self._running and (step := self._steps.get(rule := self._end(key).job.rule)):
+                step.done += 1
+                if step.done == step.total:
+                    self._tell_omitted(rule)
+                    if not self._screen.is_live:
+                        took = duration(step.seconds or 0)
+                        self._screen.say([f"{rule}: {_jobs(step.done)} done in {took}"])
+
+    def failed(self, key: Key, cause: list[str], slurm_log: Path | None) -> None:
+        with self._lock:
+            if not (log := self._running.get(key)):
+                self.error("\n".join(cause) or f"Job {key} failed.")
+                return
+            job = log.job
+            self._tell(job, log.read(is_last=True))
+            if log.is_built and not cause:  # it was another job of its group that failed
+                self.finished(key)
+                return
+            logs = list(filter(None, [job.log]))
+            if own := log.take_error():
+                cause = slurm_errors(slurm_log) + own
+            else:
+                last = log.last_lines() or tail(slurm_log)
+                cause = list(dict.fromkeys([*last, *slurm_errors(slurm_log), *cause]))
+                logs += filter(None, [slurm_log])
+            self._failures[key] = _Failure(cause, job, logs)
+            self._end(key)
+            if step := self._steps.get(job.rule):
+                step.failed += 1
+            self._tell(job, [f"{job.name} failed."], "red")
+
+    def message(self, text: str, level: int) -> None:
+        with self._lock:
+            style = "red" if level >= logging.ERROR else "yellow" if level > logging.INFO else None
+            if text not in self._said and not text.startswith("Report: "):  # which comes last
+                self._said.add(text)
+                self._screen.say(text.strip().splitlines(), style)
+
+    def error(self, text: str) -> None:
+        with self._lock:
+            self._failures[text] = _Failure(lines := text.strip().splitlines())
+            if self._running:  # the run may go on for hours
+                self._screen.say(lines[:1], "red")
+
+    # The run's clock
+
+    def echo(self, lines: list[str]) -> None:
+        """Prints what a user's rule, or the planner, has written straight to stdout or stderr."""
+        with self._lock:
+            self._direct.extend(lines)
+            self._screen.say(lines)
+
+    def tick(self) -> float:
+        """Reads the logs and redraws the bars. Returns the seconds until it is due again."""
+        with self._lock:
+            for log in self._running.values():
+                self._tell(log.job, log.read())
+            self._draw()
+            return max(TICK, TICK_PER_JOB * len(self._running))
+
+    def close(self) -> None:
+        """Prints what is left, and last the cause of each failure with its log's path."""
+        with self._lock:
+            for log in [*self._ended, *self._running.values()]:  # NFS may show a log's end late
+                self._tell(log.job, log.read(is_last=True) + log.release())
+            self._tell_omitted()
+            self._is_over = True
+            self._draw()
+            self._screen.end_bars()
+            if self._failures and self._full_log:
+                self._screen.say([f"Snakemake's log: {self._full_log}"])
+            alike: dict[str, list[_Failure]] = {}
+            for failure in sorted(self._failures.values(), key=lambda own: bool(own.job)):
+                alike.setdefault(_shape("\n".join(failure.cause)), []).append(failure)
+            for first, *others in alike.values():
+                self._explain(first, len(others))
+
+    def _explain(self, failure: _Failure, others: int) -> None:
+        cause = failure.cause
+        self._screen.say([""])
+        if job := failure.job:
+            member = f" ({job.member})" if job.member else ""
+            more = f", and {_jobs(others)} more in the same way" if others else ""
+            self._screen.say([f"{job.name}{member} failed{more}:"], "bold red")
+            # A rule without a log writes to the terminal, and so does a `tee` that cannot write.
+            cause = [own for own in self._direct if not job.log or job.log.name in own] + cause
+        self._screen.say(cause, None if job else "red")
+        self._screen.say([f"Log: {log}" for log in failure.logs])
+
+    def _end(self, key: Key) -> JobLog:
+        self._ended.append(log := self._running.pop(key))
+        self._tell(log.job, log.read(is_last=True) + log.release())
+        if step := self._steps.get(rule := log.job.rule):
+            step.clock(is_running=any(own.job.rule == rule for own in self._running.values()))
+        return log
+
+    # Messages
+
+    def _tell(self, job: StartedJob, lines: Iterable[str], style: str | None = None) -> None:
+        """Prints a job's lines, but none twice, and only a few of those that are alike."""
+        label = _label(job)
+        for line in lines:
+            if TRAINING.match(line):
+                is_due = self._is_training_line_due(job, line)
+            elif line.startswith(" "):
+                is_due = not self._omits_indented.get(job.name)
+            else:
+                is_due = self._is_new(job, line)
+                self._omits_indented[job.name] = not is_due
+            if is_due:
+                text = line if style or STOPPED.match(line) else f"{label}: {line}"
+                self._screen.say([text], style or ("yellow" if NOTE.match(line) else None))
+
+    def _is_training_line_due(self, job: StartedJob, line: str) -> bool:
+        """Passes a training's last line, and without bars the first in each tenth of its steps."""
+        step, last = map(int, re.findall(r"\d+", line)[:2])
+        tenth = TRAINING_LINES * step // max(last, 1)
+        if step != last and (self._screen.is_live or step == 1):  # which has no ETA
+            return False
+        is_due = tenth > self._tenths.get(job.name, -1)
+        self._tenths[job.name] = max(tenth, self._tenths.get(job.name, -1))
+        return is_due
+
+    def _is_new(self, job: StartedJob, line: str) -> bool:
+        text = line if NOTE.match(line) else f"{_label(job)}: {line}"
+        if text in self._said:
+            return False
+        self._said.add(text)
+        alike = self._alike.setdefault((_label(job), _shape(line)), _Alike())
+        alike.count += 1
+        if alike.count > MOST_ALIKE:
+            alike.omitted, alike.last = alike.omitted + 1, line
+            alike.log = job.log.parent if job.log and alike.log not in (None, job.log) else job.log
+        return alike.count <= MOST_ALIKE
+
+    def _tell_omitted(self, rule: str | None = None) -> None:
+        """Prints the last of each kind of omitted message, of one step or of all."""
+        for (label, _), alike in self._alike.items():
+            if alike.omitted and rule in (None, label.partition(" ")[0]):
+                more = f" ({alike.omitted - 1} more like it in {alike.log})"
+                self._screen.say([f"{label}: {alike.last}{more if alike.omitted > 1 else ''}"])
+                alike.omitted = 0
+
+    # Bars
+
+    def _draw(self) -> None:
+        if not self._screen.is_live:
+            return
+        logs = sorted(self._running.values(), key=lambda log: log.job.rule)
+        running = {rule: list(own) for rule, own in groupby(logs, lambda log: log.job.rule)}
+        bars = [self._bar(rule, step, running.get(rule, [])) for rule, step in self._steps.items()]
+        trainings = [f"{_label(log.job)}: {log.training.string}" for log in logs if log.training]
+        self._screen.draw(bars, [] if self._is_over else trainings)
+
+    def _bar(self, rule: str, step: _Step, logs: list[JobLog]) -> Bar:
+        step.total = max(step.total, step.done + step.failed + len(logs))  # after a `checkpoint`
+        state: State = "done" if step.done == step.total else "waiting"
+        details = [f"{step.failed} failed"] if step.failed else []
+        if logs:
+            step.clock(is_running=True)
+            state = "stopped" if self._is_over else "running"
+            if not self._is_over:
+                details += [log.latest for log in logs if log.latest and not log.training][:1]
+        done = step.done + sum(log.fraction for log in logs)
+        state, count = "failed" if step.failed else state, f"{step.done}/{step.total}"
+        return Bar(rule, state, done, count, step.total, step.seconds, ", ".join(details))
+
+
+@contextmanager
+def monitoring(screen: Screen) -> Iterator[Monitor]:
+    """Yields a monitor that a thread keeps up to date. Meanwhile nothing reaches stdout."""
+    monitor, lines, is_over = Monitor(screen), Lines(), threading.Event()
+
+    def follow(captured: Captured) -> None:
+        due = 0.0
+        while not is_over.is_set():
+            monitor.echo(lines.feed(captured.read()))
+            if time.monotonic() >= due:
+                due = time.monotonic() + monitor.tick()
+            captured.wait(TICK / 5)
+
+    with closing(screen), capturing_output() as captured:
+        thread = threading.Thread(target=follow, args=[captured], daemon=True)
+        thread.start()
+        try:
+            yield monitor
+        finally:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            is_over.set()
+            thread.join()
+            monitor.echo(lines.feed(captured.read(), is_last=True))
+            monitor.close()
+
+
+def _label(job: StartedJob) -> str:
+    return f"{job.rule} ({job.member})" if job.member else job.rule
+
+
+def _shape(text: str) -> str:
+    """Masks the numbers and hashes in a message."""
+    return re.sub(r"\b[0-9a-f]{12}\b|-?\d+([.,]\d+)*(e[-+]\d+)?", "0", text)
+
+
+def _jobs(count: int) -> str:
+    return "1 job" if count == 1 else f"{count} jobs"
