@@ -33,7 +33,7 @@ def make_project(folder: Path) -> None:
     print(
         f"Made a project in {folder}. Next:\n"
         f"  cd {shlex.quote(str(folder))}\n"
-        "  snakemake --cores all                               # the demo\n"
+        "  robomill run                                        # the demo\n"
         "  robomill run experiment=my_arm dataset.source=PATH  # a policy for your recordings\n"
         "  robomill run experiment=mine dataset.source=PATH    # config/experiment/mine.yaml"
     )

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import sys
 import threading
 import time
 from collections import deque
@@ -13,7 +12,15 @@ from itertools import groupby
 from pathlib import Path
 
 from robomill.cli.job_logs import TAIL, TRAINING, JobLog, Lines, slurm_errors, tail
-from robomill.cli.screen import Bar, Captured, Screen, State, capturing_output, duration
+from robomill.cli.screen import (
+    Bar,
+    Captured,
+    Screen,
+    State,
+    capturing_output,
+    duration,
+    flush_streams,
+)
 from robomill.pipeline.snakemake.logger_plugin import StartedJob
 
 Key = int | str
@@ -59,14 +66,15 @@ class _Failure:
 
     cause: list[str]
     job: StartedJob | None = None
-    logs: list[Path] = field(default_factory=list)
+    logs: list[Path | None] = field(default_factory=list)
 
 
 class Monitor:
     """Observes a run. Its output does not grow with the number of shards or of training steps."""
 
-    def __init__(self, screen: Screen) -> None:
+    def __init__(self, screen: Screen, captured: Captured) -> None:
         self._screen = screen
+        self._captured, self._captured_lines = captured, Lines()
         self._lock = threading.RLock()
         self._steps: dict[str, _Step] = {}
         self._running: dict[Key, JobLog] = {}
@@ -77,8 +85,8 @@ class Monitor:
         self._omits_indented: dict[str, bool] = {}
         """Whether each job's last unindented line was omitted. Those below it then are too."""
         self._tenths: dict[str, int] = {}
-        self._direct: deque[str] = deque(maxlen=TAIL)
-        """The last lines that were written straight to stdout or stderr."""
+        self._direct: deque[tuple[float, str]] = deque(maxlen=TAIL)
+        """The last lines that were written straight to stdout or stderr, with their times."""
         self._full_log: Path | None = None
         self._is_over = False
 
@@ -126,23 +134,17 @@ class Monitor:
             if not (log := self._running.get(key)):
                 self.error("\n".join(cause) or f"Job {key} failed.")
                 return
-            job = log.job
-            self._tell(job, log.read(is_last=True))
+            self._tell(log.job, log.read(is_last=True))
             if log.is_built and not cause:  # it was another job of its group that failed
                 self.finished(key)
                 return
-            logs = list(filter(None, [job.log]))
-            if own := log.take_error():
-                cause = slurm_errors(slurm_log) + own
-            else:
-                last = log.last_lines() or tail(slurm_log)
-                cause = list(dict.fromkeys([*last, *slurm_errors(slurm_log), *cause]))
-                logs += filter(None, [slurm_log])
-            self._failures[key] = _Failure(cause, job, logs)
+            self._failures[key] = failure = self._diagnose(log, cause, slurm_log)
             self._end(key)
-            if step := self._steps.get(job.rule):
+            if step := self._steps.get(log.job.rule):
                 step.failed += 1
-            self._tell(job, [f"{job.name} failed."], "red")
+            errors = (line for line in failure.cause if line.startswith("Error: "))
+            gist = next(errors, "".join(failure.cause[-1:])).removeprefix("Error: ")
+            self._tell(log.job, [f"{_title(log.job)} failed: {gist}"], "red")
 
     def message(self, text: str, level: int) -> None:
         with self._lock:
@@ -155,14 +157,15 @@ class Monitor:
         with self._lock:
             self._failures[text] = _Failure(lines := text.strip().splitlines())
             if self._running:  # the run may go on for hours
-                self._screen.say(lines[:1], "red")
+                self._screen.say([" ".join(lines[:2])], "red")
 
     # The run's clock
 
-    def echo(self, lines: list[str]) -> None:
+    def echo(self, *, is_last: bool = False) -> None:
         """Prints what a user's rule, or the planner, has written straight to stdout or stderr."""
         with self._lock:
-            self._direct.extend(lines)
+            lines = self._captured_lines.feed(self._captured.read(), is_last=is_last)
+            self._direct.extend((time.monotonic(), line) for line in lines)
             self._screen.say(lines)
 
     def tick(self) -> float:
@@ -176,33 +179,43 @@ class Monitor:
     def close(self) -> None:
         """Prints what is left, and last the cause of each failure with its log's path."""
         with self._lock:
+            self.echo(is_last=True)
             for log in [*self._ended, *self._running.values()]:  # NFS may show a log's end late
                 self._tell(log.job, log.read(is_last=True) + log.release())
             self._tell_omitted()
             self._is_over = True
             self._draw()
             self._screen.end_bars()
-            if self._failures and self._full_log:
-                self._screen.say([f"Snakemake's log: {self._full_log}"])
             alike: dict[str, list[_Failure]] = {}
             for failure in sorted(self._failures.values(), key=lambda own: bool(own.job)):
                 alike.setdefault(_shape("\n".join(failure.cause)), []).append(failure)
             for first, *others in alike.values():
                 self._explain(first, len(others))
 
+    def _diagnose(self, log: JobLog, reported: list[str], slurm_log: Path | None) -> _Failure:
+        """Takes a job's own error as its cause, or else its last lines and how it ended."""
+        job = log.job
+        self.echo()
+        # A rule without a log writes to the terminal, and so does a `tee` that cannot write one.
+        direct = [line for when, line in self._direct if when >= job.started]
+        direct = [line for line in direct if not job.log or job.log.name in line]
+        if error := log.take_error():
+            return _Failure(direct + slurm_errors(slurm_log) + error, job, [job.log])
+        last = log.last_lines() or tail(slurm_log)
+        last += [line for line in slurm_errors(slurm_log) if line not in last]
+        return _Failure(last + direct + reported, job, [job.log, slurm_log])
+
     def _explain(self, failure: _Failure, others: int) -> None:
-        cause = failure.cause
         self._screen.say([""])
-        if job := failure.job:
-            member = f" ({job.member})" if job.member else ""
-            more = f", and {_jobs(others)} more in the same way" if others else ""
-            self._screen.say([f"{job.name}{member} failed{more}:"], "bold red")
-            # A rule without a log writes to the terminal, and so does a `tee` that cannot write.
-            cause = [own for own in self._direct if not job.log or job.log.name in own] + cause
-        self._screen.say(cause, None if job else "red")
-        self._screen.say([f"Log: {log}" for log in failure.logs])
+        if failure.job:
+            more = f", and {others} more in the same way" if others else ""
+            self._screen.say([f"{_title(failure.job)} failed{more}:"], "bold red")
+        self._screen.say(failure.cause, None if failure.job else "red")
+        logs = [log for log in failure.logs if log and log.exists()]
+        self._screen.say([f"Log: {log}" for log in logs or filter(None, [self._full_log])])
 
     def _end(self, key: Key) -> JobLog:
+        self.echo()
         self._ended.append(log := self._running.pop(key))
         self._tell(log.job, log.read(is_last=True) + log.release())
         if step := self._steps.get(rule := log.job.rule):
@@ -284,32 +297,35 @@ class Monitor:
 @contextmanager
 def monitoring(screen: Screen) -> Iterator[Monitor]:
     """Yields a monitor that a thread keeps up to date. Meanwhile nothing reaches stdout."""
-    monitor, lines, is_over = Monitor(screen), Lines(), threading.Event()
+    is_over = threading.Event()
 
-    def follow(captured: Captured) -> None:
+    def follow() -> None:
         due = 0.0
         while not is_over.is_set():
-            monitor.echo(lines.feed(captured.read()))
+            monitor.echo()
             if time.monotonic() >= due:
                 due = time.monotonic() + monitor.tick()
             captured.wait(TICK / 5)
 
     with closing(screen), capturing_output() as captured:
-        thread = threading.Thread(target=follow, args=[captured], daemon=True)
+        monitor = Monitor(screen, captured)
+        thread = threading.Thread(target=follow, daemon=True)
         thread.start()
         try:
             yield monitor
         finally:
-            sys.stdout.flush()
-            sys.stderr.flush()
+            flush_streams()
             is_over.set()
             thread.join()
-            monitor.echo(lines.feed(captured.read(), is_last=True))
             monitor.close()
 
 
 def _label(job: StartedJob) -> str:
     return f"{job.rule} ({job.member})" if job.member else job.rule
+
+
+def _title(job: StartedJob) -> str:
+    return f"{job.name} ({job.member})" if job.member else job.name
 
 
 def _shape(text: str) -> str:

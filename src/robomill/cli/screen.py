@@ -12,7 +12,6 @@ from typing import Literal
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
-from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
@@ -70,8 +69,8 @@ class Screen:
             return
         with suppress(OSError):  # the terminal has been closed
             columns, rows = os.get_terminal_size(self._file.fileno())
-            self._console.size = (columns or 80, rows or 24)
-        self._live.update(Padding(self._fitted(bars, trainings), (0, MARGIN, 0, 0), expand=False))
+            self._console.size = (max((columns or 80) - MARGIN, 1), rows or 24)
+        self._live.update(self._fitted(bars, trainings))
         self._live.start()
         self._live.refresh()
 
@@ -87,7 +86,7 @@ class Screen:
 
     def _fitted(self, bars: Sequence[Bar], trainings: Sequence[str]) -> RenderableType:
         """Omits idle steps, and then trainings, from what is too high for the window."""
-        width, height = max(self._console.width - MARGIN, 1), self._console.height - 1
+        width, height = self._console.width, self._console.height - 1
         wrapped = [Text(_printable(line)).wrap(self._console, width) for line in trainings]
         if len(bars) + sum(map(len, wrapped)) > height:
             bars = [bar for bar in bars if bar.state not in ("waiting", "done")]
@@ -178,7 +177,7 @@ class Captured:
 @contextmanager
 def capturing_output() -> Iterator[Captured]:
     """Diverts stdout and stderr into a pipe, so that a user's rule cannot write across the bars."""
-    _flush()
+    flush_streams()
     reader, writer = os.pipe()
     os.set_blocking(reader, False)
     originals = {stream: os.dup(stream) for stream in (1, 2)}
@@ -194,6 +193,7 @@ def capturing_output() -> Iterator[Captured]:
         os.close(reader)
 
 
-def _flush() -> None:
+def flush_streams() -> None:
+    """Writes out what Python has buffered for stdout and stderr."""
     sys.stdout.flush()
     sys.stderr.flush()

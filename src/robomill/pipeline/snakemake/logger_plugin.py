@@ -6,8 +6,9 @@
 import logging
 import re
 import sys
+import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -17,6 +18,7 @@ from snakemake_interface_logger_plugins.base import LogHandlerBase
 from snakemake_interface_logger_plugins.common import LogEvent, logger_plugin_module_prefix
 from snakemake_interface_logger_plugins.registry import LoggerPluginRegistry
 
+from robomill.artifacts.manifest import RECEIPT
 from robomill.artifacts.results import Results
 from robomill.pipeline.plan import Plan
 
@@ -27,7 +29,9 @@ NEWS = re.compile(
 )
 """Matches those of Snakemake's messages below a warning that explain a wait or an end."""
 SUMMARY = re.compile(r"Exiting because a job execution failed|.*\sAt least one job did not")
-EXIT_STATUS = re.compile(r"CalledProcessError.*' (returned non-zero .*|died with .*)\.\n", re.S)
+EXIT_STATUS = re.compile(r"CalledProcessError.*' (returned non-zero .*|died with .*)\.\s*$", re.S)
+NO_RECEIPT = re.compile(rf"Cannot restore .*/{RECEIPT}: no backup found")
+"""Follows the failure of each of robomill's jobs, which has no receipt to restore."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class StartedJob:
     """Where this attempt begins in `all_attempts`."""
     member: str = ""
     """Names the experiment that it is for, if a command has several that do not share it."""
+    started: float = field(default_factory=time.monotonic)
 
 
 class Observer(Protocol):
@@ -105,8 +110,8 @@ class LogHandler(LogHandlerBase):
                 self._slurm_logs |= {job["jobid"]: Path(log) for job in fields["job_error_info"]}
         elif event == LogEvent.JOB_ERROR:
             self._fail(fields, self._errors.pop(record.thread, ""))
-        elif self._has_failed and SUMMARY.match(text):
-            pass  # the failures themselves follow
+        elif NO_RECEIPT.match(text) or (self._has_failed and SUMMARY.match(text)):
+            pass  # these add nothing to the failure itself
         elif event == LogEvent.ERROR:
             self._raise(record.thread, text)
         elif "slurm_job" in fields:
