@@ -190,7 +190,7 @@ def test_a_film_shows_the_true_clip_as_far_as_the_episode_goes(policy, start, ro
 
 def test_the_report_has_the_table_and_the_plots(policy):
     page = (policy.latest / "report/index.html").read_text()
-    kinds = [url.partition(";")[0] for url in re.findall(r'(?:src|href)="([^"]*)"', page)]
+    kinds = [url.partition(";")[0] for url in re.findall(r'(?:src|href)="([^"#][^"]*)"', page)]
     assert kinds[:8] == 2 * (["data:video/mp4"] * 2 + ["data:image/png"] * 2)
     assert set(kinds[8:]) == {"data:image/svg+xml"}
     errors = policy.read("evaluate/metrics.json")["sets"]["act"]["actions"]["by_channel"]

@@ -76,7 +76,7 @@ def test_the_report_stands_alone_and_keeps_text_as_text(original):
     page = (original.latest / "report/index.html").read_text()
     assert f"{original.read('evaluate/metrics.json')['psnr']['shuffled_actions']:.2f}" in page
     assert "open the &lt;b&gt;drawer&lt;/b&gt; &amp; wait" in page
-    video, *curves = re.findall(r'(?:src|href)="([^"]*)"', page)
+    video, *curves = re.findall(r'(?:src|href)="([^"#][^"]*)"', page)
     assert [url.partition(";")[0] for url in curves] == ["data:image/svg+xml"] * 3
     content = base64.b64decode(video.removeprefix("data:video/mp4;base64,"))
     with av.open(io.BytesIO(content)) as container:

@@ -59,10 +59,11 @@ def autoregressive(project):
 
 def test_a_broken_page_is_found_out(browser, tmp_path):
     page = tmp_path / "broken.html"
-    page.write_text(f"<video src='data:video/mp4,' autoplay muted></video>{CAPTION}")
+    page.write_text(f"<video src='data:video/mp4,' autoplay muted></video><a href=#x></a>{CAPTION}")
     faults = "\n".join(visit(browser, page, tmp_path).faults)
     for fault in ["video 0", "image 0", "request: file:", "dialog: 1", "active: <script"]:
         assert fault in faults
+    assert "cramped video 0" in faults and "link: #x" in faults
 
 
 def test_a_world_models_report(browser, project, world, tmp_path):
@@ -77,7 +78,8 @@ def test_a_policys_report(browser, project, autoregressive, tmp_path):
     job = Untrained(project.folder).build("report", *autoregressive)
     seen = visit(browser, job.out / "index.html", tmp_path)
     assert (seen.faults, seen.videos) == ([], 3)
-    assert "Closed loop in a world model" in seen.text and CAPTION in seen.text
+    assert seen.text.count("Closed loop in a world model") == 2  # in the contents too
+    assert CAPTION in seen.text
 
 
 def test_the_report_of_a_model_that_writes(browser, tmp_path_factory, tmp_path):

@@ -19,6 +19,8 @@ from robomill.artifacts.run import Progress
 from robomill.cli.run import _print_means
 from robomill.evaluation.labels import overfitting, shortfalls
 from robomill.report.curves import nth_pen, sweep_charts
+from robomill.report.experiment import TrainedModel
+from robomill.report.intervals import Resampled, resampled_means
 from robomill.report.leaderboard import Leaderboard, settings_of, tables_of
 from robomill.report.pages import PAGE, render
 from robomill.report.sweep_results import (
@@ -55,9 +57,14 @@ def table_of(metric, *values):
     return Leaderboard("evaluate/val", [made_up(own, lr=str(n)) for n, own in enumerate(scores)])
 
 
-def words(members):
+def page_of(members):
     facts = {"tables": tables_of(members), "settings": settings_of(members), "curves": []}
-    page = render("comparison.html", experiment="x", members=members, **facts)
+    facts |= {"request": None, "sources": [], "models": [TrainedModel("x", None, "2026", None)]}
+    return render("comparison.html", experiment="x", members=members, **facts)
+
+
+def words(members):
+    page = page_of(members)
     return " ".join(re.sub(r"<[^>]*>", " ", page.partition("<body>")[2]).split())
 
 
@@ -184,6 +191,43 @@ def test_a_baseline_is_a_row_if_all_share_it_and_is_named_if_none_beats_it():
     assert "no member beats" not in words(members)
 
 
+def test_a_baseline_that_wins_is_marked_and_so_is_the_best_member():
+    def marked(*values):
+        baselines = {"repeat_last": 30, "codec": 40}
+        page = page_of([made_up({"psnr": Score(v, ALIKE, baselines)}, lr=str(v)) for v in values])
+        return re.findall(r'<td class="number (best|leader)">([\d.]+)', page)
+
+    assert marked(20, 25) == [("leader", "25.00"), ("best", "30.00")]
+    assert marked(20, 35) == [("best", "35.00")]
+
+
+@pytest.mark.parametrize("seeds", [[{}], [{"seed": "0"}, {"seed": "1"}]])
+def test_members_are_compared_episode_by_episode(seeds):
+    def page(gains):
+        members, episodes = [], np.arange(20.0, 28)
+        for seed, (lr, means) in product(seeds, {"a": episodes, "b": episodes + gains}.items()):
+            own = Resampled(resampled_means(means, np.ones(8)), 8)
+            score = Score(means.mean(), ALIKE, interval=own.interval, resampled=own)
+            members.append(made_up({"psnr": score}, lr=lr, **seed))
+        return words(members)
+
+    assert "by chance" not in page(0.1)  # though the two intervals are nearly the same
+    assert "The 95% interval of its lead" in page(0.1 + np.tile([1, -1], 4))
+    assert "too few for an interval" not in page(0.1)
+    assert "too few for an interval" in words([made_up({"psnr": Score(1, ALIKE)}, lr="1")])
+
+
+@pytest.mark.slow
+def test_swept_credentials_are_hidden_and_their_members_stay_apart(sweep):
+    ids = member(sweep)
+    swept = product(["https://me:hunter2@host/a", "https://me:hunter3@host/a"], "01")
+    members = [({"rollouts.options.url": url, "seed": seed}, ids) for url, seed in swept]
+    folder = compare(sweep, members)
+    page = (folder / PAGE).read_text()
+    assert "hunter" not in page and "https://***@host/a (2),seed=1" in page
+    assert set(pd.read_parquet(folder / "means.parquet").seeds) == {2}
+
+
 def test_a_member_that_did_not_film_the_common_scene_shows_its_own():
     members = [made_up({}, films, lr="1") for films in (["x"], ["a", "b"], ["b", "a"], [])]
     ((scene, films),) = Leaderboard("evaluate/val", members).scenes()
@@ -263,7 +307,9 @@ def test_the_table_has_each_members_keys_and_scores(sweep):
     assert list(rows["evaluate/val/actions_mse"].isna()) == [True, True, False]
     assert not (folder / "means.parquet").exists()
     page = (folder / "index.html").read_text()
-    assert "No best is marked for PSNR" in page and 'class="number best"' not in page
+    assert "No best is marked for PSNR" in page
+    lowest = min(found[2]["actions_mse"].values())  # only the policy has this column
+    assert re.findall(r' (?:best|leader)">([\d.]+)', page) == [f"{lowest:.4g}"]
 
 
 @pytest.mark.slow

@@ -27,6 +27,16 @@ DECODES = "image => image.decode().then(() => image.naturalWidth > 0, () => fals
 ACTIVE = """() => [...document.querySelectorAll('*')]
     .filter(e => e.tagName === 'SCRIPT' || e.getAttributeNames().some(n => n.startsWith('on')))
     .map(e => e.outerHTML)"""
+# Chromium's controls take the lowest 72 px of a player.
+CRAMPED = """video => {
+    const {width, height} = video.getBoundingClientRect();
+    const scale = Math.min(width / video.videoWidth, height / video.videoHeight);
+    const isAtTop = getComputedStyle(video).objectPosition.endsWith(' 0%');
+    const isLarge = width >= Math.max(Math.min(video.videoWidth, document.body.clientWidth), 320);
+    return !(isAtTop && isLarge && height - scale * video.videoHeight > 71);
+}"""
+DEAD_LINKS = """() => [...document.links].map(link => link.getAttribute('href'))
+    .filter(href => !href.startsWith('#') || !document.getElementById(href.slice(1)))"""
 SPILLS = "document.documentElement.scrollWidth > document.documentElement.clientWidth"
 
 
@@ -63,6 +73,8 @@ def visit(browser, file, empty_folder):
         page.evaluate("document.querySelectorAll('details').forEach(own => own.open = true)")
         videos, images = page.query_selector_all("video"), page.query_selector_all("img")
         faults += [f"video {n}" for n, v in enumerate(videos) if not v.evaluate(PLAYS, PATIENCE)]
+        faults += [f"cramped video {n}" for n, v in enumerate(videos) if v.evaluate(CRAMPED)]
+        faults += [f"link: {href}" for href in page.evaluate(DEAD_LINKS)]
         faults += [f"image {n}" for n, image in enumerate(images) if not image.evaluate(DECODES)]
         faults += [f"active: {element}" for element in page.evaluate(ACTIVE)]
         page.set_viewport_size({"width": 375, "height": 700})

@@ -3,7 +3,9 @@
 The record is kept outside the artifact's folder, since it is written while the job is still queued.
 """
 
+import re
 import shlex
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,6 +20,7 @@ from robomill.utils.files import read_json, write_json
 
 INVOCATIONS = "invocations"
 RECORDED_STEPS = ("train", "report", "comparison")
+_LEFT_OUT = re.compile(r"\+*(experiment=|results=|site[.=])")
 
 
 @section
@@ -37,7 +40,17 @@ class Invocation:
         """The shell command that asks for the same, or None if the overrides are not on record."""
         if self.overrides is None:
             return None
-        return shlex.join(["robomill", "run", f"experiment={self.experiment}", *self.overrides])
+        return run_command(self.experiment, self.overrides)
+
+
+def portable(overrides: Iterable[str]) -> list[str]:
+    """Leaves out `experiment`, and the overrides that only say where the command ran."""
+    return [word for word in overrides if not _LEFT_OUT.match(word)]
+
+
+def run_command(experiment: str, overrides: Iterable[str]) -> str:
+    """Returns the shell command that runs an experiment with these overrides."""
+    return shlex.join(["robomill", "run", f"experiment={experiment}", *overrides])
 
 
 def read_invocation(results: Results, artifact: str) -> Invocation | None:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -60,6 +60,23 @@ class Composed:
     def is_users(self, key: str) -> bool:
         """Returns whether an override or the user's recipe gives `key`, or a key below it."""
         return self.layers.priority(key) > 0
+
+    def written_values(self) -> dict[str, str]:
+        """Returns the values of the user's recipe that apply, with interpolations as written."""
+        return self._unresolved(key for key in self.layers.kept if key not in self.layers.typed)
+
+    def chosen_values(self) -> dict[str, str]:
+        """Returns the values that `with_values` has set, such as those chosen from the dataset."""
+        return self._unresolved(self.layers.typed - self.typed)
+
+    def _unresolved(self, keys: Iterable[str]) -> dict[str, str]:
+        wanted = set(keys)
+        values = _leaves(self.layers.config) if wanted else {}
+        return {
+            key: value if isinstance(value, str) else _spelled(value)
+            for key, value in values.items()
+            if key in wanted
+        }
 
     def with_values(self, values: dict[str, Any]) -> "Composed":
         """Returns the experiment with these values, by dotted key, as if they had been typed."""

@@ -122,6 +122,24 @@ class Note:
 
 
 @section
+class ChangedKey:
+    """Describes a key that does not have the value which robomill's own files give it."""
+
+    key: str
+    value: str
+    """As it was written, so that `${oc.env:NAME}` does not give the variable away."""
+    origin: Literal["command", "recipe", "dataset"]
+
+
+@section
+class Request:
+    """Says how a page was asked for, without credentials."""
+
+    command: str
+    keys: list[ChangedKey]
+
+
+@section
 class ShownColumn:
     """Describes a column for the report."""
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 BORDER, TITLE = 4, 16  # px
 GIVEN, BACKGROUND, INK = "#f09614", "#282828", "#dddddd"
+COLOURS = ["#4e9be6", "#f2666b", "#59c26a", "#e8c547", "#b687e8", "#4fd1c5", "#e88fc0"]
+"""The colors of the lines in a video's plots."""
 
 
 class MetricLabel(NamedTuple):

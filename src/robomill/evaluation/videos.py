@@ -16,7 +16,7 @@ from torch import Tensor
 
 from robomill.config.model import Blueprint
 from robomill.data.transforms.two_arm_layout import action_names
-from robomill.evaluation.labels import BACKGROUND, BORDER, GIVEN, INK, TITLE
+from robomill.evaluation.labels import BACKGROUND, BORDER, COLOURS, GIVEN, INK, TITLE
 from robomill.evaluation.metrics import within_episodes
 from robomill.models.base import Batch, Role
 from robomill.models.encoders.codec import PICTURES
@@ -25,11 +25,9 @@ LARGEST_WIDTH = 512  # px
 SMALLEST_WIDTH = 256  # px; smaller frames are enlarged by a whole factor, so pixels stay sharp
 MOST_ROWS = 4  # further views go on to the right
 MIN_SECONDS = 2
-GIVEN_HEIGHT, CELL_HEIGHT, SMALLEST_CELL_WIDTH = 96, 64, 110  # px
+GIVEN_HEIGHT, CELL_HEIGHT, SMALLEST_CELL_WIDTH = 96, 80, 110  # px
 MOST_CHANNELS = 8
-LETTER_WIDTH, RANGE_LETTERS = 5, 16  # a cell's title has the end of a name, and then a range
 SMALLEST_SPAN = 0.2  # so that noise about a resting channel does not look like motion
-COLOURS = ["#4e9be6", "#f2666b", "#59c26a", "#e8c547", "#b687e8", "#4fd1c5", "#e88fc0"]
 RULE = "#555555"
 
 Box = tuple[float, float, float, float]
@@ -205,14 +203,21 @@ def _by_channel(scene: Scene, width: int, progress: float) -> Image.Image:
         lines = np.stack([values[:, channel] for values in scene.actions.values()])
         middle, span = (lines.min() + lines.max()) / 2, max(float(np.ptp(lines)), SMALLEST_SPAN)
         name = dict(enumerate(scene.channel_names)).get(channel) or str(channel)
-        label = name[-max(each // LETTER_WIDTH - RANGE_LETTERS, 5) :]
-        title = f"{label}: {middle - span / 2:.2f} to {middle + span / 2:.2f}"
-        pen.text((x + BORDER, y + 3), title, INK)
-        box = (x + 1, y + TITLE, x + each - 2, y + CELL_HEIGHT - 1)
+        pen.text((x + BORDER, y + 3), _fitted(pen, name, each - 2 * BORDER), INK)
+        reach = f"{middle - span / 2:.2f} to {middle + span / 2:.2f}"
+        pen.text((x + BORDER, y + TITLE), reach, INK)
+        box = (x + 1, y + 2 * TITLE, x + each - 2, y + CELL_HEIGHT - 1)
         _frame(pen, box, RULE, progress)
         for line, colour in zip(lines, colours.values(), strict=True):
             _stairs(pen, box, (line - middle) / span + 0.5, colour)
     return canvas
+
+
+def _fitted(pen: ImageDraw.ImageDraw, name: str, width: int) -> str:
+    """Returns a name on one line, or its end if it is too wide, since that tells channels apart."""
+    name = " ".join(name.split())
+    forms = (name, *(f"...{name[start:]}" for start in range(1, len(name))))
+    return next((form for form in forms if pen.textlength(form) <= width), "")
 
 
 def _frame(pen: ImageDraw.ImageDraw, box: Box, colour: str, progress: float) -> None:

@@ -1,13 +1,9 @@
 """Puts a command on record with the trainings and pages that it asks for."""
 
-import re
 from collections.abc import Collection
 
-from robomill.artifacts.invocations import RECORDED_STEPS, record_invocation
+from robomill.artifacts.invocations import RECORDED_STEPS, portable, record_invocation
 from robomill.pipeline.plan import Plan
-
-_LEFT_OUT = re.compile(r"\+*(experiment=|results=|site[.=])")
-"""The experiment has a field of its own, and the others only say where the command ran."""
 
 
 def record_invocations(plan: Plan, wanted: Collection[str]) -> None:
@@ -20,5 +16,4 @@ def record_invocations(plan: Plan, wanted: Collection[str]) -> None:
     }
     for artifact, own in asking.items():
         if own.overrides is not None:
-            overrides = [word for word in own.overrides if not _LEFT_OUT.match(word)]
-            record_invocation(plan.results, artifact, own.name, overrides)
+            record_invocation(plan.results, artifact, own.name, portable(own.overrides))

@@ -63,7 +63,7 @@ def plan_command(words: Sequence[str]) -> Plan:
             f"{twins} would give the same results, so there is nothing to compare. "
             "docs/keys.md marks the keys that cannot change a result."
         )
-    return replace(_join(members, plans), overrides=list(words))
+    return _join(members, plans, list(words))
 
 
 def members_of(words: Sequence[str]) -> list[Member]:
@@ -111,7 +111,7 @@ def _twins(members: Mapping[str, Hashable]) -> str | None:
     return None
 
 
-def _join(members: list[Member], plans: dict[str, Plan]) -> Plan:
+def _join(members: list[Member], plans: dict[str, Plan], words: list[str]) -> Plan:
     experiments = list(plans.values())
     name = _name(members, experiments[0].name)
     # Specs with one id may differ in unhashed keys. The first member's spec wins.
@@ -122,7 +122,7 @@ def _join(members: list[Member], plans: dict[str, Plan]) -> Plan:
         _require_kept_checkpoints(shorter, specs)
         # Train the shorter target first, or its checkpoint would not be kept.
         specs[longer] = replace(specs[longer], after=[*specs[longer].after, shorter])
-    comparison = plan_comparison(name, members, plans)
+    comparison = plan_comparison(name, words, members, plans)
     specs[comparison.id] = comparison
     order = TopologicalSorter({artifact: spec.upstream for artifact, spec in specs.items()})
     links = {f"{n}/{link}": a for n, plan in plans.items() for link, a in plan.links.items()}
@@ -136,6 +136,7 @@ def _join(members: list[Member], plans: dict[str, Plan]) -> Plan:
         borrowed=borrowed,
         earlier=[earlier for plan in experiments for earlier in plan.earlier],
         members=plans,
+        overrides=words,
     )
 
 

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from robomill.artifacts.run import METRICS
-from robomill.evaluation.labels import MAKERS, metric
+from robomill.evaluation.labels import MAKERS, MetricLabel, metric
 
 Record = dict[str, Any]
 SIZE = (4.4, 3.0)  # inches
@@ -79,15 +79,16 @@ def run_charts(records: Sequence[Record]) -> Iterator[Chart]:
             Line(_points(records, f"val_{key}"), HELD_OUT, "held out"),
         ]
         yield from _chart(key.replace("_", " ").capitalize(), lines, log=True)
-    for key, title in _scores([records]).items():
-        yield from _chart(title, [Line(_points(records, key), HELD_OUT)])
+    for key, label in validation_scores([records]).items():
+        yield from _chart(label.title, [Line(_points(records, key), HELD_OUT)])
     yield from _chart("Gradient norm", [Line(_points(records, "grad_norm"), TRAINING)], log=True)
     yield from _chart("Learning rate", [Line(_points(records, "lr"), TRAINING)])
 
 
 def sweep_charts(runs: Sequence[Sequence[Record]], pens: Sequence[LineStyle]) -> Iterator[Chart]:
     """Yields charts of losses and validation scores, with a line for each run."""
-    titles = {"loss": "Training loss", "val_loss": "Held-out loss"} | _scores(runs)
+    titles = {"loss": "Training loss", "val_loss": "Held-out loss"}
+    titles |= {key: label.title for key, label in validation_scores(runs).items()}
     for key, title in titles.items():
         lines = [Line(_points(run, key), pen) for run, pen in zip(runs, pens, strict=True)]
         yield from _chart(title, lines, log=key.endswith("loss"))
@@ -118,11 +119,14 @@ def write_plots(folder: Path, charts: Sequence[Chart]) -> None:
         figure.savefig(folder / (re.sub(r"\W+", "_", title.lower()).strip("_") + ".png"), dpi=150)
 
 
-def _scores(runs: Sequence[Sequence[Record]]) -> dict[str, str]:
-    """Returns the titles of validation's headline scores, by their keys."""
+def validation_scores(runs: Sequence[Sequence[Record]]) -> dict[str, MetricLabel]:
+    """Returns the labels of validation's headline scores, by their keys."""
     keys = dict.fromkeys(key for run in runs for record in run for key in record)
     matches = list(filter(None, map(HEADLINE.fullmatch, keys)))[:MOST_SCORES]
-    return {m[0]: f"{m[1]}: {metric(m[2]).title}{m[3].replace('_', ' ')}" for m in matches}
+    return {
+        m[0]: metric(m[2])._replace(title=f"{m[1]}: {metric(m[2]).title}{m[3].replace('_', ' ')}")
+        for m in matches
+    }
 
 
 def _points(records: Sequence[Record], key: str) -> list[tuple[float, float]]:

@@ -2,15 +2,69 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import cycle
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from scipy.stats import spearmanr
 
+from robomill.artifacts.manifest import read_manifest
+from robomill.artifacts.run import CHECKPOINT
+from robomill.checkpoint.blueprint import read_blueprint
+from robomill.config.model import Blueprint
+from robomill.config.samples import SampleConfig
+from robomill.data.transforms.two_arm_layout import action_names
+from robomill.evaluation.labels import COLOURS
+from robomill.report.curves import LineStyle
+from robomill.report.intervals import read_resampled
+from robomill.report.scores import ScoreTable
 from robomill.utils.files import read_json
 
 MOST_STEPS = 6  # whose predictions the page holds
 FEWEST = 3  # two checkpoints would agree perfectly every other time
+
+
+class TrainedModel(NamedTuple):
+    """What the top of a page says of a model."""
+
+    label: str
+    samples: SampleConfig
+    finished: str
+    """When its training ended, in ISO format and UTC."""
+    release: str | None
+    """The version of robomill that trained it."""
+
+    @classmethod
+    def read(cls, train: Path) -> "TrainedModel":
+        """Reads it from a training's target."""
+        blueprint, manifest = read_blueprint(train / CHECKPOINT), read_manifest(train)
+        release = manifest.packages.get("robomill")
+        return cls(blueprint.model.label, blueprint.samples, manifest.finished, release)
+
+
+def evaluation_facts(folder: Path, blueprint: Blueprint) -> dict[str, Any]:
+    """Returns the variables of the template scores.html, from an evaluate step's folder."""
+    evaluate, resampled = step_facts(folder), read_resampled(folder)
+    sets = evaluate["sets"]
+    return {
+        "evaluate": evaluate,
+        "score_tables": {name: ScoreTable(own, resampled[name]) for name, own in sets.items()},
+        "channel_pens": {name: _channel_pens(blueprint, name) for name in sets},
+    }
+
+
+def _channel_pens(blueprint: Blueprint, set_name: str) -> list[tuple[str, LineStyle]]:
+    """Names the lines in a video's plot of given actions. Sources may differ in their channels."""
+    if source := set_name.partition(".")[2]:
+        blueprint = blueprint.of(source)
+    elif len(blueprint.source_stats) > 1:
+        return []
+    count = len(blueprint.action_stats.mean) if blueprint.action_stats else 0
+    names = dict(enumerate(action_names(blueprint.samples)))
+    return [
+        (names.get(channel) or f"channel {channel}", LineStyle(colour))
+        for channel, colour in zip(range(count), cycle(COLOURS))
+    ]
 
 
 def step_facts(folder: Path) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from robomill.evaluation.labels import MAKERS, WITHOUT_A_MODEL, MetricLabel, metric
+from robomill.report.intervals import Resampled
+from robomill.report.scores import CEILING, best_of
 from robomill.report.sweep_results import (
     BY_GROUP,
     BY_TASK,
@@ -59,15 +61,40 @@ class Column:
         """Returns the rows that show the best value; none if all tie or conditions differ."""
         if self.differences or not self.is_ranked:
             return []
-        values = {row: score.value for row, score in self.present.items()}
-        top = self.metric.shown(max(values.values(), key=lambda value: self.metric.sign * value))
-        rows = [row for row, value in values.items() if self.metric.shown(value) == top]
-        return rows if len(rows) < len(values) else []
+        return best_of({row: score.value for row, score in self.present.items()}, self.metric)
+
+    @cached_property
+    def winners(self) -> list[tuple[int, str]]:
+        """Returns the row and the method of each best value, counting the baselines too."""
+        if self.differences or not self.is_ranked:
+            return []
+        values = {
+            (row, maker): value
+            for row, score in self.present.items()
+            for maker, value in ({"model": score.value} | score.baselines).items()
+            if maker != CEILING
+        }
+        return best_of(values, self.metric)
 
     @property
     def is_close(self) -> bool:
         """Returns whether the 95% interval of a best row overlaps that of another row."""
-        return self._overlap({row: s.interval for row, s in self.present.items() if s.interval})
+        rows = self.present.items()
+        return self._overlap({row: s.interval for row, s in rows if s.interval and not s.resampled})
+
+    @property
+    def lead_includes_zero(self) -> bool:
+        """Returns whether the 95% interval of a best row's lead over another row includes zero.
+
+        Resampled scores share the luck of their episodes, so overlapping intervals say little.
+        """
+        paired = {row: score.resampled for row, score in self.present.items() if score.resampled}
+        return any(
+            paired[best].lead(other, self.metric.sign).interval[0] <= 0
+            for best in paired.keys() & self.best
+            for row, other in paired.items()
+            if row not in self.best
+        )
 
     @property
     def spreads_overlap(self) -> bool:
@@ -207,6 +234,12 @@ class Leaderboard:
                 names[caution].append(member.name)
         return {text: own if len(own) < len(self._members) else [] for text, own in names.items()}
 
+    @property
+    def lacks_intervals(self) -> bool:
+        """Returns whether these are offline scores, of which some rest on too few episodes."""
+        scores = (score for column in self.columns.values() for score in column.present.values())
+        return self.step == "evaluate" and not all(score.interval for score in scores)
+
     def scenes(self) -> Iterator[tuple[str, list[tuple[MemberResults, str, Path]]]]:
         """Yields the scenes with the most videos. A member that lacks the first shows another."""
         filmed = [(m, s.films) for m, s in zip(self._members, self._sheets, strict=True) if s.films]
@@ -259,6 +292,8 @@ def _doubts(key: str, means: Column) -> Iterator[str]:
     """Yields the warnings on a column of means, for those who see its best without the page."""
     if means.spreads_overlap or means.is_close:
         yield f"The best {key} may lead by chance. Its spread or 95% interval overlaps another's."
+    elif means.lead_includes_zero:
+        yield f"The best {key} may lead by chance. The 95% interval of its lead includes zero."
     for maker in means.unbeaten:
         yield f"No mean of {key} beats “{MAKERS[maker]}”."
 
@@ -283,4 +318,7 @@ def _mean(column: Column, rows: Sequence[int]) -> Score | None:
         interval = (low, high)
     # A recipe may tie more to the seed, such as the split. Means over the same splits compare.
     terms = {name: [score.terms[name] for score in scores] for name in scores[0].terms}
-    return Score(mean, terms, baselines, interval, Spread(std, min(values), max(values)))
+    spread = Spread(std, min(values), max(values))
+    resampled = [score.resampled for score in scores if score.resampled]
+    pooled = Resampled.mean(resampled) if len(resampled) == len(scores) else None
+    return Score(mean, terms, baselines, interval, spread, pooled)

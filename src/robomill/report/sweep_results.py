@@ -3,7 +3,6 @@
 Only scores from equal conditions can be ranked.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -22,7 +21,10 @@ from robomill.data.curation.held_out import Overlap
 from robomill.data.store.verdicts import Split, episodes_of
 from robomill.evaluation.labels import METRICS, cautions
 from robomill.models.video.config import VideoModelConfig
+from robomill.report.checkpoints import RATES
 from robomill.report.curves import Record, read_log
+from robomill.report.intervals import Resampled, read_resampled
+from robomill.report.scores import with_infinity
 from robomill.utils.files import read_json
 
 STEPS = ("rollouts", "evaluate", "horizon", "dream", "train")  # in the order of the page
@@ -69,6 +71,8 @@ class Score:
     """The 95% interval. For a mean over seeds, it is the mean of the runs' intervals."""
     spread: Spread | None = None
     """Set if the value is a mean over seeds."""
+    resampled: Resampled | None = None
+    """Set if the interval comes from resampling episodes."""
 
 
 @dataclass(frozen=True)
@@ -121,12 +125,16 @@ def _evaluations(
     folder: Path, blueprint: Blueprint, kept: Path
 ) -> Iterator[tuple[str, ScoreSheet]]:
     spec, videos = read_manifest(folder).spec, read_json(folder / "videos.json")
+    resampled = read_resampled(folder)
     for name, found in read_json(folder / "metrics.json")["sets"].items():
         scores = {
             key: _score(found[key], evaluation_terms(key, spec, name, found, blueprint, kept))
             for key in METRICS
             if "model" in found.get(key, {})
         }
+        for key in scores.keys() & resampled[name].keys():
+            model = resampled[name][key]["model"]
+            scores[key] = replace(scores[key], interval=model.interval, resampled=model)
         own = [video for video in videos if (video["set"], video["shows"]) == (name, "clip")]
         yield f"evaluate/{name}", ScoreSheet(scores, _clips(folder, own), cautions(found))
 
@@ -172,13 +180,12 @@ def _dream(folder: Path, kept: Path) -> ScoreSheet:
 
 
 def _score(by_maker: Mapping[str, float | None], terms: Terms) -> Score:
-    values = {maker: math.inf if value is None else value for maker, value in by_maker.items()}
+    values = with_infinity(by_maker)
     return Score(values.pop("model"), terms, values)
 
 
 def _played(summary: Mapping[str, Any], terms: Terms) -> dict[str, Score]:
-    headlines = {"group_mean": "group_mean_interval", "success": "interval"}
-    rates = {k: _rate(summary[k], summary[i], terms) for k, i in headlines.items() if k in summary}
+    rates = {k: _rate(summary[k], summary[i], terms) for k, i in RATES.items() if k in summary}
     bests = {key: Score(v, terms) for key, v in summary["means"].items() if key.startswith("best_")}
     return rates | bests
 

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT, read_progress
-from robomill.config.base import Tolerance, section
-from robomill.config.step_settings import SOURCE_FACTS, Note, ShownColumn, ShownSource
+from robomill.config.base import REPEATED, Tolerance, section, shown
+from robomill.config.step_settings import SOURCE_FACTS, Note, Request, ShownColumn, ShownSource
+from robomill.report.request import experiment_request
 from robomill.steps import Step
 from robomill.utils.files import write_json
 
@@ -20,12 +21,14 @@ class Settings:
     experiment: str
     sources: Annotated[list[ShownSource], SOURCE_FACTS]
     tolerance: Tolerance
+    request: Annotated[Request | None, REPEATED] = shown(None)
+    """It is not in the id, since commands that differ only in their words share one report."""
 
 
 class ReportStep(Step):
     """Gathers an experiment's results on one page."""
 
-    version = 8
+    version = 9
     settings = Settings
     is_target = True
     holds_scores = True
@@ -35,7 +38,10 @@ class ReportStep(Step):
     def plan(self, graph: "Graph") -> list[str]:
         sources = [_shown(graph, name) for name in graph.sources]
         settings = Settings(
-            experiment=graph.name, sources=sources, tolerance=graph.config.normalizer.tolerance
+            experiment=graph.name,
+            sources=sources,
+            tolerance=graph.config.normalizer.tolerance,
+            request=experiment_request(graph.composed),
         )
         inputs = graph.inputs(
             "stage", "filter", "captions", "train", "evaluate", "rollouts", "horizon", "dream"
@@ -45,8 +51,10 @@ class ReportStep(Step):
     def run(self, job: Job) -> None:
         from statistics import median
 
+        from robomill.checkpoint.blueprint import read_blueprint
         from robomill.data.curation.held_out import Overlap
         from robomill.evaluation.labels import overfitting
+        from robomill.report.checkpoints import checkpoint_table, kept_steps
         from robomill.report.curves import (
             horizon_charts,
             horizon_legend,
@@ -55,7 +63,13 @@ class ReportStep(Step):
             write_plots,
         )
         from robomill.report.dataset import dataset_facts
-        from robomill.report.experiment import ranking, step_facts, watched
+        from robomill.report.experiment import (
+            TrainedModel,
+            evaluation_facts,
+            ranking,
+            step_facts,
+            watched,
+        )
         from robomill.report.pages import write_page
 
         settings = job.settings(Settings)
@@ -63,9 +77,10 @@ class ReportStep(Step):
         records, progress = read_log(train), read_progress(train / CHECKPOINT)
         overlap = Overlap.read(job.input("evaluate"))
         records = overlap.trusted(records, train / CHECKPOINT)
-        evaluate, rollouts, horizon, dream = (
+        scored = evaluation_facts(job.input("evaluate"), read_blueprint(train / CHECKPOINT))
+        rollouts, horizon, dream = (
             step_facts(job.input(step)) if job.has(step) else {}
-            for step in ("evaluate", "rollouts", "horizon", "dream")
+            for step in ("rollouts", "horizon", "dream")
         )
         if horizon:
             horizon |= {"charts": list(horizon_charts(horizon)), "legend": horizon_legend(horizon)}
@@ -73,20 +88,24 @@ class ReportStep(Step):
             dream["ranking"] = ranking(dream, rollouts)
             write_json(job.out / "ranking.json", dream["ranking"])
         curves = list(run_charts(records))
+        kept = kept_steps(train, progress, records)
         write_page(
             job.out,
             "report.html",
             experiment=settings.experiment,
+            request=settings.request,
+            model=TrainedModel.read(train),
             run=job.spec.inputs["train"][0],
             progress=progress,
             step_seconds=median(r["step_seconds"] for r in records) if records else None,
             curves=curves,
             overfitting=overfitting(records),
-            evaluate=evaluate,
+            checkpoints=checkpoint_table(kept, records, scored["evaluate"], rollouts),
             held_out_caveat=overlap.caveat,
             rollouts=rollouts,
             horizon=horizon,
             dream=dream,
+            **scored,
             **watched(train / "videos", progress.step),
             **dataset_facts(job),
         )

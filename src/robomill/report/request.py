@@ -1,0 +1,50 @@
+"""Describes the command and the changed keys that a page shows at its top.
+
+The planner puts them into the page's spec, so that the page is made from its spec alone.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from robomill.artifacts.invocations import portable, run_command
+from robomill.config.step_settings import ChangedKey, Request
+from robomill.utils.credentials import shown_value
+
+if TYPE_CHECKING:
+    from robomill.config.compose import Composed
+
+
+def experiment_request(composed: "Composed") -> Request:
+    """Describes one experiment, whose keys may come from overrides, its recipe or its dataset."""
+    written = (f"{key}={value}" for key, value in composed.written_values().items())
+    chosen = (f"{key}={value}" for key, value in composed.chosen_values().items())
+    keys = [
+        *(ChangedKey(key=k, value=v, origin="command") for k, v in _shown(composed.overrides)),
+        *(ChangedKey(key=k, value=v, origin="recipe") for k, v in _shown(written)),
+        *(ChangedKey(key=k, value=v, origin="dataset") for k, v in _shown(chosen)),
+    ]
+    last = {own.key.lstrip("+"): own for own in keys}
+    return Request(command=_command(composed.name, composed.overrides), keys=list(last.values()))
+
+
+def sweep_request(name: str, overrides: Sequence[str], members: Sequence[Request]) -> Request:
+    """Describes a sweep. A key on which the members differ has each of their values."""
+    values = defaultdict(list)
+    for own in (key for member in members for key in member.keys):
+        values[own.key, own.origin].append(own.value)
+    keys = [
+        ChangedKey(key=key, value=" | ".join(dict.fromkeys(own)), origin=origin)
+        for (key, origin), own in values.items()
+    ]
+    return Request(command=_command(name, overrides), keys=keys)
+
+
+def _command(experiment: str, overrides: Sequence[str]) -> str:
+    return run_command(experiment, [f"{key}={value}" for key, value in _shown(overrides)])
+
+
+def _shown(words: Iterable[str]) -> list[tuple[str, str]]:
+    """Splits `KEY=VALUE` words, and hides their credentials."""
+    pairs = (word.split("=", 1) for word in portable(words))
+    return [(key, shown_value(key, value)) for key, value in pairs]
