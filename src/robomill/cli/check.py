@@ -6,12 +6,13 @@ import sys
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, redirect_stdout
-from dataclasses import asdict, dataclass, field, replace
+from contextlib import ExitStack, closing, redirect_stdout
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from itertools import groupby, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
@@ -36,6 +37,9 @@ from robomill.data.source import open_source
 from robomill.data.store.staged import AuditedEpisode, Staged, write_staged
 from robomill.utils.errors import ConfigError, RobomillError, format_list, suggest
 from robomill.utils.isolation import usable_cores
+
+if TYPE_CHECKING:
+    from robomill.report.viewer import EpisodeViewer
 
 SHARD_SIZE = 64
 CLEAN, HAS_ERRORS, NOT_CHECKED = 0, 1, 2
@@ -74,6 +78,8 @@ class CheckResult:
     """The message with which a run would stop, if errors drop too many episodes."""
     channels: dict[str, list[str]] = field(default_factory=dict)
     """The names of the action's and the state's channels, where they have any."""
+    viewer: list[Path] = field(default_factory=list)
+    """With `--html`, the page and its folder."""
 
     @property
     def has_errors(self) -> bool:
@@ -95,7 +101,12 @@ def print_verdict(source: str, verdict: CheckResult) -> None:
             groups[finding.severity, finding.code].append((episode.id, finding.message))
     for severity, code in sorted(groups, key=lambda key: (key[0], -len(groups[key]))):
         lines += [Text(), *_group(severity, code, groups[severity, code])]
+    if not verdict.viewer and any(episode.findings for episode in verdict.episodes):
+        lines += [Text(), Text("To watch the episodes, add --html episodes.html.", "dim")]
     lines += [Text(), _conclusion(verdict)]
+    if verdict.viewer:
+        page, folder = (as_text(str(path)) for path in verdict.viewer)
+        lines.append(Text(f"Open {page} in a browser. To move it, take {folder} along."))
     Console(soft_wrap=True).print(Text("\n").join(lines))
 
 
@@ -166,13 +177,19 @@ class CheckOptions:
     action: str | None
     state: str | None
     keys: FolderKeys = NO_KEYS
+    html: Path | None = None
 
 
 def check_source(source: str, choice: CheckOptions, *, as_json: bool) -> int:
     """Audits a dataset, prints the result, and returns the exit code."""
     try:
-        with redirect_stdout(sys.stderr):
-            verdict = _check(source, choice)
+        with redirect_stdout(sys.stderr), ExitStack() as stack:
+            viewer = None
+            if choice.html is not None:
+                from robomill.report.viewer import open_viewer  # it is slow to import
+
+                viewer = stack.enter_context(open_viewer(choice.html, source))
+            verdict = _check(source, choice, viewer)
     except (RobomillError, OSError) as error:
         print(f"Error: {as_text(str(error))}", file=sys.stderr)
         if as_json:
@@ -188,22 +205,28 @@ def check_source(source: str, choice: CheckOptions, *, as_json: bool) -> int:
     return HAS_ERRORS if verdict.has_errors else CLEAN
 
 
-def _check(source: str, choice: CheckOptions) -> CheckResult:
+def _check(source: str, choice: CheckOptions, viewer: "EpisodeViewer | None") -> CheckResult:
     listing, reader_of = open_source(source, choice.format, choice.keys)
     streams = _streams(listing, choice)
     entries = [listing.entries[episode] for episode in _episodes(listing, choice.episodes)]
     reader = reader_of(entry.limited_to([*streams.cameras, *listing.columns]) for entry in entries)
-    audits = audit_all(reader, entries, streams, listing.reading, usable_cores())
+    audits = audit_all(
+        reader, entries, streams, listing.reading, usable_cores(), proxies=viewer is not None
+    )
     with TemporaryDirectory(prefix="robomill-check-") as folder, closing(audits):
         audited = _with_progress(audits, len(entries))
         if choice.cameras is None:
             audited = (_with_own_cameras(episode, len(streams.cameras)) for episode in audited)
+        if viewer:
+            audited = (viewer.add(episode, streams) for episode in audited)
         shards: list[Path] = []
+        noted: list[tuple[int, Finding]] = []
         while episodes := list(islice(audited, SHARD_SIZE)):
             shards.append(Path(folder, str(len(shards))))
             shards[-1].mkdir()
             write_staged(shards[-1], episodes, streams.staged_columns, reader.root, MAIN)
-        staged = Staged(shards)
+            noted += [(episode.id, own) for episode in episodes for own in episode.findings]
+        staged = _Staged(shards, noted)
         checked = {
             episode: CheckedEpisode(episode, rows) for episode, rows in staged.frames.items()
         }
@@ -215,7 +238,7 @@ def _check(source: str, choice: CheckOptions) -> CheckResult:
         losses = default_losses(staged, findings, streams.columns, ((e.id, e) for e in entries))
     columns = {"action": streams.action, "state": streams.state}
     names = {role: column_channels(listing.channels, own or "") for role, own in columns.items()}
-    return CheckResult(
+    verdict = CheckResult(
         channels={role: own for role, own in names.items() if any(own)},
         format=listing.format,
         fps=listing.fps,
@@ -228,6 +251,21 @@ def _check(source: str, choice: CheckOptions) -> CheckResult:
         episodes=list(checked.values()),
         stop=next(excessive_losses(losses, None), None),
     )
+    if viewer is None:
+        return verdict
+    viewer.publish(listing, streams, verdict.channels, verdict.findings, findings)
+    return replace(verdict, viewer=[viewer.page, viewer.folder])
+
+
+class _Staged(Staged):
+    """Reads staged shards, but keeps the audit's own findings, whose places no table stores."""
+
+    def __init__(self, shards: list[Path], findings: list[tuple[int, Finding]]) -> None:
+        super().__init__(shards)
+        self._findings = findings
+
+    def findings(self) -> list[tuple[int, Finding]]:
+        return list(self._findings)
 
 
 def _with_rate(listing: Listing, staged: Staged) -> Listing:
@@ -315,7 +353,7 @@ def _json(verdict: CheckResult) -> str:
             "id": episode.id,
             "frames": episode.frames,
             "usable": episode.usable,
-            "findings": [asdict(finding) for finding in episode.findings],
+            "findings": [finding.as_plain() for finding in episode.findings],
         }
         for episode in verdict.episodes
     ]
@@ -325,6 +363,6 @@ def _json(verdict: CheckResult) -> str:
         "cameras": verdict.cameras,
     }
     facts |= {"channels": verdict.channels}
-    findings = [asdict(finding) for finding in verdict.findings]
+    findings = [finding.as_plain() for finding in verdict.findings]
     stop = {"stop": verdict.stop} if verdict.stop else {}
     return json.dumps(facts | {"findings": findings, "episodes": episodes} | stop, indent=1)

@@ -89,6 +89,9 @@ def run(
 def check(
     source: Annotated[str, typer.Argument(metavar="SOURCE")],
     as_json: AsJson = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page that plays every episode.")
+    ] = None,
     episodes: Annotated[
         str | None, typer.Option(metavar="0,3,10:20", help="Only these ids and half-open ranges.")
     ] = None,
@@ -117,7 +120,7 @@ def check(
 
     files = None if caption_files is None else list(filter(None, caption_files.split(",")))
     keys = FolderKeys(videos.split(",") if videos else None, files, caption_column)
-    choice = CheckOptions(format_name, episodes, cameras, action, state, keys)
+    choice = CheckOptions(format_name, episodes, cameras, action, state, keys, html)
     raise typer.Exit(check_source(source, choice, as_json=as_json))
 
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -49,6 +49,17 @@ class Annotation:
 
 
 @dataclass(frozen=True)
+class Place:
+    """Says where in an episode a finding lies, so that the episode viewer can mark it."""
+
+    rows: Sequence[range]
+    camera: str | None = None
+    role: str | None = None
+    """`action` or `state`, if the finding is about some channels of that column."""
+    channels: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
 class Finding:
     """An error or warning about an episode or a source. `finding_codes` lists the codes."""
 
@@ -56,6 +67,12 @@ class Finding:
     severity: Literal["error", "warning"]
     """An error makes an episode unusable. With a warning, it was still read correctly."""
     message: str
+    place: Place | None = field(default=None, compare=False, repr=False)
+    """Where it lies, if that is known. It is not stored in artifacts."""
+
+    def as_plain(self) -> dict[str, str]:
+        """Returns the fields that tables and JSON hold."""
+        return {"code": self.code, "severity": self.severity, "message": self.message}
 
 
 def measured(meters: NDArray[np.float32]) -> NDArray[np.float32]:
@@ -85,9 +102,19 @@ class Frames(ABC):
 
     def small(self, indices: Sequence[int]) -> Iterator[Picture]:
         """Yields the frames at about SMALL_SIDE pixels on the short side, as cheaply as it can."""
-        for picture in self.read(indices):
-            step = max(1, min(picture.shape[:2]) // SMALL_SIDE)
-            yield picture[step // 2 :: step].take(np.arange(step // 2, picture.shape[1], step), 1)
+        return map(_subsampled, self.read(indices))
+
+    def small_and_large(self, indices: Sequence[int], side: int) -> Iterator[tuple[Picture, ...]]:
+        """Yields each frame as `small` does and at a larger size, from a single decoding.
+
+        The larger one may be scaled down, to no less than `side` pixels on the short side.
+        """
+        return ((_subsampled(picture), picture) for picture in self.read(indices))
+
+
+def _subsampled(picture: Picture) -> Picture:
+    step = max(1, min(picture.shape[:2]) // SMALL_SIDE)
+    return picture[step // 2 :: step].take(np.arange(step // 2, picture.shape[1], step), 1)
 
 
 class DepthFrames(Frames):

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from robomill.data.io.video import VideoFrames
 from robomill.utils.errors import EpisodeError
 
 FLIPPED_AXES = {"none": (), "vertical": (0,), "horizontal": (1,), "both": (0, 1)}
+Item = TypeVar("Item")
 
 
 def combined_flip(first: str, second: str) -> str:
@@ -115,6 +116,11 @@ class _ViewedFrames(Frames):
     def small(self, indices: Sequence[int]) -> Iterator[Picture]:
         return _picked(self.stored.small, [self.rows[index] for index in indices], self.flip)
 
+    def small_and_large(self, indices: Sequence[int], side: int) -> Iterator[tuple[Picture, ...]]:
+        rows = [self.rows[index] for index in indices]
+        for sizes in _repeated(lambda once: self.stored.small_and_large(once, side), rows):
+            yield tuple(_flipped(picture, self.flip) for picture in sizes)
+
 
 @dataclass(frozen=True)
 class _ViewedDepth(DepthFrames):
@@ -129,8 +135,17 @@ class _ViewedDepth(DepthFrames):
 def _picked(
     read: Callable[[Sequence[int]], Iterator[NDArray[Any]]], rows: list[int], flip: Flip
 ) -> Iterator[NDArray[Any]]:
-    """Reads and flips the frames of `rows`. A reader is asked once for a row that repeats."""
+    """Reads and flips the frames of `rows`."""
+    return (_flipped(pixels, flip) for pixels in _repeated(read, rows))
+
+
+def _flipped(pixels: NDArray[Any], flip: Flip) -> NDArray[Any]:
+    return np.ascontiguousarray(np.flip(pixels, FLIPPED_AXES[flip]))
+
+
+def _repeated(read: Callable[[Sequence[int]], Iterator[Item]], rows: list[int]) -> Iterator[Item]:
+    """Yields what `read` gives for each of `rows`, and asks it once for a row that repeats."""
     counts = Counter(rows)
     repeats = iter(counts.values())
-    for pixels in read(list(counts)):  # not zipped, so that the audit sees a reader's miscount
-        yield from [np.ascontiguousarray(np.flip(pixels, FLIPPED_AXES[flip]))] * next(repeats, 1)
+    for item in read(list(counts)):  # not zipped, so that the audit sees a reader's miscount
+        yield from [item] * next(repeats, 1)

@@ -11,6 +11,7 @@ from robomill.data.reader import SHARED
 AGAIN = "Copy or download the file again."
 EXPORT = "Export the episode again from its recording."
 DROP = "add {code} to filter.drop."
+HOW_TO_WATCH = " (`robomill check SOURCE --html FILE`)"
 OF_EPISODES = {
     # Files
     "missing_file": "Restore the file, or download the dataset again.",
@@ -63,7 +64,8 @@ OF_EPISODES = {
     "video_display": "Convert the video.",
     "video_order": "Set dataset.video_order.",
     "video_overlap": "Correct the episodes' video files and times in the metadata.",
-    "video_pairing": "Compare the video with the rows. If they are out of step, " + DROP,
+    "video_pairing": f"Compare the video with the rows{HOW_TO_WATCH}. If they are out of step, "
+    + DROP,
     "resolution": "Correct the stated size if the intrinsics are for the pictures' own.",
     # Text
     "task_mismatch": "Correct the episode's task or the task table.",
@@ -75,7 +77,7 @@ OF_EPISODES = {
     "black_video": "Choose other cameras with dataset.cameras; by default the episode is dropped.",
     "black_frames": "Check the camera, and if these frames matter, " + DROP,
     "frozen_video": "Export the video again, or choose other cameras with dataset.cameras.",
-    "frozen_frames": "Watch the video, and if the camera stalled, " + DROP,
+    "frozen_frames": f"Watch the video{HOW_TO_WATCH}, and if the camera stalled, " + DROP,
     "repeated_frames": "Record no faster than the camera runs, or " + DROP,
     "duplicate_camera": "Keep one of the two in dataset.cameras, or " + DROP,
     "duplicate_episode": "To keep only the first, " + DROP,

@@ -22,7 +22,7 @@ from robomill.pipeline.source import Source, require_episodes
 from robomill.utils.errors import ConfigError, EpisodeError, format_list, suggest
 
 # pandas writes 3.0 in a column with blanks. 3.000 is refused: it may mean three thousand.
-ID = re.compile(r"([0-9]{1,18})(?:\.0)?|episode[_-]?([0-9]{1,18})(?:\.[a-z][a-z0-9]*)?", re.I)
+ID = re.compile(r"([0-9]{1,19})(?:\.0)?|episode[_-]?([0-9]{1,19})(?:\.[a-z][a-z0-9]*)?", re.I)
 TITLES = [re.compile(r"(episode|ep)s?(_?(ids?|index|indices|idx|number|no))?"), re.compile("ids?")]
 """Patterns for the title of the id column. The first that matches a header wins."""
 LONE_TITLE = re.compile(r"[a-z_]*(episode|include|exclude|index|(?<![a-z])id)[a-z_]*")

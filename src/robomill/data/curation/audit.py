@@ -18,10 +18,12 @@ from numpy.typing import ArrayLike, NDArray
 from robomill.config.data import Reading
 from robomill.config.samples import Streams
 from robomill.data.curation.frame_checks import picture_findings
+from robomill.data.curation.signal_checks import runs
 from robomill.data.curation.thumbnails import CameraSummary
-from robomill.data.episode import CALIBRATION_VALUES, Episode, Finding
+from robomill.data.episode import CALIBRATION_VALUES, Episode, Finding, Place
 from robomill.data.episode_view import viewed
 from robomill.data.finding_codes import in_file
+from robomill.data.io.proxy_video import ProxyEncoder
 from robomill.data.io.video import VideoFrames
 from robomill.data.reader import SHARED, Entry, Reader, require_readable_header
 from robomill.data.store.staged import AuditedEpisode
@@ -31,8 +33,13 @@ from robomill.utils.isolation import KILLED, Failure, isolated, require_spare_re
 POSE_TOLERANCE = 1e-2  # poses are often written with three decimals
 
 
-def audit(reader: Reader, entry: Entry, streams: Streams, reading: Reading) -> AuditedEpisode:
-    """Reads an episode's columns and frames, and records each EpisodeError as a finding."""
+def audit(
+    reader: Reader, entry: Entry, streams: Streams, reading: Reading, *, proxies: bool = False
+) -> AuditedEpisode:
+    """Reads an episode's columns and frames, and records each EpisodeError as a finding.
+
+    With `proxies`, the frames that it decodes are also encoded as small videos.
+    """
     audited = AuditedEpisode(entry.id, files=files_to_name(entry, streams))
     with _noting_errors(audited):
         episode = viewed(reader.episode(entry), reading)
@@ -43,11 +50,11 @@ def audit(reader: Reader, entry: Entry, streams: Streams, reading: Reading) -> A
         audited.annotations = episode.annotations
         for name in streams.columns:
             with _noting_errors(audited):
-                audited.columns[name] = _finite_column(episode, name)
+                _read_column(episode, name, streams, audited)
         for name in streams.calibrations:
             with _noting_errors(audited):
                 audited.columns[name] = _calibration(episode, name)
-        cameras = _watch(episode, streams.all_cameras, audited)
+        cameras = _watch(episode, streams.all_cameras, audited, proxies=proxies)
         audited.findings += episode.findings
         _judge_content(audited, cameras, streams)
     if not audited.usable:
@@ -73,17 +80,25 @@ def files_to_name(entry: Entry, streams: Streams) -> dict[str, str]:
 
 
 def _watch(
-    episode: Episode, cameras: list[str], audited: AuditedEpisode
+    episode: Episode, cameras: list[str], audited: AuditedEpisode, *, proxies: bool
 ) -> dict[str, CameraSummary]:
     """Reads every camera, and returns summaries of the cameras that were read to the end."""
     whole = {}
     for name in cameras:
         with _noting_errors(audited):
-            footage = CameraSummary(episode.camera(name), len(episode))
+            encoder = ProxyEncoder(len(episode)) if proxies else None
+            footage = CameraSummary(episode.camera(name), len(episode), encoder)
             try:
                 footage.watch()
+            except EpisodeError as error:
+                unread = range(footage.frames_read, len(episode))
+                place = Place([unread], name) if unread else None
+                audited.findings.append(Finding(error.code, "error", error.message, place))
+                continue
             finally:
                 audited.thumbnail = audited.thumbnail or footage.thumbnail()
+                if encoder and (proxy := encoder.finish()):
+                    audited.proxies[name] = proxy
             whole[name] = footage
             if isinstance(footage.frames, VideoFrames):
                 audited.videos[name] = footage.frames
@@ -105,19 +120,35 @@ def _judge_content(
         audited.signatures[SHARED] = hashlib.sha256(np.hstack(columns).tobytes()).digest()
 
 
-def _finite_column(episode: Episode, name: str) -> NDArray[np.float64]:
-    values = episode.column(name).astype(np.float64).reshape(len(episode), -1)
+def _read_column(episode: Episode, name: str, streams: Streams, audited: AuditedEpisode) -> None:
+    """Adds the action or the state to `audited`, or a finding if it is not finite."""
+    values = _numbers(episode, name)
+    if (message := _non_finite(name, values)) is None:
+        audited.columns[name] = values
+        return
+    is_bad, role = ~np.isfinite(values), "action" if name == streams.action else "state"
+    channels = np.flatnonzero(is_bad.any(axis=0)).tolist()
+    place = Place(runs(np.any(is_bad, axis=1)), role=role, channels=channels)
+    audited.findings.append(Finding("non_finite", "error", message, place))
+    audited.non_finite[name] = values
+
+
+def _numbers(episode: Episode, name: str) -> NDArray[np.float64]:
+    return episode.column(name).astype(np.float64).reshape(len(episode), -1)
+
+
+def _non_finite(name: str, values: NDArray[np.float64]) -> str | None:
+    """Describes the first value that is NaN or infinite, if there is one."""
     rows, channels = np.nonzero(~np.isfinite(values))
-    if rows.size:
-        raise EpisodeError(
-            "non_finite",
-            f"{name} is {values[rows[0], channels[0]]} at row {rows[0]}, channel {channels[0]}.",
-        )
-    return values
+    if not rows.size:
+        return None
+    return f"{name} is {values[rows[0], channels[0]]} at row {rows[0]}, channel {channels[0]}."
 
 
 def _calibration(episode: Episode, name: str) -> NDArray[np.float64]:
-    values = _finite_column(episode, name)
+    values = _numbers(episode, name)
+    if message := _non_finite(name, values):
+        raise EpisodeError("non_finite", message)
     if (channels := values.shape[1]) != CALIBRATION_VALUES:
         message = f"{name} has {channels} channels, not {CALIBRATION_VALUES}."
         raise EpisodeError("calibration", message)
@@ -150,12 +181,18 @@ def _noting_errors(audited: AuditedEpisode) -> Iterator[None]:
 
 
 def audit_all(
-    reader: Reader, entries: Sequence[Entry], streams: Streams, reading: Reading, workers: int
+    reader: Reader,
+    entries: Sequence[Entry],
+    streams: Streams,
+    reading: Reading,
+    workers: int,
+    *,
+    proxies: bool = False,
 ) -> Generator[AuditedEpisode]:
     """Audits the episodes in child processes, and yields them in the order of `entries`."""
     for library in ("av", "pandas"):  # once, and not in each child. pyarrow imports the second.
         import_module(library)
-    auditor = _Auditor(type(reader), reader.root, streams, reading)
+    auditor = _Auditor(type(reader), reader.root, streams, reading, proxies)
     with closing(isolated(auditor, entries, workers)) as outcomes:
         for entry, outcome in zip(entries, outcomes, strict=True):
             yield _lost(reader.root, entry, outcome) if isinstance(outcome, Failure) else outcome
@@ -167,6 +204,7 @@ class _Auditor:
     root: Path
     streams: Streams
     reading: Reading
+    proxies: bool
 
     @cached_property
     def _reader(self) -> Reader:
@@ -174,13 +212,13 @@ class _Auditor:
         return self.kind(self.root)
 
     def __call__(self, entry: Entry) -> AuditedEpisode:
-        audited = audit(self._reader, entry, self.streams, self.reading)
+        audited = audit(self._reader, entry, self.streams, self.reading, proxies=self.proxies)
         if audited.usable:
             return audited
         # A library may have hidden the real cause, so an error must repeat on a healthy machine.
         require_spare_resources(f"Episode {entry.id} of {self.root}")
         del self._reader
-        return audit(self._reader, entry, self.streams, self.reading)
+        return audit(self._reader, entry, self.streams, self.reading, proxies=self.proxies)
 
 
 def _lost(root: Path, entry: Entry, failure: Failure) -> AuditedEpisode:

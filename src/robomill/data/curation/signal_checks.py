@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from robomill.data.episode import Finding
+from robomill.data.episode import Finding, Place
 from robomill.data.rotations import multichannel_rotations, without_jumps
 from robomill.data.store.staged import Staged
 from robomill.utils.errors import format_list
@@ -123,7 +123,11 @@ def _bounds(episodes: Iterable[Rows], rows: Rows) -> Rows:
 
 
 def _at(bounds: Rows, values: Rows) -> Channels:
-    return np.asarray(((values == bounds[0]) | (values == bounds[1])).mean(axis=0))
+    return np.asarray(_is_at(bounds, values).mean(axis=0))
+
+
+def _is_at(bounds: Rows, values: Rows) -> NDArray[np.bool_]:
+    return np.asarray((values == bounds[0]) | (values == bounds[1]))
 
 
 @dataclass(frozen=True)
@@ -186,7 +190,9 @@ def _signals(columns: Mapping[str, Rows], scales: Mapping[str, Scale], rows: int
                 f"The {role} jumps from {before:.4g} to {after:.4g} at row {row}, channel {channel}"
                 + (f", and again at row {format_list(others, 4)}." if others else ".")
             )
-            findings.append(Finding("jump", "warning", message))
+            at_rows, channels = (sorted(set(own)) for own in zip(*jumps, strict=True))
+            place = Place([range(own, own + 1) for own in at_rows], role=role, channels=channels)
+            findings.append(Finding("jump", "warning", message, place))
     active = _active(columns, scales, rows)
     findings += _idle(active, rows)
     if "action" in columns and len(active) >= FEWEST_ROWS:
@@ -196,7 +202,9 @@ def _signals(columns: Mapping[str, Rows], scales: Mapping[str, Scale], rows: int
                 f"The action is at its limit in channel {format_list(channels)}, "
                 f"for up to {shares.max():.0%} of the rows."
             )
-            findings.append(Finding("saturated_action", "warning", message))
+            is_at_limit = _is_at(scales["action"].bounds, columns["action"])[:, channels]
+            place = Place(runs(np.any(is_at_limit, axis=1)), role="action", channels=channels)
+            findings.append(Finding("saturated_action", "warning", message, place))
     return Signals(active, findings)
 
 
@@ -213,15 +221,16 @@ def _active(columns: Mapping[str, Rows], scales: Mapping[str, Scale], rows: int)
 
 def _idle(active: range, rows: int) -> Iterator[Finding]:
     if not active:
-        yield Finding("idle_episode", "warning", f"The robot rests in all {rows} rows.")
+        message = f"The robot rests in all {rows} rows."
+        yield Finding("idle_episode", "warning", message, Place([range(rows)]))
         return
-    for code, end, count in [
-        ("idle_start", "first", active.start),
-        ("idle_end", "last", rows - active.stop),
+    for code, end, idle in [
+        ("idle_start", "first", range(active.start + 1)),
+        ("idle_end", "last", range(active.stop - 1, rows)),
     ]:
-        if count + 1 >= max(FEWEST_ROWS, IDLE_SHARE * rows):
-            message = f"The robot rests in the {end} {count + 1} of {rows} rows."
-            yield Finding(code, "warning", message)
+        if len(idle) >= max(FEWEST_ROWS, IDLE_SHARE * rows):
+            message = f"The robot rests in the {end} {len(idle)} of {rows} rows."
+            yield Finding(code, "warning", message, Place([idle]))
 
 
 def unwrapped(values: Rows) -> Rows:

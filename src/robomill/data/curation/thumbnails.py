@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
 from robomill.data.episode import SMALL_SIDE, Frames, Picture, require_frames
+from robomill.data.io.proxy_video import PROXY_SIDE, ProxyEncoder
 from robomill.utils.worker import progress
 
 GRID = 12
@@ -35,8 +36,10 @@ Cells = NDArray[np.uint8]
 class CameraSummary:
     """Reduces a camera's frames to a coarse gray grid each, a digest and a few sample images."""
 
-    def __init__(self, frames: Frames, count: int) -> None:
+    def __init__(self, frames: Frames, count: int, proxy: ProxyEncoder | None = None) -> None:
         self.frames = frames
+        self.frames_read = 0
+        self._proxy = proxy
         self.cells: Cells = np.zeros((count, GRID**2), np.uint8)
         self.peaks = np.zeros(count, np.uint8)
         """Each frame's brightest value."""
@@ -62,14 +65,24 @@ class CameraSummary:
             self._digest.update(middle[0].tobytes())
 
     def _sampling(self) -> Iterator[Picture]:
-        count, given = len(self.cells), 0
-        for picture in self.frames.small(range(count)):
+        count = len(self.cells)
+        for picture in self._small_frames(range(count)):
             progress.advance()
-            if given in self.sampled_rows:
-                self._samples += [Image.fromarray(picture)] * self.sampled_rows.count(given)
-            if (given := given + 1) <= count:
+            if times := self.sampled_rows.count(self.frames_read):
+                self._samples += [Image.fromarray(picture)] * times
+            self.frames_read += 1
+            if self.frames_read <= count:
                 yield picture
-        require_frames(given, count)
+        require_frames(self.frames_read, count)
+
+    def _small_frames(self, rows: range) -> Iterator[Picture]:
+        """Yields the small frames. If there is a proxy encoder, it gets each at a larger size."""
+        if self._proxy is None:
+            yield from self.frames.small(rows)
+            return
+        for small, large in self.frames.small_and_large(rows, PROXY_SIDE):
+            self._proxy.add(large)
+            yield small
 
     def signature(self) -> bytes | None:
         """Returns bytes that identify the video, or None if it barely changes.

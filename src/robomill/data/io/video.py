@@ -82,6 +82,11 @@ class VideoFrames(Frames):
                 )
             yield small
 
+    def small_and_large(self, indices: Sequence[int], side: int) -> Iterator[tuple[Picture, ...]]:
+        """Yields both sizes from av, which is the only decoder that `robomill check` uses."""
+        for frame, display in self.decoded(indices):
+            yield display.picture(frame, SMALL_SIDE), display.picture(frame, side)
+
     def _pictures(self, indices: Sequence[int], side: int | None = None) -> Iterator[Picture]:
         return (display.picture(frame, side) for frame, display in self.decoded(indices))
 

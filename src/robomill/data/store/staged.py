@@ -16,6 +16,7 @@ from robomill.artifacts.manifest import read_manifest, read_verified
 from robomill.config.data import DATASET
 from robomill.config.language import has_words
 from robomill.data.episode import Annotation, Attribute, Finding
+from robomill.data.io.proxy_video import ProxyVideo
 from robomill.data.io.video import VideoFrames
 from robomill.utils.errors import MACHINE_FAULT_TEXT, RobomillError
 
@@ -75,6 +76,10 @@ class AuditedEpisode:
     """The file or folder that findings name for each camera, and under SHARED for the rows."""
     signatures: dict[str, bytes] = field(default_factory=dict)
     """A signature of each stream, for finding copies. A stream that never changes has none."""
+    non_finite: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    """The columns that `columns` lacks because they hold NaN or infinity."""
+    proxies: dict[str, ProxyVideo] = field(default_factory=dict)
+    """If they were asked for, a small video of each camera, as far as it could be read."""
 
     @property
     def usable(self) -> bool:
@@ -102,7 +107,7 @@ def write_staged(
             [a for e in episodes for a in _attributes(e)], ATTRIBUTES
         ),
         "findings": pa.Table.from_pylist(
-            [{"episode": e.id, **asdict(found)} for e in episodes for found in e.findings], FINDINGS
+            [{"episode": e.id, **own.as_plain()} for e in episodes for own in e.findings], FINDINGS
         ),
         "tasks": pa.Table.from_pylist([run for e in usable for run in _task_runs(e)], TASKS),
         "annotations": _annotations(usable),

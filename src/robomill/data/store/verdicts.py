@@ -63,7 +63,7 @@ def episodes_of(folder: Path, split: Split) -> dict[int, range]:
 
 def write_findings(folder: Path, findings: Sequence[tuple[int, Finding]]) -> None:
     """Writes (episode, finding) pairs to `findings.parquet`."""
-    records = [{"episode": episode, **vars(finding)} for episode, finding in findings]
+    records = [{"episode": episode, **finding.as_plain()} for episode, finding in findings]
     pq.write_table(pa.Table.from_pylist(records, FINDINGS), folder / "findings.parquet")
 
 
