@@ -122,8 +122,8 @@ def test_a_job_that_slurm_kills_gets_slurms_words(observed, tmp_path):
     killed = "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0."
     (slurm_log := tmp_path / "7.log").write_text(f"Building DAG of jobs...\n{killed}\n")
     with observed(frames=2) as jobs:
-        jobs.monitor.failed(jobs.start("frames", "Built frames/000000 in 1 s"), [], slurm_log)
-        jobs.monitor.failed(jobs.start("frames", "Decoding"), [], slurm_log)
+        for line in ("Built frames/000000 in 1 s", "Decoding"):
+            jobs.monitor.failed(jobs.start("frames", line), [], slurm_log, in_group=True)
     logs = [f"Log: {tmp_path}/frames-1.log", f"Log: {slurm_log}"]
     assert jobs.lines[-5:] == ["frames/000001 failed:", "Decoding", killed, *logs]
     assert not any("000000" in line for line in jobs.lines)

@@ -10,6 +10,7 @@ from pathlib import Path
 from robomill.pipeline.snakemake.logger_plugin import StartedJob
 
 TRAINING = re.compile(r"step (\d+)/(\d+)  ")
+STOPPED = re.compile(r"Stopped \S+\. |Training stopped: ")
 ROUTINE = re.compile(
     r"Built \S+ in |Recorded \d+ of |Episode \d+: |Slurm job \d+ on |\d+ checks passed;"
     r"|\d+ prompts, |[\d,]+ of [\d,]+ parameters learn\.$|\s*$"
@@ -44,18 +45,16 @@ class JobLog:
         self.job = job
         self.latest = ""
         """The last line, or until there is one what the job is waiting for."""
-        self.training: re.Match[str] | None = None
+        self.training = ""
+        """A training's last line of progress, unless it has stopped since."""
+        self.fraction = 0.0
+        """The share of its steps that a training has taken."""
         self.is_built = False
         self._offset, self._lines = job.offset, Lines()
         self._tail: deque[str] = deque(maxlen=TAIL)
         self._cause: list[str] = []
         self._held: list[str] = []
         self._held_since = 0.0
-
-    @property
-    def fraction(self) -> float:
-        """The share of its steps that a training has taken."""
-        return int(self.training[1]) / max(int(self.training[2]), 1) if self.training else 0
 
     def read(self, *, is_last: bool = False) -> list[str]:
         """Returns the new lines to print. An error is held back while the job may be ending."""
@@ -64,8 +63,10 @@ class JobLog:
             self._tail.append(line)
             self.latest = line.strip() or self.latest
             self.is_built |= line.startswith(f"Built {self.job.name} in ")
+            self.training = "" if STOPPED.match(line) else self.training
             if training := TRAINING.match(line):  # so it has survived any error before
-                self.training, self._cause = training, []
+                self.training, self._cause = line, []
+                self.fraction = int(training[1]) / max(int(training[2]), 1)
                 ready += [*self.release(), line]
             elif self._cause or CAUSE.match(line):
                 self._held_since = self._held_since if self._held else time.monotonic()

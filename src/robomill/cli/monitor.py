@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from robomill.cli.job_logs import TAIL, TRAINING, JobLog, Lines, slurm_errors, tail
+from robomill.cli.job_logs import STOPPED, TAIL, TRAINING, JobLog, Lines, slurm_errors, tail
 from robomill.cli.screen import (
     Bar,
     Captured,
@@ -29,7 +29,6 @@ TICK_PER_JOB = 0.01  # seconds; more jobs are looked at less often, to spare a s
 TRAINING_LINES = 10  # for each training, if there are no bars
 MOST_ALIKE = 3  # messages of a step that differ only in their numbers
 NOTE = re.compile("(Note|Warning): ")
-STOPPED = re.compile(r"Stopped \S+\. |Training stopped: ")
 TARGET_RULE = re.compile("(.*_)?all")  # which has nothing to do itself
 
 
@@ -129,13 +128,15 @@ class Monitor:
                         took = duration(step.seconds or 0)
                         self._screen.say([f"{rule}: {_jobs(step.done)} done in {took}"])
 
-    def failed(self, key: Key, cause: list[str], slurm_log: Path | None) -> None:
+    def failed(
+        self, key: Key, cause: list[str], slurm_log: Path | None, *, in_group: bool = False
+    ) -> None:
         with self._lock:
             if not (log := self._running.get(key)):
                 self.error("\n".join(cause) or f"Job {key} failed.")
                 return
             self._tell(log.job, log.read(is_last=True))
-            if log.is_built and not cause:  # it was another job of its group that failed
+            if in_group and log.is_built:  # it was another job of the group that failed
                 self.finished(key)
                 return
             self._failures[key] = failure = self._diagnose(log, cause, slurm_log)
@@ -277,7 +278,7 @@ class Monitor:
         logs = sorted(self._running.values(), key=lambda log: log.job.rule)
         running = {rule: list(own) for rule, own in groupby(logs, lambda log: log.job.rule)}
         bars = [self._bar(rule, step, running.get(rule, [])) for rule, step in self._steps.items()]
-        trainings = [f"{_label(log.job)}: {log.training.string}" for log in logs if log.training]
+        trainings = [f"{_label(log.job)}: {log.training}" for log in logs if log.training]
         self._screen.draw(bars, [] if self._is_over else trainings)
 
     def _bar(self, rule: str, step: _Step, logs: list[JobLog]) -> Bar:

@@ -59,7 +59,9 @@ class Observer(Protocol):
     def started(self, key: int | str, job: StartedJob) -> None: ...
     def submitted(self, key: int | str, slurm_job: str) -> None: ...
     def finished(self, key: int | str) -> None: ...
-    def failed(self, key: int | str, cause: list[str], slurm_log: Path | None) -> None: ...
+    def failed(
+        self, key: int | str, cause: list[str], slurm_log: Path | None, *, in_group: bool
+    ) -> None: ...
     def message(self, text: str, level: int) -> None: ...
     def error(self, text: str) -> None: ...
 
@@ -82,6 +84,7 @@ class LogHandler(LogHandlerBase):
         self._errors: dict[int | None, str] = {}
         """The last exception of each thread, which goes on to report its job's failure."""
         self._slurm_logs: dict[int, Path] = {}
+        self._group_causes: dict[int, str] = {}
         self._has_failed = False
         logger.addFilter(self._describe_jobs)
 
@@ -114,6 +117,8 @@ class LogHandler(LogHandlerBase):
             pass  # these add nothing to the failure itself
         elif event == LogEvent.ERROR:
             self._raise(record.thread, text)
+        elif "failed_jobids" in fields:
+            self._group_causes |= dict.fromkeys(fields["failed_jobids"], text)
         elif "slurm_job" in fields:
             for key in fields["jobids"]:
                 self._slurm_logs[key] = fields["slurm_log"]
@@ -132,10 +137,11 @@ class LogHandler(LogHandlerBase):
 
     def _fail(self, fields: dict[str, Any], exception: str) -> None:
         self._has_failed = True
-        cause = (fields["rule_msg"] or "").strip().splitlines()
+        key = fields["jobid"]
+        cause = (fields["rule_msg"] or self._group_causes.pop(key, "")).strip().splitlines()
         if status := EXIT_STATUS.search(exception):
             cause.append(f"Its command {status[1]}.")
-        self.observer.failed(fields["jobid"], cause, self._slurm_logs.get(fields["jobid"]))
+        self.observer.failed(key, cause, self._slurm_logs.get(key), in_group=fields["indent"])
 
     def _describe_jobs(self, record: logging.LogRecord) -> bool:
         """Adds `started` to a record as it is logged. By `emit`, the job may be writing already."""

@@ -1,7 +1,8 @@
 """Holds every monkeypatch of Snakemake and of its Slurm plug-ins.
 
 Each does something that they have no setting for. To raise a version here and in pyproject.toml,
-compare these functions and `SlurmExecutor` with the new source, and run `make test test-slurm`.
+compare these functions, `SlurmExecutor` and `LogHandler` with the new source, and run
+`make test test-slow test-slurm`.
 """
 
 import os
@@ -30,6 +31,7 @@ TESTED = {
     "snakemake-executor-plugin-slurm": "2.8.0",
     "snakemake-executor-plugin-slurm-jobstep": "0.6.1",
     "snakemake-interface-executor-plugins": "9.4.0",
+    "snakemake-interface-logger-plugins": "2.1.0",
 }
 RECEIPT_FLAG = "robomill_receipt"
 REMEDY = "pip install " + " ".join(f"{name}=={tested}" for name, tested in TESTED.items())

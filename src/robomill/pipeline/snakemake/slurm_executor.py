@@ -98,7 +98,7 @@ class SlurmExecutor(plugin.Executor):  # type: ignore[misc]
                 self._job_submission_executor.submit(self.run_job, job)
             return
         if job.is_group() and msg:  # Snakemake omits the message for a group
-            self.logger.error(msg.strip())
+            self.logger.error(msg.strip(), extra={"failed_jobids": _jobids(job)})
         super().report_job_error(job_info, msg, **details)
 
     def cancel(self) -> None:
@@ -136,10 +136,9 @@ class SlurmExecutor(plugin.Executor):  # type: ignore[misc]
         clusters = map(job.resources.get, ["cluster", "clusters", "slurm_cluster"])
         self._submitted_job_clusters.update(filter(None, clusters))
         log = logs / f"{slurm_id}.log"
-        jobids = [own.jobid for own in (job.jobs if job.is_group() else [job])]
         self.logger.info(
             f"Job {job.jobid} is Slurm job {slurm_id} (log: {log}).",
-            extra={"jobids": jobids, "slurm_job": slurm_id, "slurm_log": log},
+            extra={"jobids": _jobids(job), "slurm_job": slurm_id, "slurm_log": log},
         )
         return SubmittedJobInfo(job, external_jobid=slurm_id, aux={"slurm_logfile": log})
 
@@ -192,6 +191,11 @@ def group_minutes(job: Any) -> int | None:
         return None
     longest = max(member.resources.get("runtime", 0) for member in job.jobs)
     return int(min(job.resources.get("runtime", 0), max(longest, minutes(cap)))) or None
+
+
+def _jobids(job: Any) -> list[int]:
+    """Returns Snakemake's id of a job, or the ids of a group's jobs."""
+    return [own.jobid for own in (job.jobs if job.is_group() else [job])]
 
 
 def _unfinished(job: Any) -> int:
