@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from robomill.artifacts.invocations import read_invocation, record_invocation
+from robomill.artifacts.invocations import Invocation, read_invocation, record_invocation
 from robomill.artifacts.links import link_experiment, links_of
 from robomill.artifacts.locks import lock
 from robomill.artifacts.names import find_run
@@ -77,12 +77,17 @@ def test_an_unclear_name_is_refused(results, tmp_path, monkeypatch):
 
 def test_a_training_is_known_by_the_command_that_finishes_it(results):
     target = f"{ONE}/steps-20"
-    record_invocation(results, target, "demo", ["train.workers=64"])
-    record_invocation(results, target, "demo", ["train.workers=2"])
+
+    def ask(experiment, *overrides):
+        asked = Invocation(experiment=experiment, overrides=list(overrides), date="2026-01-01")
+        record_invocation(results, target, asked)
+
+    ask("demo", "train.workers=64")
+    ask("demo", "train.workers=2")
     with lock(results.folder(target)):
-        record_invocation(results, target, "other", [])
+        ask("other")
     results.folder(f"{target}/manifest.json").touch()
-    record_invocation(results, target, "other", [])
+    ask("other")
     command = read_invocation(results, target).command
     assert command == "robomill run experiment=demo train.workers=2"
 

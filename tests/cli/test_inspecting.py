@@ -459,6 +459,7 @@ def test_diff_gives_two_targets_their_steps_and_scores(cli):
 def test_only_decoding_needs_torch(finished):
     stages = list(Results(finished.results).artifacts("stage"))
     commands = [["ls"], ["why", *finished.overrides(LR)], ["diff", *stages], ["show", "train"]]
+    commands.append(["runs"])
     script = (
         "import sys\nfrom robomill.cli.main import app\n"
         f"for words in {commands!r}:\n    app(words, standalone_mode=False)\n"

@@ -14,8 +14,11 @@ from support import stored
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.manifest import read_manifest
+from robomill.artifacts.results import Results
 from robomill.artifacts.run import attempts, read_progress
 from robomill.checkpoint.blueprint import read_blueprint
+from robomill.cli.catalog import Catalog
+from robomill.cli.trainings import list_trainings
 from robomill.utils.errors import RobomillError
 from robomill.utils.files import write_json
 
@@ -91,6 +94,14 @@ def test_a_stored_training_and_its_data_are_found_finished(project):
         assert [ending.cause for ending in project.endings()] == ["finished"]
         for spec in project.results.glob("specs/*/*.json"):
             Job.read(spec)
+
+
+def test_a_stored_run_is_listed(project):
+    (run,) = list_trainings(Catalog(Results(project.results)))
+    assert (run.experiment, run.overrides, run.state) == ("demo", None, "finished")
+    assert (run.step, run.target, run.loss) == (6, 6, project.metrics()[-1]["loss"])
+    assert run.dataset.endswith("/lerobot_v2")
+    assert run.scores["psnr"] == project.read("evaluate/metrics.json")["psnr"]["model"]
 
 
 def test_stored_results_open_without_robomill(project):

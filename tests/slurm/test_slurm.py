@@ -149,6 +149,8 @@ def test_a_queued_job_outlives_its_terminal_and_an_edit_and_trains_once(original
         assert first.wait(DEADLINE) == -signal.SIGHUP
     rows = json.loads(site.robomill("ls", "--json").stdout)
     assert [(row["state"], row["job"]) for row in rows if row["job"]] == [("pending", job)]
+    (row,) = json.loads(site.robomill("runs", "--json").stdout)
+    assert (row["experiment"], row["state"], row["job"]) == ("mine", "pending", job)
     # Neither another run's end nor a user's own defaults for squeue may hurt it.
     site.robomill(
         "run", *site.overrides("split.seed=9"), "--", "--profile=slurm", "--until", "filter"

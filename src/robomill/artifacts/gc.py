@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import stat
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -16,22 +16,24 @@ from pathlib import Path
 from typing import Literal
 
 from robomill.artifacts.gc_roots import Lineage, needs, planned_in, running_plans
+from robomill.artifacts.invocations import INVOCATIONS
 from robomill.artifacts.locks import HeldError, clear_dead_holders, is_held, lock, lockable_in
 from robomill.artifacts.manifest import MANIFEST, RECEIPT, read_manifest
 from robomill.artifacts.registry import STEP_NAMES, find_step
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import CHECKPOINT, CHECKPOINTS, METRICS, ORIGIN, Run
 from robomill.artifacts.spec import FOLDER, HASH, TARGET, own_folder
+from robomill.artifacts.thinning import FOREIGN, Thinner
 from robomill.artifacts.trash import TRASH
 from robomill.utils.errors import RobomillError
 from robomill.utils.files import DRAFT_SUFFIX, drafted, flush, hide, remove_draft
 
-Kind = Literal["cache", "draft", "trash", "download", "preview", "record"]
+Kind = Literal["cache", "checkpoint", "draft", "trash", "download", "preview", "record"]
 TRASHED_WEIGHTS = "trashed weights"
 _STEP = "|".join(STEP_NAMES)
 _TIME = r"\d{8}T\d{6}\.\d{6}Z"
 _DRAFT = rf"\.{FOLDER}{DRAFT_SUFFIX}"
-FOREIGN = "foreign files"
+AT_WORK = ("running", "queued")
 _LEFTOVER = r"(.*/)?\..+\.(lock|draft|[0-9a-f]{32})"
 
 
@@ -58,6 +60,7 @@ class GarbageFinder:
         queued: Collection[str],
         *,
         trashed_weights: bool,
+        thin: bool = False,
         is_held: Callable[[Path], bool] = is_held,
     ) -> None:
         self._results, self._queued, self._is_held = results, queued, is_held
@@ -71,11 +74,13 @@ class GarbageFinder:
         clear_dead_holders(folder for home in homes for folder in lockable_in(home))
         self._lineage = Lineage(results)
         self._needs = needs(results, self._lineage, queued)
-        self._busy = {own_folder(a) for a, reason in self._needs.items() if reason != "linked"}
+        self._busy = {own_folder(a) for a, reason in self._needs.items() if reason in AT_WORK}
         self._found: dict[Path, Kind] = {}
         self.spared: dict[str, str] = {}
         """Why each artifact and run is kept, by its path, including those in the trash."""
         self._find_caches()
+        if thin:
+            self._find_checkpoints()
         self._find_drafts()
         self._find_trash(trashed_weights)
         self._find_downloads()
@@ -103,6 +108,22 @@ class GarbageFinder:
         for name, folder in zip(names, folders, strict=True):
             if folder not in self._found:
                 self.spared[name] = reasons.get(name, "held")
+
+    def _find_checkpoints(self) -> None:
+        thinner = Thinner(self._results, self._lineage, self._needs)
+        by_run = defaultdict(list)
+        for checkpoint in self._within("train", FOLDER, CHECKPOINTS, r"step-\d{8,}"):
+            by_run[self._name(checkpoint.parents[1])].append(checkpoint)
+        for run, checkpoints in by_run.items():
+            if reason := thinner.reason_to_leave(run):
+                self.spared[f"{run}/{CHECKPOINTS}"] = reason
+                continue
+            kept = thinner.kept_steps(run)
+            for checkpoint in checkpoints:
+                if not (reason := kept.get(int(checkpoint.name.removeprefix("step-")))):
+                    self._add("checkpoint", [checkpoint])
+                if checkpoint not in self._found:
+                    self.spared[self._name(checkpoint)] = reason or "held"
 
     def _find_drafts(self) -> None:
         for draft in self._within(_STEP, _DRAFT):
@@ -146,13 +167,15 @@ class GarbageFinder:
         for *homes, name in (
             ("specs", _STEP, rf"({FOLDER})(\.{TARGET})?\.{HASH}\.json"),
             ("logs", _STEP, rf"({FOLDER})\.log(\.all)?"),
+            (INVOCATIONS, _STEP, rf"({FOLDER})\.json"),
         ):
             for path in filter(Path.is_file, self._within(*homes, name)):
                 if re.sub(name, rf"{path.parent.name}/\1", path.name) not in known:
                     self._add("record", [path])
-        for log in self._within("logs", "train", FOLDER, rf"{TARGET}\.log(\.all)?"):
-            if f"train/{log.parent.name}" not in known:
-                self._add("record", [log])
+        of_target = rf"{TARGET}\.(log|log\.all|json)"
+        for path in self._within(f"logs|{INVOCATIONS}", "train", FOLDER, of_target):
+            if f"train/{path.parent.name}" not in known:
+                self._add("record", [path])
         running = running_plans(self._results)
         for path in self._within("planner", "jobs", rf"{HASH}\.json"):
             with suppress(RobomillError):
@@ -194,6 +217,8 @@ def guards(results: Results, kind: Kind, path: Path) -> list[Path]:
         return []
     if kind == "download":
         return [results.downloads]
+    if kind == "checkpoint":  # whoever holds any target may read any of the run's checkpoints
+        return [path.parents[1], *lockable_in(path.parents[1])]
     if path.parent.name == CHECKPOINTS:
         return [path.parents[1]]
     if kind == "draft":
@@ -303,6 +328,7 @@ def collect(
                 results,
                 queued,
                 trashed_weights=trashed_weights,
+                thin=any(item.kind == "checkpoint" for item in shown),
                 is_held=lambda folder: folder not in own and (folder in wanted or is_held(folder)),
             )
             gone = {}
@@ -324,7 +350,7 @@ def _is_bulky(item: Garbage) -> bool:
 
 def _hide(item: Garbage, path: Path) -> Path:
     """Deletes a file, or renames a folder to a draft so that a kill cannot leave half of it."""
-    if item.kind in ("cache", "trash"):
+    if item.kind in ("cache", "checkpoint", "trash"):
         path = hide(path)
         flush(path.parent)
     elif item.kind != "draft":
@@ -337,7 +363,8 @@ def _delete(item: Garbage, path: Path) -> None:
         remove_draft(path)
     elif path.exists():
         shutil.rmtree(path)
-    homes = {TRASH: 2, "logs/train": 1, "previews/train": 1}  # levels of folders of its own
+    # The levels of folders that are its own.
+    homes = {TRASH: 2} | {f"{home}/train": 1 for home in ("logs", "previews", INVOCATIONS)}
     levels = sum(count for home, count in homes.items() if item.path.startswith(f"{home}/"))
     for folder in path.parents[:levels]:
         with suppress(OSError):  # it is not empty

@@ -1,17 +1,18 @@
-"""Finds the artifacts that experiments, running Snakemakes and queued jobs still need."""
+"""Finds the artifacts that experiments, tags, running Snakemakes and queued jobs still need."""
 
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from robomill.artifacts.links import experiments_using
-from robomill.artifacts.locks import is_held, lockable_in
+from robomill.artifacts.locks import is_held, lockable_in, looks_held
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
 from robomill.artifacts.spec import FOLDER, HASH, TARGET, Spec, reachable
+from robomill.artifacts.tags import read_tags
 from robomill.config.base import parse
 from robomill.utils.errors import RobomillError
 from robomill.utils.files import read_json
@@ -66,6 +67,7 @@ def needs(results: Results, lineage: Lineage, queued: Collection[str]) -> dict[s
     reasons: dict[str, str] = {}
     for reason, artifacts in (
         ("linked", experiments_using(results)),
+        ("tagged", [a for a in read_tags(results).values() if results.folder(a).exists()]),
         ("running", running),
         ("queued", queued),
     ):
@@ -80,7 +82,16 @@ def needs(results: Results, lineage: Lineage, queued: Collection[str]) -> dict[s
     return reasons
 
 
-def running_plans(results: Results) -> list[Path]:
+def planned_by_running(results: Results) -> list[str]:
+    """Guesses without waiting which artifacts running Snakemakes have planned."""
+    planned = []
+    for job_list in running_plans(results, looks_held):
+        with suppress(RobomillError):  # it is only now being written
+            planned += planned_in(job_list)
+    return planned
+
+
+def running_plans(results: Results, is_held: Callable[[Path], bool] = is_held) -> list[Path]:
     """Returns the job lists of running Snakemakes, which hold no other lock between jobs."""
     held = filter(is_held, lockable_in(results.planner_file("running")))
     return [results.planner_file(f"jobs/{plan.name}.json") for plan in held]

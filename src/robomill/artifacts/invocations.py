@@ -7,7 +7,7 @@ import re
 import shlex
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import UTC, datetime
+from dataclasses import field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -20,7 +20,8 @@ from robomill.utils.files import read_json, write_json
 
 INVOCATIONS = "invocations"
 RECORDED_STEPS = ("train", "report", "comparison")
-_LEFT_OUT = re.compile(r"\+*(experiment=|results=|site[.=])")
+SCORING_STEPS = ("rollouts", "evaluate", "horizon", "dream")
+_LEFT_OUT = re.compile(r"\+*(experiment=|results=|site[.=]|resources=.*\benv\b)|.*resources\.env\b")
 
 
 @section
@@ -30,10 +31,14 @@ class Invocation:
     format: Literal[1] = 1
     experiment: str
     overrides: list[str] | None
-    """The `KEY=VALUE` words as typed, without `experiment`, `results` and `site`. A sweep's member
-    has its own value of each swept key. None if they are not on record."""
+    """The `KEY=VALUE` words as typed, without `experiment`, `results`, `site` and `resources.env`.
+    A sweep's member has its own value of each swept key. None if they are not on record."""
     date: str
     """When it was asked for, in ISO format and UTC."""
+    dataset: str | None = None
+    """The sources' absolute paths or addresses, joined by ` + `."""
+    scored_by: list[str] = field(default_factory=list)
+    """The ids of the steps with which the command scores its training."""
 
     @property
     def command(self) -> str | None:
@@ -44,7 +49,10 @@ class Invocation:
 
 
 def portable(overrides: Iterable[str]) -> list[str]:
-    """Leaves out `experiment`, and the overrides that only say where the command ran."""
+    """Leaves out `experiment`, and the overrides that only say where the command ran.
+
+    Environment variables are left out too, since they may be secrets.
+    """
     return [word for word in overrides if not _LEFT_OUT.match(word)]
 
 
@@ -74,21 +82,17 @@ def recorded_invocation(results: Results, artifact: str) -> Invocation | None:
     return None
 
 
-def record_invocation(
-    results: Results, artifact: str, experiment: str, overrides: list[str]
-) -> None:
+def record_invocation(results: Results, artifact: str, invocation: Invocation) -> None:
     """Records a command that asks for the artifact, unless an earlier one has built or builds it.
 
     So a run that failed is known by the command that then finishes it, and stays so.
     """
-    folder, date = results.folder(artifact), datetime.now(UTC).isoformat(timespec="seconds")
-    is_finished = results.is_finished(artifact)
+    folder, is_finished = results.folder(artifact), results.is_finished(artifact)
     if (is_finished or is_being_built(folder)) and recorded_invocation(results, artifact):
         return
     if is_finished:
         with suppress(*UNREADABLE):
-            date = read_manifest(folder).finished
-    invocation = Invocation(experiment=experiment, overrides=overrides, date=date)
+            invocation = replace(invocation, date=read_manifest(folder).finished)
     write_json(_file(results, artifact), plain(invocation))
 
 

@@ -145,7 +145,12 @@ def is_being_built(folder: Path) -> bool:
 
     Each call counts as an observation of the writer, so `lock` need not wait out a dead one again.
     """
-    for claim in _claims(_lock_of(folder), writers_only=True):
+    return looks_held(folder, writers_only=True)
+
+
+def looks_held(folder: Path, *, writers_only: bool = False) -> bool:
+    """Guesses without waiting whether anyone builds or reads the folder."""
+    for claim in _claims(_lock_of(folder), writers_only=writers_only):
         lives = _lives_here(claim)
         if lives is None and watch(_holder_of(claim), claim) is not False:
             lives = looks_fresh(claim)

@@ -9,7 +9,7 @@ from robomill.artifacts.links import experiments_using, links_of
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import CHECKPOINT, CHECKPOINTS, Run
 from robomill.artifacts.spec import FOLDER, TARGET, own_folder, target_length
-from robomill.artifacts.tags import read_tags, tag_link
+from robomill.artifacts.tags import tagged
 from robomill.utils.errors import RobomillError, format_list
 
 _IN_RUN = re.compile(
@@ -62,15 +62,9 @@ def find_run(results: Results, name: str) -> NamedRun | None:
     """
     if not name:
         return None
-    path = Path(name).expanduser()
-    if tagged := read_tags(results).get(name):
-        if path.exists() and path.resolve() != results.folder(tagged).resolve():
-            raise RobomillError(
-                f"{name} is both a tag and a path. Write ./{name} for the path, or "
-                f"{tag_link(results, name)} for the tag."
-            )
-        return _in_results(results, tagged)
-    if os.path.lexists(path):
+    if target := tagged(results, name):
+        return _in_results(results, target)
+    if os.path.lexists(path := Path(name).expanduser()):
         return _at_path(results, path)
     if results.folder(own_folder(name)).is_dir() and (found := _in_results(results, name)):
         return found

@@ -5,12 +5,13 @@ import logging
 import os
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from math import inf
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from robomill.artifacts.integrity import damaged, mended_by, verify_checksums
 from robomill.artifacts.locks import lockable_in
@@ -28,13 +29,19 @@ ORIGIN = "origin.json"
 CHECKPOINTS = "checkpoints"
 CHECKPOINT = "checkpoint"
 """A target's link to its checkpoint."""
+CHECKPOINT_FILE = re.compile(
+    r"(model|ema|optimizer)(-\d+-of-\d+)?\.safetensors|codec(/codec\.safetensors)?"
+    r"|(blueprint|checksums|progress|spec)\.json|trained_on\.parquet"
+)
 RECORD = "attempt.json"
+BLOCK = 4096  # bytes of a log that are read at first, from its end
 OwnError = Literal["out of memory", "not finite", "bad data", "error", "killed", "hung"]
 Interruption = Literal["time limit", "cancelled", "preempted", "requeued", "node failure"]
 """`requeued` means by Slurm, which does not distinguish preemption, a lost node or a request."""
 Cause = Literal[OwnError, "lost contact", Interruption, "finished"]
 CAUSES_BY_PRIORITY = get_args(Cause)
 """Ordered by priority: if processes report several causes, the first has led to the others."""
+_RECORDS = json.JSONDecoder(parse_constant=lambda _: None)
 
 
 @section
@@ -89,6 +96,27 @@ def _verify_length(path: Path) -> None:
         raise ValueError("its header is not that of a safetensors file.") from None
     if size != written:
         raise ValueError(f"it has {size} bytes, not the {written} that were written.")
+
+
+def read_backwards(metrics: Path, key: str = "step", most: float = inf) -> Iterator[dict[str, Any]]:
+    """Yields the records of a `metrics.jsonl` that have `key`, the last one first.
+
+    It reads only as far as asked, and no more than about `most` bytes. It passes over incomplete
+    and damaged lines. NaN and infinity become None.
+    """
+    quoted = json.dumps(key).encode()
+    with suppress(FileNotFoundError), metrics.open("rb", buffering=0) as file:
+        end, size, rest = file.seek(0, os.SEEK_END), BLOCK, b""
+        while end and size <= most:
+            start = file.seek(max(end - size, 0))
+            lines = (file.read(end - start) + rest).split(b"\n")
+            rest = lines.pop(0) if start else b""
+            for line in (line for line in reversed(lines) if quoted in line):
+                with suppress(ValueError):
+                    record = _RECORDS.decode(line.decode())
+                    if isinstance(record, dict) and record.keys() >= {"step", key}:
+                        yield record
+            end, size = start, 2 * size
 
 
 def _steps_of(targets: Iterable[Path], steps_per_epoch: int) -> list[int]:

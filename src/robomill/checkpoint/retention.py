@@ -1,20 +1,14 @@
 """Decides which checkpoints a run keeps."""
 
 import os
-import re
 
 from robomill.artifacts.results import Results
-from robomill.artifacts.run import Run, read_progress, verify_checkpoint
+from robomill.artifacts.run import CHECKPOINT_FILE, Run, read_progress, verify_checkpoint
 from robomill.artifacts.trash import move_to_trash
 from robomill.config.evaluation import Candidates
 from robomill.config.training import CheckpointsConfig
 from robomill.utils.errors import ConfigError, format_list
 from robomill.utils.files import remove
-
-CHECKPOINT_FILE = re.compile(
-    r"(model|ema|optimizer)(-\d+-of-\d+)?\.safetensors|codec(/codec\.safetensors)?"
-    r"|(blueprint|checksums|progress|spec)\.json|trained_on\.parquet"
-)
 
 
 def superseded(run: Run, steps: list[int], config: CheckpointsConfig) -> list[int]:

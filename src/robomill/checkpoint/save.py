@@ -144,7 +144,7 @@ def write_metadata(
 ) -> None:
     """Writes all of a checkpoint but its tensors.
 
-    Add a new file to `retention.CHECKPOINT_FILE`, or pruning takes it for the user's own.
+    Add a new file to `run.CHECKPOINT_FILE`, or pruning takes it for the user's own.
     """
     if codec:  # the weights work only with this fit of the codec, and its cache may be rebuilt
         codec.save(draft / CODEC)

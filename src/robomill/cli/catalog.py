@@ -18,7 +18,8 @@ from robomill.artifacts.manifest import Manifest, read_manifest
 from robomill.artifacts.registry import STEP_NAMES
 from robomill.artifacts.results import Results, bytes_in
 from robomill.artifacts.run import ExitStatus, Run, last_ending
-from robomill.artifacts.spec import Spec, own_folder, reachable
+from robomill.artifacts.spec import Spec, own_folder, reachable, target_length
+from robomill.artifacts.tags import read_tags, tagged
 from robomill.artifacts.trash import was_discarded
 from robomill.config.base import parse, plain
 from robomill.config.experiment import DEFAULT_RESULTS
@@ -68,14 +69,34 @@ class Catalog:
     @cached_property
     def begun(self) -> list[str]:
         """The artifacts that have a folder, and the runs with no target yet, in DAG order."""
-        artifacts = list(self.results.artifacts())
+        return sorted(self.with_bare_runs(list(self.results.artifacts())), key=dag_order)
+
+    def with_bare_runs(self, artifacts: list[str]) -> list[str]:
+        """Returns the artifacts, and the runs that have a folder but no target among them."""
         runs = {f"train/{path.name}" for path in self.results.root.glob("train/[!.]*/")}
-        return sorted([*artifacts, *runs.difference(map(own_folder, artifacts))], key=dag_order)
+        return [*dict.fromkeys(artifacts), *sorted(runs.difference(map(own_folder, artifacts)))]
+
+    @cached_property
+    def tags(self) -> dict[str, list[str]]:
+        """The tags of each tagged training."""
+        tags = defaultdict(list)
+        for tag, target in read_tags(self.results).items():
+            tags[target].append(tag)
+        return dict(tags)
+
+    @property
+    def uses_slurm(self) -> bool:
+        """Whether jobs have been submitted for these results, and Slurm can be asked here."""
+        return self.results.planner_file("submitters").exists() and bool(shutil.which("squeue"))
 
     @cached_property
     def queue(self) -> dict[str, QueuedJob]:
-        """The queued Slurm jobs, by artifact id."""
-        return slurm_queue(self.results)
+        """The queued Slurm jobs, by artifact id, or none if Slurm is unused or fails."""
+        try:
+            return queued_jobs(self.results) if self.uses_slurm else {}
+        except SlurmError as error:
+            print(f"Warning: queued jobs are not shown. {error}", file=sys.stderr)
+            return {}
 
     def find(self, name: str) -> str:
         """Resolves a name to an id, trying planned and deleted artifacts if no folder matches."""
@@ -121,7 +142,7 @@ class Catalog:
             return job.state
         if is_being_built(folder):
             return "running"
-        if ending := self._ending(artifact):
+        if ending := self.ending(artifact):
             return "failed" if ending.is_failure else "unfinished"
         if folder.exists():
             return "unfinished"
@@ -146,9 +167,10 @@ class Catalog:
             "seconds": manifest and manifest.seconds,
             "experiments": users,
             "needed_by": [name for name in needers if name not in told],
+            "tags": self.tags.get(artifact, []),
             "job": job and job.id,
             "saved_step": max(saved, default=None),
-            "ending": plain(self._ending(artifact)) if is_training else None,
+            "ending": plain(self.ending(artifact)) if is_training else None,
             "damage": self.damage(artifact),
         }
 
@@ -205,7 +227,7 @@ class Catalog:
     @cached_property
     def _last_targets(self) -> dict[str, str]:
         targets = [artifact for artifact in self.begun if artifact != own_folder(artifact)]
-        by_length = sorted(targets, key=lambda target: int(target.rpartition("-")[2]))
+        by_length = sorted(targets, key=target_length)
         return {own_folder(target): target for target in by_length}
 
     def _bytes(self, artifact: str) -> int:
@@ -216,7 +238,8 @@ class Catalog:
         lower = [a for a in self.begun if a.startswith(f"{run}/") and a != artifact]
         return bytes_in(self.results.folder(run)) - sum(map(self._bytes, lower))
 
-    def _ending(self, artifact: str) -> ExitStatus | None:
+    def ending(self, artifact: str) -> ExitStatus | None:
+        """Returns how the last attempt at a training ended, if it said so and did not finish."""
         if step_of(artifact) != "train":
             return None
         try:
@@ -245,13 +268,20 @@ def open_results(word: str) -> Results:
     return Results(root)
 
 
+def split_results(words: list[str]) -> tuple[list[str], list[str]]:
+    """Returns the `results=DIR` arguments among the words, and the others."""
+    places = [word for word in words if word.startswith("results=")]
+    return places, [word for word in words if word not in places]
+
+
 def find_artifact(results: Results, name: str) -> str:
     """Resolves a name to the id of an artifact that has a folder."""
     return choose_artifact(results, name, list(results.artifacts()))
 
 
 def choose_artifact(results: Results, name: str, *pools: list[str]) -> str:
-    """Resolves an id, a path or a part of an id. A part matches in the first pool that has it."""
+    """Resolves a tag, an id, a path, or a part of an id in the first pool that has such a part."""
+    name = tagged(results, name) or name
     path = Path(name).resolve()
     named = {a for pool in pools for a in pool if a == name or a.endswith(f"/{path.name}")}
     exact = [a for a in named if a == name or results.folder(a).resolve() == path]
@@ -262,14 +292,3 @@ def choose_artifact(results: Results, name: str, *pools: list[str]) -> str:
     if not matches:
         raise RobomillError(f"{results.root} has no artifact {name!r}. `robomill ls` lists them.")
     return matches[0]
-
-
-def slurm_queue(results: Results) -> dict[str, QueuedJob]:
-    """Returns the queued Slurm jobs by artifact id, or none if Slurm is unused or fails."""
-    if not results.planner_file("submitters").exists() or not shutil.which("squeue"):
-        return {}
-    try:
-        return queued_jobs(results)
-    except SlurmError as error:
-        print(f"Warning: queued jobs are not shown. {error}", file=sys.stderr)
-        return {}

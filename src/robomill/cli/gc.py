@@ -18,16 +18,19 @@ from robomill.artifacts.gc_roots import Lineage
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import CHECKPOINTS
 from robomill.artifacts.spec import own_folder
+from robomill.artifacts.tags import read_tags, tagged
 from robomill.artifacts.trash import is_checkpoint, left_behind, set_aside, with_linking_targets
-from robomill.cli.catalog import find_artifact, open_results
+from robomill.cli.catalog import find_artifact, open_results, split_results
 from robomill.launch.queue import QueuedJob, queued_jobs
 from robomill.launch.slurm import SlurmError
 from robomill.utils.errors import RobomillError, format_list
 
 
-def free_space(results: Results, *, yes: bool, trashed_weights: bool, as_json: bool) -> None:
+def free_space(
+    results: Results, *, yes: bool, trashed_weights: bool, thin: bool, as_json: bool
+) -> None:
     """Runs `robomill gc`: lists the garbage, and deletes it if the user agrees."""
-    survey = GarbageFinder(results, _queue(results), trashed_weights=trashed_weights)
+    survey = GarbageFinder(results, _queue(results), trashed_weights=trashed_weights, thin=thin)
     items = shown = survey.garbage()
     if not as_json:
         _describe(shown, survey.spared)
@@ -79,7 +82,7 @@ def _describe(garbage: list[Garbage], spared: dict[str, str]) -> None:
         groups[item.path.partition("/")[0] if item.kind == "cache" else item.kind].append(item)
     print(f"{decimal(_total(garbage))} can be freed:" if groups else "Nothing can be freed.")
     for kind, items in groups.items():
-        is_named = items[0].kind in ("cache", "draft", "trash")
+        is_named = items[0].kind in ("cache", "checkpoint", "draft", "trash")
         names = format_list((item.path for item in items), 3) if is_named else ""
         print(f"  {kind:<16} {len(items):>6} {decimal(_total(items)):>11}  {names}".rstrip())
     if spared:
@@ -92,11 +95,10 @@ def _describe(garbage: list[Garbage], spared: dict[str, str]) -> None:
 
 def remove_named(words: list[str], *, as_json: bool) -> None:
     """Runs `robomill rm`: moves the named artifacts, runs or checkpoints to the trash."""
-    places = [word for word in words if word.startswith("results=")]
-    given = [word for word in words if word not in places]
+    places, given = split_results(words)
     if len(places) > 1 or not given or not all(given):
         raise RobomillError("Name what to remove, and one folder: robomill rm ID... [results=DIR]")
-    results = open_results(places[0] if places else "")
+    results = open_results("".join(places))
     names = with_linking_targets(results, [_find(results, word) for word in given])
     _require_unqueued(results, names)
     left = left_behind(results, names)
@@ -105,6 +107,9 @@ def remove_named(words: list[str], *, as_json: bool) -> None:
         print(json.dumps({"trash": str(trash), "moved": names, "left": left}, indent=1))
         return
     print(f"Moved to {trash}:", *names, sep="\n  ")
+    for tag, target in read_tags(results).items():
+        if target in names or own_folder(target) in names:
+            print(f"The tag {tag} now names nothing. `robomill tag --delete {tag}` deletes it.")
     if left:
         print("These were made from it, and stay as they are:", *left, sep="\n  ")
         print("It is built again when a step needs it. To redo these too, use --forcerun.")
@@ -112,6 +117,7 @@ def remove_named(words: list[str], *, as_json: bool) -> None:
 
 def _find(results: Results, word: str) -> str:
     """Resolves a name to an id. A run or a checkpoint must be named in full."""
+    word = tagged(results, word) or word
     root, path = results.root, Path(word).resolve()
     runs = sorted(root.glob("train/[!.]*/"))
     for folder in [*runs, *root.glob(f"train/[!.]*/{CHECKPOINTS}/step-*/")]:

@@ -10,12 +10,15 @@ from robomill.artifacts.registry import STEP_NAMES
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import ExitStatus
 from robomill.cli.catalog import Catalog, shard_of, step_of
-from robomill.cli.terminal import at_most, say, say_json, say_table
+from robomill.cli.scores import most_telling, told_score
+from robomill.cli.terminal import at_most, cut, say, say_json, say_table
+from robomill.cli.trainings import Training, list_trainings
 from robomill.utils.errors import RobomillError, format_list, suggest
 
 Row = dict[str, Any]
 MOST_UNFOLDED = 3
 MOST_FAULTS = 10
+LONGEST_ABOUT = 50
 UNITS = {"d": 86_400, "h": 3600, "min": 60, "s": 1}
 
 
@@ -26,6 +29,9 @@ def list_artifacts(results: Results, step: str | None, *, as_json: bool) -> None
     catalog = Catalog(results)
     artifacts = dict.fromkeys([*catalog.begun, *catalog.queue])
     rows = [catalog.summary(a) for a in artifacts if step in (None, step_of(a))]
+    trainings = {training.id: training for training in list_trainings(catalog)}
+    for row in rows:
+        row["about"] = _about(catalog, row["id"], trainings)
     if as_json:
         say_json(rows)
         return
@@ -69,6 +75,19 @@ def age(finished: str) -> str:
     return f"{seconds // UNITS[unit]:.0f} {unit}"
 
 
+def _about(catalog: Catalog, artifact: str, trainings: dict[str, Training]) -> str | None:
+    """Says which training an artifact is, with its first score, or which it was made from."""
+    step, target = step_of(artifact), artifact
+    if STEP_NAMES.index(step) > STEP_NAMES.index("train") and (spec := catalog.spec(artifact)):
+        target = next(iter(spec.inputs.get("train", [])), artifact)
+    if not (training := trainings.get(target)):
+        return None
+    scores = training.scores if step == "train" else {}
+    first = [f"({name} {told_score(name, scores[name])})" for name in most_telling([scores])[:1]]
+    tags = [f"[{tag}]" for tag in training.tags]
+    return " ".join(filter(None, [*tags, training.experiment, *first, *training.differences]))
+
+
 def _folded(rows: list[Row]) -> list[list[Row]]:
     """Groups a step's shards that have the same state and the same users."""
     groups = defaultdict(list)
@@ -89,5 +108,6 @@ def _line(group: list[Row]) -> dict[str, str]:
         "state": told_state(first) if is_one else first["state"],
         "size": decimal(sum(row["bytes"] for row in group)),
         "age": age(newest) if (newest := max(row["finished"] or "" for row in group)) else "",
+        "about": cut(first["about"] or "", LONGEST_ABOUT),
         "used by": told_users(first),
     }

@@ -241,6 +241,37 @@ def _all(word: str | None) -> list[str]:
 
 
 @app.command()
+def runs(
+    where: Where = "",
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep it up to date until Ctrl-C.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List the trainings, with what sets each apart, its state and its scores."""
+    from robomill.cli.catalog import open_results
+    from robomill.cli.runs import list_runs, watch_runs
+
+    (watch_runs if watch else list_runs)(open_results(where), as_json=as_json)
+
+
+@app.command()
+def tag(
+    words: Annotated[list[str] | None, typer.Argument(metavar="[RUN NAME] [results=DIR]")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Move the tag from another run.")] = False,
+    delete: Annotated[str | None, typer.Option(metavar="NAME", help="Delete this tag.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Name a training, or list the tags.
+
+    The tag then stands for it in every command, and `gc` keeps all of it.
+    """
+    from robomill.cli.tag import tag_run
+
+    tag_run(words or [], force=force, delete=delete, as_json=as_json)
+
+
+@app.command()
 def ls(
     where: Where = "",
     step: Annotated[
@@ -266,7 +297,7 @@ def show(
 ) -> None:
     """Show an artifact's spec, its lineage and a preview.
 
-    ID is its id, a part of that, or its path.
+    ID is its id, a part of that, its path, or a tag.
     """
     from robomill.cli.catalog import open_results
     from robomill.cli.show import show_artifact
@@ -306,6 +337,9 @@ def gc(
     trashed_weights: Annotated[
         bool, typer.Option("--trashed-weights", help="Also the trained weights in the trash.")
     ] = False,
+    thin: Annotated[
+        bool, typer.Option("--thin", help="Also the earlier checkpoints of finished runs.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Show the files that nothing needs, then ask whether to delete them.
@@ -315,7 +349,8 @@ def gc(
     from robomill.cli.catalog import open_results
     from robomill.cli.gc import free_space
 
-    free_space(open_results(where), yes=yes, trashed_weights=trashed_weights, as_json=as_json)
+    results = open_results(where)
+    free_space(results, yes=yes, trashed_weights=trashed_weights, thin=thin, as_json=as_json)
 
 
 @app.command()
@@ -325,7 +360,7 @@ def rm(
 ) -> None:
     """Move artifacts, runs or checkpoints to the trash. What was made from them stays.
 
-    ID is an id, a part of that, or a path.
+    ID is an id, a part of that, a path, or a tag.
     """
     from robomill.cli.gc import remove_named
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from robomill.artifacts.invocations import read_invocation
 from robomill.artifacts.job import Job
 from robomill.artifacts.registry import STEP_NAMES, find_step
 from robomill.artifacts.results import Results
@@ -38,6 +39,7 @@ def show_artifact(results: Results, name: str, out: Path | None, *, as_json: boo
         "folder": str(results.folder(artifact)),
         "log": str(log) if log.exists() else None,
         "log_tail": _tail(log) if log.exists() and not manifest else [],
+        "command": (asked := read_invocation(results, artifact)) and asked.command,
         "spec": plain(spec),
         "manifest": manifest and {k: v for k, v in vars(manifest).items() if k != "spec"},
         "upstream": {other: catalog.state(other) for other in catalog.upstream(artifact)},
@@ -118,6 +120,8 @@ def _print_summary(facts: dict[str, Any]) -> None:
         and f"{age(made['finished'])} ago on {made['host']}, in {made['seconds']:.1f} s, "
         f"with up to {decimal(made['peak_memory_bytes'])} of memory",
         "by": made and f"robomill {made['commit'] or made['packages'].get('robomill', '')}",
+        "command": facts["command"],
+        "tags": ", ".join(facts["tags"]),
         "used by": told_users(facts),
         "folder": facts["folder"],
         "log": facts["log"],

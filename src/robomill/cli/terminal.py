@@ -36,16 +36,32 @@ def say_json(data: object) -> None:
 
 def say_table(rows: Sequence[Mapping[str, str]], indent: str = "") -> None:
     """Prints a table without its empty columns. Rich's takes seconds for thousands of rows."""
+    header, *lines = table_lines(rows, indent)
+    say(header, style="dim")
+    say(*lines)
+
+
+def table_lines(rows: Sequence[Mapping[str, str]], indent: str = "") -> list[str]:
+    """Returns a table's header and lines."""
     names = [name for name in rows[0] if any(row[name] for row in rows)] if rows else []
     cells = [[as_text(row[name]) for name in names] for row in [{n: n for n in names}, *rows]]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    header, *lines = (
+    return [
         indent
         + "  ".join(c + " " * (w - cell_len(c)) for c, w in zip(row, widths, strict=True)).rstrip()
         for row in cells
-    )
-    say(header, style="dim")
-    say(*lines)
+    ]
+
+
+def duration(seconds: float) -> str:
+    """Formats a time to wait in at most two units, such as `3 h 05 min`."""
+    minutes = round(seconds / 60)
+    hours, days = minutes // 60, minutes // 1440
+    if days:
+        return f"{days} d {hours % 24} h"
+    if hours:
+        return f"{hours} h {minutes % 60:02d} min"
+    return f"{minutes} min" if seconds >= 100 else f"{seconds:.0f} s"
 
 
 def at_most(lines: Iterable[str], limit: int) -> Iterator[str]:
@@ -63,7 +79,7 @@ def more(count: int) -> str:
 
 def typed(value: Any) -> str:
     """Formats a key's value in full precision."""
-    return _cut(json.dumps(value, ensure_ascii=False))
+    return cut(json.dumps(value, ensure_ascii=False))
 
 
 def contrasted(old: Any, new: Any) -> str:
@@ -72,7 +88,7 @@ def contrasted(old: Any, new: Any) -> str:
     skipped = len(commonprefix(texts)) - LONGEST_VALUE // 4  # noqa: RUF071 (no paths)
     if skipped > 0 and max(map(len, texts)) > LONGEST_VALUE:
         texts = [f"...{text[skipped:]}" for text in texts]
-    return " -> ".join(map(_cut, texts))
+    return " -> ".join(map(cut, texts))
 
 
 def cell(value: Any) -> str:
@@ -87,9 +103,10 @@ def cell(value: Any) -> str:
         case Bars():
             return str(value)
         case list() | tuple():
-            return _cut(", ".join(map(cell, value)))
-    return _cut(str(value), 2 * LONGEST_VALUE)
+            return cut(", ".join(map(cell, value)))
+    return cut(str(value), 2 * LONGEST_VALUE)
 
 
-def _cut(text: str, length: int = LONGEST_VALUE) -> str:
+def cut(text: str, length: int = LONGEST_VALUE) -> str:
+    """Shortens a text that is longer than `length`."""
     return text if len(text) <= length else f"{text[: length - 3]}..."

@@ -1,8 +1,16 @@
 """Puts a command on record with the trainings and pages that it asks for."""
 
 from collections.abc import Collection
+from datetime import UTC, datetime
+from pathlib import Path
 
-from robomill.artifacts.invocations import RECORDED_STEPS, portable, record_invocation
+from robomill.artifacts.invocations import (
+    RECORDED_STEPS,
+    SCORING_STEPS,
+    Invocation,
+    portable,
+    record_invocation,
+)
 from robomill.pipeline.plan import Plan
 
 
@@ -16,4 +24,19 @@ def record_invocations(plan: Plan, wanted: Collection[str]) -> None:
     }
     for artifact, own in asking.items():
         if own.overrides is not None:
-            record_invocation(plan.results, artifact, own.name, portable(own.overrides))
+            record_invocation(plan.results, artifact, _invocation(own, own.overrides))
+
+
+def _invocation(plan: Plan, words: list[str]) -> Invocation:
+    sources = (source for own in plan.experiments for source in own.config.dataset.sources.values())
+    return Invocation(
+        experiment=plan.name,
+        overrides=portable(words),
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        dataset=" + ".join(dict.fromkeys(_located(source.source) for source in sources)),
+        scored_by=[plan.links[step] for step in SCORING_STEPS if step in plan.links],
+    )
+
+
+def _located(source: str) -> str:
+    return source if "://" in source else str(Path(source).expanduser().resolve())

@@ -11,6 +11,7 @@ from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
 from robomill.artifacts.run import CHECKPOINT, PROGRESS, SPEC
 from robomill.artifacts.spec import Spec, is_untrained, own_folder
+from robomill.artifacts.tags import tagged
 from robomill.config.base import parse
 from robomill.config.compose import Composed, compose_experiment, recipe_names
 from robomill.config.encoders import Pretrained
@@ -176,7 +177,8 @@ class UpstreamFinder:
         return Pretrained(source=source.removeprefix("hf://"), revision=config.revision)
 
     def _path(self, key: str, source: str) -> Path:
-        """Resolves a source to a path. An artifact's id stands for its folder."""
+        """Resolves a source to a path. An artifact's id, or a tag, stands for its folder."""
+        source = tagged(self.results, source) or source
         path, root = Path(source).expanduser(), self.results.root
         if not path.exists() and source.startswith(ARTIFACTS):
             path = root / source if (root / own_folder(source)).exists() else path
