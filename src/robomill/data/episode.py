@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -67,12 +67,17 @@ class Finding:
     severity: Literal["error", "warning"]
     """An error makes an episode unusable. With a warning, it was still read correctly."""
     message: str
-    place: Place | None = field(default=None, compare=False, repr=False)
-    """Where it lies, if that is known. It is not stored in artifacts."""
 
     def as_plain(self) -> dict[str, str]:
         """Returns the fields that tables and JSON hold."""
         return {"code": self.code, "severity": self.severity, "message": self.message}
+
+
+@dataclass(frozen=True)
+class PlacedFinding(Finding):
+    """A finding that knows where in its episode it lies. The place is never stored."""
+
+    place: Place
 
 
 def measured(meters: NDArray[np.float32]) -> NDArray[np.float32]:

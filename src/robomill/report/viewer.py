@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robomill.config.samples import Streams
-from robomill.data.episode import Finding, Place
+from robomill.data.episode import Finding, Place, PlacedFinding
 from robomill.data.finding_codes import HOW_TO_WATCH
 from robomill.data.io.frame_rates import measure
 from robomill.data.io.proxy_video import PROXY_RATE
@@ -164,8 +164,10 @@ def _finding(finding: Finding, episode: Json) -> Json:
     message = finding.message.removeprefix(f"Episode {episode['id']}: ")
     message = message.removeprefix(f"{episode['file']}: ").replace(HOW_TO_WATCH, "")
     shown: Json = finding.as_plain() | {"message": message}
-    frames = episode["frames"]
-    place = Place([range(frames - 1, frames)]) if finding.code in AT_THE_LAST_ROW else finding.place
-    if place is None:
+    if isinstance(finding, PlacedFinding):
+        place = finding.place
+    elif finding.code in AT_THE_LAST_ROW:
+        place = Place([range(episode["frames"] - 1, episode["frames"])])
+    else:
         return shown
     return shown | vars(place) | {"rows": [[rows.start, rows.stop] for rows in place.rows]}

@@ -20,7 +20,7 @@ from robomill.config.samples import Streams
 from robomill.data.curation.frame_checks import picture_findings
 from robomill.data.curation.signal_checks import runs
 from robomill.data.curation.thumbnails import CameraSummary
-from robomill.data.episode import CALIBRATION_VALUES, Episode, Finding, Place
+from robomill.data.episode import CALIBRATION_VALUES, Episode, Finding, Place, PlacedFinding
 from robomill.data.episode_view import viewed
 from robomill.data.finding_codes import in_file
 from robomill.data.io.proxy_video import ProxyEncoder
@@ -91,9 +91,10 @@ def _watch(
             try:
                 footage.watch()
             except EpisodeError as error:
-                unread = range(footage.frames_read, len(episode))
-                place = Place([unread], name) if unread else None
-                audited.findings.append(Finding(error.code, "error", error.message, place))
+                if not (unread := range(footage.frames_read, len(episode))):
+                    raise
+                place = Place([unread], name)
+                audited.findings.append(PlacedFinding(error.code, "error", error.message, place))
                 continue
             finally:
                 audited.thumbnail = audited.thumbnail or footage.thumbnail()
@@ -129,7 +130,7 @@ def _read_column(episode: Episode, name: str, streams: Streams, audited: Audited
     is_bad, role = ~np.isfinite(values), "action" if name == streams.action else "state"
     channels = np.flatnonzero(is_bad.any(axis=0)).tolist()
     place = Place(runs(np.any(is_bad, axis=1)), role=role, channels=channels)
-    audited.findings.append(Finding("non_finite", "error", message, place))
+    audited.findings.append(PlacedFinding("non_finite", "error", message, place))
     audited.non_finite[name] = values
 
 

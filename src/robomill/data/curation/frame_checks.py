@@ -6,7 +6,7 @@ Small gray thumbnails raise a suspicion, which is then checked at full size and 
 import re
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
 from itertools import combinations
 from typing import Any
@@ -23,7 +23,7 @@ from robomill.data.curation.thumbnails import (
     look_alike,
     same_footage,
 )
-from robomill.data.episode import DepthFrames, Finding, Frames, Picture, Place
+from robomill.data.episode import DepthFrames, Finding, Frames, Picture, Place, PlacedFinding
 from robomill.utils.worker import progress
 
 BLACK = 24  # of 255. Video's own black is 16, and some recorders leave it so.
@@ -66,16 +66,22 @@ def picture_findings(
         is_black = _black(footage)
         if is_black.all():
             message = f"{name} is black all through."
-            yield name, Finding("black_video", "warning", message, Place(runs(is_black), name))
+            yield (
+                name,
+                PlacedFinding("black_video", "warning", message, Place(runs(is_black), name)),
+            )
             continue
         if is_black.any():
             message = f"{name} is black in frames {spans(runs(is_black))}."
-            yield name, Finding("black_frames", "warning", message, Place(runs(is_black), name))
+            yield (
+                name,
+                PlacedFinding("black_frames", "warning", message, Place(runs(is_black), name)),
+            )
         may_rest = robot.has_resting_arm and len(cameras) > 1 and bool(ON_AN_ARM.search(name))
         if columns and robot.pace is None:
             continue
         if not may_rest and (frozen := _one_picture(name, footage, robot)):
-            yield name, replace(frozen, place=Place([range(len(is_black))], name))
+            yield name, PlacedFinding(**vars(frozen), place=Place([range(len(is_black))], name))
         elif not _is_still(footage.cells):
             yield from ((name, own) for own in _stalls(name, footage, is_black, robot))
     for (first, one), (second, other) in combinations(cameras.items(), 2):
@@ -166,13 +172,13 @@ def _stalls(
             frozen += [rows] if may_be_one_picture(frames, rows) else []
     if frozen:
         message = f"{name} shows one picture in frames {spans(frozen)}, while the robot moves."
-        yield Finding("frozen_frames", "warning", message, Place(frozen, name))
+        yield PlacedFinding("frozen_frames", "warning", message, Place(frozen, name))
     is_often = len(repeats) >= max(4, REPEATED_SHARE * np.count_nonzero(~stands))
     if is_often and sum(is_repeat(frames, rows[1]) for rows in repeats[1:4]) >= 2:
         count = sum(len(rows) - 1 for rows in repeats)
         message = f"{name} repeats the frame before in mid-motion, {count} times or more."
         place = Place([rows[1:] for rows in repeats], name)
-        yield Finding("repeated_frames", "warning", message, place)
+        yield PlacedFinding("repeated_frames", "warning", message, place)
 
 
 def _is_still(cells: Cells) -> bool:

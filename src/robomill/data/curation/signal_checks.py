@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
-from robomill.data.episode import Finding, Place
+from robomill.data.episode import Finding, Place, PlacedFinding
 from robomill.data.rotations import multichannel_rotations, without_jumps
 from robomill.data.store.staged import Staged
 from robomill.utils.errors import format_list
@@ -192,7 +192,7 @@ def _signals(columns: Mapping[str, Rows], scales: Mapping[str, Scale], rows: int
             )
             at_rows, channels = (sorted(set(own)) for own in zip(*jumps, strict=True))
             place = Place([range(own, own + 1) for own in at_rows], role=role, channels=channels)
-            findings.append(Finding("jump", "warning", message, place))
+            findings.append(PlacedFinding("jump", "warning", message, place))
     active = _active(columns, scales, rows)
     findings += _idle(active, rows)
     if "action" in columns and len(active) >= FEWEST_ROWS:
@@ -204,7 +204,7 @@ def _signals(columns: Mapping[str, Rows], scales: Mapping[str, Scale], rows: int
             )
             is_at_limit = _is_at(scales["action"].bounds, columns["action"])[:, channels]
             place = Place(runs(np.any(is_at_limit, axis=1)), role="action", channels=channels)
-            findings.append(Finding("saturated_action", "warning", message, place))
+            findings.append(PlacedFinding("saturated_action", "warning", message, place))
     return Signals(active, findings)
 
 
@@ -222,7 +222,7 @@ def _active(columns: Mapping[str, Rows], scales: Mapping[str, Scale], rows: int)
 def _idle(active: range, rows: int) -> Iterator[Finding]:
     if not active:
         message = f"The robot rests in all {rows} rows."
-        yield Finding("idle_episode", "warning", message, Place([range(rows)]))
+        yield PlacedFinding("idle_episode", "warning", message, Place([range(rows)]))
         return
     for code, end, idle in [
         ("idle_start", "first", range(active.start + 1)),
@@ -230,7 +230,7 @@ def _idle(active: range, rows: int) -> Iterator[Finding]:
     ]:
         if len(idle) >= max(FEWEST_ROWS, IDLE_SHARE * rows):
             message = f"The robot rests in the {end} {len(idle)} of {rows} rows."
-            yield Finding(code, "warning", message, Place([idle]))
+            yield PlacedFinding(code, "warning", message, Place([idle]))
 
 
 def unwrapped(values: Rows) -> Rows:

@@ -207,8 +207,9 @@ function load(episode) {
   script.onload = script.onerror = () => {
     script.remove();
     if (episode !== current || content) return;
-    const folder = dataset.folder.split("/")[0];
-    complain(`This episode's file did not load. Keep the folder ${unescape(folder)} beside this page, and reload it.`);
+    // Unlike decodeURIComponent, this takes a name that is not UTF-8.
+    const folder = new URLSearchParams(`name=${dataset.folder}`).get("name").split("/")[0];
+    complain(`This episode's file did not load. Keep the folder ${folder} beside this page, and reload it.`);
   };
   document.head.append(script);
 }
