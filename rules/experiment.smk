@@ -61,6 +61,26 @@ rule train:
         RUN_STEP
 
 
+rule match:
+    """Check that a dataset matches the trained model that is to be scored on it."""
+    input:
+        jobs.inputs("match"),
+    output:
+        jobs.receipt("match"),
+    log:
+        jobs.log("match"),
+    conda:
+        jobs.conda("match")
+    threads: jobs.threads("match")
+    resources:
+        **jobs.resources("match"),
+    params:
+        command=jobs.command("match"),
+        spec=jobs.spec("match"),
+    shell:
+        RUN_STEP
+
+
 rule evaluate:
     """Score held-out episodes beside the controls."""
     input:

@@ -83,7 +83,7 @@ def test_two_tasks_go_from_recording_to_report(tmp_path):
     words = ["experiment=metaworld_mt50", "size=tiny"]
     outcome = project.robomill("run", *words)
     assert outcome.built_steps["record"] == 2
-    assert "Episodes: 8 to train, 0 held out, 0 dropped" in outcome.output
+    assert "Episodes: 8 kept, 0 dropped" in outcome.output
     scores = project.read("rollouts/metrics.json")
     assert list(scores["tasks"]) == tasks and list(scores["groups"]) == ["easy"]
     assert scores["episodes"] == 4 and all(scores["tasks"].values())

@@ -373,7 +373,7 @@ def test_a_device_that_is_not_there_is_named(tiny, device):
 def test_a_loaded_model_has_only_its_documented_names(tiny):
     names = [name for name in dir(robomill.load(tiny)) if not name.startswith("_")]
     assert names == ["observe", "predict", "predict_many", "reset", "write"]
-    keys = ["export", "revision", "device", "dataset", "text_encoder", "strict"]
+    keys = ["export", "revision", "device", "dataset", "text_encoder", "strict", "results"]
     assert list(inspect.signature(robomill.load).parameters) == keys
 
 

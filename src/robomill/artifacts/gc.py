@@ -261,6 +261,8 @@ def reasons_to_spare(results: Results, lineage: Lineage, names: list[str]) -> di
             continue
         elif _listed(folder) is None:
             reasons[name] = "damaged"  # or a newer robomill's
+        elif scored and "model" in lineage.specs(name)[0].inputs:
+            reasons[name] = "scores"  # of `robomill eval`, whose model may lie anywhere
         elif any(own_folder(a) in scored_runs or reasons.get(a) == "scores" for a in scored):
             reasons[name] = "scores"
         elif step.is_irreplaceable or (

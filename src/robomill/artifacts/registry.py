@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _DAG_ORDER = [
     *("fetch", "record", "stage", "frames", "descriptions", "captions", "filter", "init"),
     *("normalizer", "action_tokenizer", "text_embeddings", "codec", "latents", "preflight"),
-    *("train", "evaluate", "rollouts", "horizon", "dream", "export", "push", "report"),
+    *("train", "match", "evaluate", "rollouts", "horizon", "dream", "export", "push", "report"),
     "comparison",
 ]
 _MODULES = {path.stem for path in (Path(__file__).parents[1] / "steps").glob("[a-z]*.py")}

@@ -2,8 +2,10 @@
 
 from typing import TYPE_CHECKING, NamedTuple
 
+from robomill.cli.catalog import open_results
 from robomill.config.class_lookup import find_module
 from robomill.config.data import MAIN
+from robomill.config.experiment import DEFAULT_RESULTS
 
 if TYPE_CHECKING:
     from robomill.inference.predictor import Predictor
@@ -20,6 +22,8 @@ class ChosenExport(NamedTuple):
     module: str | None = None
     """The module to import, which defines a user's model."""
     strict: bool = True
+    where: str = ""
+    """The `results=DIR` argument, which says where runs are looked for."""
 
     def open(self) -> tuple["Predictor", float | None]:
         """Loads the export, and returns the model and its dataset's frame rate."""
@@ -34,5 +38,6 @@ class ChosenExport(NamedTuple):
             dataset=self.dataset or MAIN,
             text_encoder=self.text_encoder,
             strict=self.strict,
+            results=open_results(self.where).root if self.where else DEFAULT_RESULTS,
         )
         return model, model.fps

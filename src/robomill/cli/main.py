@@ -20,7 +20,10 @@ app = typer.Typer(
 )
 FILE = "[CAMERA=]FILE"
 Export = Annotated[
-    str, typer.Argument(metavar="EXPORT", help="A folder, or owner/name on the Hub.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="An export's folder or owner/name on the Hub, a run or a checkpoint."
+    ),
 ]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="Of a Hub repository.")]
 TextEncoder = Annotated[
@@ -142,9 +145,33 @@ def doctor(
     raise typer.Exit(examine(overrides or [], context.obj, wait, as_json=as_json))
 
 
+@app.command("eval")
+def score(
+    context: typer.Context,
+    model: Export,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="As dataset.source.")],
+    overrides: Overrides = None,
+    dry_run: Annotated[
+        bool, typer.Option("-n", "--dry-run", help="Only list the jobs that would run.")
+    ] = False,
+    module: Module = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score a trained model on all episodes of a dataset. What follows `--` goes to Snakemake.
+
+    It trains nothing, and uses the model's own settings. For example:
+    robomill eval my_arm new_data 'dataset.cameras=[front]'
+    """
+    from robomill.cli.eval import score_model
+
+    flags = ["--dry-run"] * dry_run + context.obj
+    score_model(model, source, overrides or [], flags, module, as_json=as_json)
+
+
 @app.command()
 def serve(
     export: Export,
+    where: Where = "",
     port: Annotated[
         int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")
     ] = 8000,
@@ -179,13 +206,14 @@ def serve(
     from robomill.cli.exports import ChosenExport
     from robomill.cli.serve import serve_export
 
-    chosen = ChosenExport(export, revision, device, dataset, text_encoder, module, strict)
+    chosen = ChosenExport(export, revision, device, dataset, text_encoder, module, strict, where)
     serve_export(chosen, host, port, key or [], prompt, max_mib, flip)
 
 
 @app.command()
 def generate(
     export: Export,
+    where: Where = "",
     image: Annotated[
         list[str] | None,
         typer.Option(metavar=FILE, help="An image or clip to start from, for each camera."),
@@ -222,7 +250,7 @@ def generate(
     module: Module = None,
     strict: Strict = True,
 ) -> None:
-    """Generate a video with a world model. Given only EXPORT, it says what the model needs.
+    """Generate a video with a world model. Given only MODEL, it says what the model needs.
 
     A clip is a video or a folder of images. Numbers are .npy, .csv or .json.
     """
@@ -232,7 +260,7 @@ def generate(
     options = {"--image": image, "--source": source, "--edges": edges, "--control": control}
     options |= {"--calibration": calibration, "--actions": _all(actions), "--state": _all(state)}
     given = {option: words for option, words in options.items() if words}
-    chosen = ChosenExport(export, revision, device, dataset, text_encoder, module, strict)
+    chosen = ChosenExport(export, revision, device, dataset, text_encoder, module, strict, where)
     generate_video(chosen, given, prompt, frames, seed, out)
 
 
@@ -372,7 +400,7 @@ def main() -> None:
     log_to("stderr")
     words = sys.argv[1:]
     # Flags after `--` are Snakemake's.
-    has_flags = words[:1] in (["run"], ["doctor"]) and "--" in words
+    has_flags = words[:1] in (["run"], ["eval"], ["doctor"]) and "--" in words
     cut = words.index("--") if has_flags else len(words)
     with exiting_on_errors():
         app(words[:cut], obj=words[cut + 1 :])

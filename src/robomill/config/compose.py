@@ -26,6 +26,8 @@ from robomill.config.yaml_files import BUILT_IN_RECIPES, TARGETS, Layer, compose
 from robomill.utils.errors import ConfigError, suggest
 
 DEFAULT_EXPERIMENT = "demo"
+SCORED, EVAL = "evaluate.model", "eval"
+"""The key that asks for a trained model's scores, and the experiment's name in that case."""
 SIZES = get_args(get_type_hints(Experiment)["size"])
 """The size presets, from the smallest to the largest."""
 SITE_VARIABLE = "ROBOMILL_SITE"
@@ -144,7 +146,8 @@ def compose_experiment(words: Sequence[str]) -> Composed:
     groups = {"experiment": DEFAULT_EXPERIMENT}
     groups |= {group: overrides.pop(group) for group in GROUPS if group in overrides}
     try:
-        files = _Sized(groups, overrides.get("size"))
+        # A trained model brings its own keys, so the tiny presets must not shrink its resources.
+        files = _Sized(groups, overrides.get("size", "full" if SCORED in overrides else None))
         typed, kept = frozenset(_keys(overrides)), files.kept()
         config, notes = files.config, files.replaced(typed)
         config.site = OmegaConf.merge(_load_site(), config.get("site", {}))
@@ -160,7 +163,7 @@ def compose_experiment(words: Sequence[str]) -> Composed:
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise ConfigError(f"The experiment {groups['experiment']} is wrong: {error}") from None
     return Composed(
-        name=groups["experiment"],
+        name=EVAL if experiment.evaluate.model else groups["experiment"],
         overrides=list(words),
         experiment=experiment,
         notes=notes,

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from robomill.config.base import (
+    REPEATED,
     Name,
     added,
     code_version,
@@ -208,6 +209,17 @@ class Candidates:
         last = scheduled[-self.keep_last :] if self.keep_last else scheduled
         lasting = [step for step in scheduled if self.keep_every and step % self.keep_every == 0]
         return sorted({*lasting, *last})
+
+
+@section
+class ScoredModel:
+    """Describes the trained model that `robomill eval` scores, beyond its files."""
+
+    like: Annotated[str, user_key("evaluate.like")]
+    step: Annotated[int | None, REPEATED]
+    precision: Annotated[str, REPEATED]
+    orders: Annotated[dict[str, list[int]], derived("the order of the dataset's channels")]
+    """By column, the dataset's channel for each of the model's, if the two orders differ."""
 
 
 PlayedCheckpoints = Annotated[

@@ -24,6 +24,8 @@ TOKENIZER = "tokenizer"
 CARD = "README.md"
 DIFFUSERS = "diffusers"
 TRAINED_ON = "trained_on.parquet"
+CAMERAS = "cameras.json"
+"""The file in which preflight keeps its `Cameras`."""
 LOADED = (SETTINGS, BLUEPRINT, WEIGHTS, CODEC, PROMPTS, NEGATIVE, SET_PROMPTS, TOKENIZER, CHECKSUMS)
 """The files and folders that `robomill.load` reads, if they are there."""
 CONTENTS = (*LOADED, CARD, DIFFUSERS, TRAINED_ON)
@@ -60,6 +62,10 @@ class RecordedCamera:
     """The largest share of a frame's rows, and of its columns, that black bars take."""
     view: TypicalView | None
     """None unless the camera mostly shows the same scene."""
+
+
+Cameras = dict[str, dict[str, RecordedCamera]]
+"""Camera measurements, by source name and then by camera name."""
 
 
 @section
@@ -101,6 +107,9 @@ class Recordings:
     format: str | None = None
     flip: Flip | None = None
     """The flip that training applied to the stored images."""
+    action_offset: int | None = None
+    row_step: int | None = None
+    """The values of the source's keys of these names. Older exports have neither."""
     mirrored: bool = False
     """Whether training also showed mirror images, by `train.augment.mirror`."""
     cameras: dict[str, RecordedCamera] = field(default_factory=dict)

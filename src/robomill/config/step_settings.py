@@ -140,6 +140,19 @@ class Request:
 
 
 @section
+class ScoredPage:
+    """Holds the settings of the report step in `robomill eval`. Names are not in its id."""
+
+    like: str
+    name: str = unhashed()
+    folder: str = unhashed()
+    """The model as it was named, and the export or checkpoint that this stood for."""
+    source: str = unhashed()
+    notes: list[str] = unhashed()
+    request: Request = unhashed()
+
+
+@section
 class ShownColumn:
     """Describes a column for the report."""
 

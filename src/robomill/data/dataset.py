@@ -121,7 +121,7 @@ class WindowDataset:
         self._is_asked = chosen is not None
         config, chosen = blueprint.samples, chosen or ValidationSet()
         clip = config.clip
-        staged = Staged(inputs.stage)
+        staged = Staged(inputs.stage, inputs.orders)
         staged.require_no_machine_faults()
         self._kept = kept = inputs.episodes(split)
         episodes = {episode: kept[episode] for episode in _narrowed(list(kept), chosen, staged)}

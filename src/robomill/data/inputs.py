@@ -70,6 +70,8 @@ class PreparedInputs:
     weights: Path | None = None
     """The initial weights."""
     lpips_trunk: Path | None = None
+    orders: dict[str, list[int]] = field(default_factory=dict)
+    """By column, the stored channel for each of the model's, where a scored dataset differs."""
     find_leaks: Callable[[], Collection[int]] = frozenset
     """Returns the validation episodes that the model or an ancestor was trained on."""
 
@@ -81,6 +83,7 @@ class PreparedInputs:
         return cls(
             results=job.results,
             source=(job.spec.config.get("source") or {}).get("path"),
+            orders=job.spec.config.get("scored", {}).get("orders", {}),
             find_leaks=lambda: find_overlap(job).episodes,
             **folders,
         )

@@ -67,6 +67,13 @@ class Windows:
         """Returns the indices of up to `count` evenly spaced windows."""
         return spread(len(self), count)
 
+    def covering(self, count: int) -> list[int]:
+        """Returns the indices of `spread`, and the middle window of each episode that it misses."""
+        chosen = self.spread(count)
+        reached = {bisect_right(self._firsts, number) - 1 for number in chosen}
+        missed = (place for place, own in enumerate(self.counts) if own and place not in reached)
+        return sorted([*chosen, *(self._firsts[p] + self.counts[p] // 2 for p in missed)])
+
 
 def spread(total: int, count: int) -> list[int]:
     """Returns up to `count` evenly spaced numbers from `range(total)`."""

@@ -92,11 +92,14 @@ class EvalSet:
         *,
         clips: int,
         videos: int,
+        covers_all: bool = False,
     ) -> None:
+        """With `covers_all`, an episode that gets none of the `clips` gets one of its own."""
         self.name = name
         self.samples = samples
         self.pipeline = pipeline
-        self.draws = fixed_draws(samples.windows.spread(clips))
+        windows = samples.windows
+        self.draws = fixed_draws(windows.covering(clips) if covers_all else windows.spread(clips))
         self.filmed = {self.draws[place] for place in spread(len(self.draws), videos)}
 
     @property

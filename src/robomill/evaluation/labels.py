@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from robomill.utils.errors import format_list
+
 BORDER, TITLE = 4, 16  # px
 GIVEN, BACKGROUND, INK = "#f09614", "#282828", "#dddddd"
 COLOURS = ["#4e9be6", "#f2666b", "#59c26a", "#e8c547", "#b687e8", "#4fd1c5", "#e88fc0"]
@@ -91,6 +93,17 @@ def cautions(scores: Mapping[str, Any]) -> list[str]:
     if scores["split"] == "train":
         found += [
             "No episode was held out. These are training clips, and say nothing of new scenes."
+        ]
+    if seen := scores.get("trained_on"):
+        found += [
+            f"{len(seen):,} of these {scores['episodes']:,} episodes served in training this "
+            f"model, or one it started from: {format_list(seen)}. They flatter the scores; "
+            "filter.exclude leaves them out."
+        ]
+    if not scores.get("trained_on_is_complete", True):
+        found += [
+            "This model, or one it started from, has no record of its training data, so it may "
+            "have been trained on the episodes that are scored here."
         ]
     if "best_of" in scores:
         found += [

@@ -15,6 +15,7 @@ from robomill.evaluation.custom_metrics import CustomScores
 from robomill.evaluation.episode_scores import EpisodeScores
 from robomill.evaluation.eval_set import EvalSet, SubtaskPrediction
 from robomill.evaluation.metrics import Distance, MetricAccumulator, Within, within_episodes
+from robomill.evaluation.predictions import PredictionWriter
 from robomill.evaluation.videos import Scene
 from robomill.models.base import Batch
 
@@ -38,6 +39,7 @@ def score(
     batch_size: int,
     film: Callable[[Scene, int, int], None],
     custom_metrics: Sequence[str] = (),
+    predictions: PredictionWriter | None = None,
 ) -> Scores:
     """Scores the model and the baselines. `film` gets each chosen scene, its episode and start."""
     custom = CustomScores(custom_metrics)
@@ -59,6 +61,8 @@ def score(
         namings += written
         guesses = {"model": streams} | controls(pipeline, batch, other)
         within = within_episodes(batch, clip)
+        if predictions:
+            predictions.add(eval_set, own, streams, within)
         episodes = [samples.windows[draw.window][0] for draw in own]
         if errors:
             chunks = Chunks.of(eval_set, own)

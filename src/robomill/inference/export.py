@@ -16,10 +16,11 @@ from safetensors.torch import save_file
 
 from robomill.artifacts.integrity import verify_checksums, write_checksums
 from robomill.artifacts.manifest import MANIFEST, RECEIPT
-from robomill.checkpoint.blueprint import read_blueprint
-from robomill.checkpoint.format import inference_weights, map_file
-from robomill.config.base import parse, plain
+from robomill.artifacts.results import Results
+from robomill.checkpoint.format import inference_weights
+from robomill.config.base import plain
 from robomill.config.data import MAIN
+from robomill.config.experiment import DEFAULT_RESULTS
 from robomill.config.export import (
     NEGATIVE,
     PROMPTS,
@@ -30,14 +31,8 @@ from robomill.config.export import (
     ExportSettings,
 )
 from robomill.config.model import BLUEPRINT, CODEC
-from robomill.inference.export_lookup import (
-    downloaded_export,
-    local_export,
-    names_repository,
-    read_settings,
-    require_known_model,
-)
-from robomill.inference.pipeline import trained_pipeline
+from robomill.inference.model_lookup import StoredModel, find_model
+from robomill.inference.pipeline import folder_pipeline
 from robomill.inference.predictor import EpisodeMemory, Predictor
 from robomill.inference.prompts import EmbeddedPrompts, NewPrompts, Prompts
 from robomill.launch.device import best_device
@@ -119,9 +114,11 @@ def load(
     dataset: str = MAIN,
     text_encoder: str | os.PathLike[str] | None = None,
     strict: bool = True,
+    results: str | os.PathLike[str] = DEFAULT_RESULTS,
 ) -> LoadedModel:
     """Loads the model in an export folder, or in a Hub repository (owner/name) at `revision`.
 
+    It also takes a checkpoint's folder, and a run in `results` by its id, tag or experiment.
     The model runs on a GPU if there is one, unless `device` names another device.
     After training on a mixture, `dataset` names the source whose keys and units to use.
     A new prompt needs the text encoder of training. `text_encoder` names a folder that holds it.
@@ -135,6 +132,7 @@ def load(
             dataset=dataset,
             text_encoder=text_encoder,
             strict=strict,
+            results=results,
         )
     )
 
@@ -163,40 +161,39 @@ def copy_placeless(artifact: Path, out: Path) -> None:
 
 
 class ExportedModel(Predictor):
-    """A `Predictor` built from an export folder, after its checksums are verified."""
+    """A `Predictor` built from an export or a checkpoint, after its checksums are verified."""
 
     def __init__(
         self,
-        folder: Path,
-        settings: ExportSettings,
+        model: StoredModel,
         device: torch.device,
         source: str,
         text_encoder: Path | None,
         *,
         strict: bool = True,
     ) -> None:
-        self.settings = settings
-        require_known_model(folder)
-        verify_checksums(folder)
-        blueprint = read_blueprint(folder)
+        self.settings = settings = model.settings
+        folder, blueprint = model.folder, model.blueprint
+        if not model.train:  # a checkpoint's tensors are verified as they are read
+            verify_checksums(folder)
         if source not in (sources := [MAIN, *blueprint.samples.others]):
             raise RobomillError(f"{folder} knows no dataset {source!r}. {suggest(source, sources)}")
         self.fps = settings.fps.get(source)
         if text_encoder and not settings.text:
             raise RobomillError(f"text_encoder={text_encoder}: {folder} uses none. Leave it out.")
         prompts: Prompts | None = None
-        tokenizer = folder / TOKENIZER if blueprint.samples.language else None
+        tokenizer = model.part(TOKENIZER) if blueprint.samples.language else None
         if blueprint.text_channels:
-            of_sets = folder / SET_PROMPTS if (folder / SET_PROMPTS).exists() else None
-            text, cached = settings.text, folder / PROMPTS
+            text, cached = settings.text, model.part(PROMPTS)
             new = NewPrompts(text, cached, text_encoder, device) if text else None
-            prompts = EmbeddedPrompts(settings.captions, cached, of_sets, new)
+            prompts = EmbeddedPrompts(settings.captions, cached, model.parts.get(SET_PROMPTS), new)
         elif tokenizer:
             prompts = Prompts(settings.captions, settings.prompts)
-        weights, negative = folder / WEIGHTS, folder / NEGATIVE if settings.has_negative else None
-        pipeline = trained_pipeline(
-            blueprint, map_file(weights), weights, folder / CODEC, device, settings.precision
-        )(settings.sampling, negative=negative, tokenizer=tokenizer, replays=True)
+        codec = None if blueprint.samples.clip.codec.kind == "pixels" else model.part(CODEC)
+        negative = model.part(NEGATIVE) if settings.has_negative else None
+        pipeline = folder_pipeline(folder, codec, device, settings.precision)(
+            settings.sampling, negative=negative, tokenizer=tokenizer, replays=True
+        )
         recordings = settings.recordings.get(source)
         super().__init__(pipeline, prompts, source, recordings, settings.tasks, strict=strict)
 
@@ -209,26 +206,19 @@ def open_export(
     dataset: str = MAIN,
     text_encoder: str | os.PathLike[str] | None = None,
     strict: bool = True,
+    results: str | os.PathLike[str] = DEFAULT_RESULTS,
 ) -> ExportedModel:
     """Works like `robomill.load`, but returns the internal model that commands and steps use."""
     copy = None if text_encoder is None else Path(text_encoder).expanduser().absolute()
     if copy and not copy.is_dir():
         raise RobomillError(f"text_encoder={text_encoder} is no folder.")
     place = _working_device(device) if device else best_device()
-    if names_repository(export):
-        folder = downloaded_export(str(export), revision)
-        # A downloaded export must not choose which local folders and buckets are read.
-        settings = parse(ExportSettings, plain(read_settings(folder), hashed_only=True))
-    else:
-        folder = local_export(export)
-        settings = read_settings(folder)
-        if revision is not None:
-            raise RobomillError(f"revision={revision} is for the Hub, and {folder} is a folder.")
+    model = find_model(export, Results(Path(results).expanduser()), revision)
     try:
-        return ExportedModel(folder, settings, place, dataset, copy, strict=strict)
+        return ExportedModel(model, place, dataset, copy, strict=strict)
     except (OSError, ValueError, SafetensorError) as error:
-        raise_if_machine_fault(folder)
-        raise RobomillError(f"{folder} is incomplete or damaged: {error}") from error
+        raise_if_machine_fault(model.folder)
+        raise RobomillError(f"{model.folder} is incomplete or damaged: {error}") from error
 
 
 def _working_device(name: str) -> torch.device:

@@ -30,7 +30,8 @@ def local_export(export: str | os.PathLike[str]) -> Path:
     if not folder.is_dir():
         raise RobomillError(
             f"{os.fspath(export)} is no folder. Name an export's, such as "
-            "results/experiments/NAME/export, or its repository on the Hub as owner/name."
+            "results/experiments/NAME/export, or its repository on the Hub as owner/name. A "
+            "checkpoint's folder works too, and so does a run that `robomill runs` lists."
         )
     if not (folder / SETTINGS).exists():
         raise RobomillError(f"{folder} is no export: it has no {SETTINGS}.")

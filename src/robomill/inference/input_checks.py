@@ -1,6 +1,7 @@
 """Makes an observation match what training saw, or refuses it with the cause and the fix."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from robomill.config.action_layout import RotationChannels
 from robomill.config.data import FrameSize
 from robomill.config.export import RecordedCamera, RecordedColumn, RecordedTasks, Recordings
 from robomill.config.language import TASK, has_words
-from robomill.config.model import Blueprint
+from robomill.config.model import Blueprint, ChannelStats
 from robomill.config.samples import SampleConfig
 from robomill.data.episode import CALIBRATION
 from robomill.data.rotations import evident_rotations, into_range
@@ -53,9 +54,9 @@ OVERRIDE = "If it is meant so, use --no-strict, or robomill.load(..., strict=Fal
 class UnlikeRecordingsError(RobomillError):
     """An input is well formed, and unlike what the model was trained on."""
 
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"{cause} {OVERRIDE}")
-        self.cause = cause
+    def __init__(self, finding: str, advice: str = "") -> None:
+        self.finding, self.cause = finding, f"{finding} {advice}".strip()
+        super().__init__(f"{self.cause} {OVERRIDE}")
 
 
 class InputChecks:
@@ -79,7 +80,7 @@ class InputChecks:
         self.recordings, self.tasks, self._strict = recordings, tasks, strict
         self._samples, self._inputs = samples, inputs
         self._rotations = {
-            key: _rotations_of(column, (rotations or {}).get(entry.kind, []))
+            key: rotations_of(column, (rotations or {}).get(entry.kind, []))
             for key, entry in inputs.items()
             if (column := self.column(key))
         }
@@ -133,7 +134,7 @@ class InputChecks:
         is_resized = shape == (size.height, size.width) and (are_edges or size.fit != "pad")
         # Cropping distorts nothing, and without actions no position in the image has a meaning.
         is_any_shape_right = size.fit == "crop" and not self._samples.actions
-        is_usable = is_resized or is_any_shape_right or _fits(shape, recorded)
+        is_usable = is_resized or is_any_shape_right or has_recorded_aspect(shape, recorded)
         trained_box = client_box = None
         if not are_edges:  # they are mostly black, so bars cannot be told from them
             trained_box = _padded_as_trained(probes, size, recorded)
@@ -192,7 +193,7 @@ class InputChecks:
         return {n: own.reshape(old.shape) for n, own, old in zip(names, pieces, given, strict=True)}
 
 
-def _rotations_of(
+def rotations_of(
     column: RecordedColumn, known: Sequence[RotationChannels]
 ) -> list[RotationChannels]:
     """Adds the rotations that never wrapped in the recordings, since they may on the robot."""
@@ -202,14 +203,32 @@ def _rotations_of(
     return [*known, *(own for own in evident if taken.isdisjoint(own.channels))]
 
 
-def recordings_in(blueprint: Blueprint) -> Recordings:
-    """Returns the state ranges in a blueprint, for an export that lacks measured recordings."""
-    stats, state = blueprint.state_stats, blueprint.samples.state
-    if not (stats and state):
-        return Recordings()
-    checked = [c for c in own_channels(state) or range(len(stats.min)) if not stats.constant[c]]
-    column = RecordedColumn(min=stats.min, max=stats.max, example=stats.mean, checked=checked)
-    return Recordings(state=column)
+def recordings_in(blueprint: Blueprint, known: Recordings | None = None) -> Recordings:
+    """Completes the `known` recordings with the ranges of the columns in a blueprint's statistics.
+
+    It serves checkpoints, and older exports, of which only the state is checked.
+    """
+
+    def ranges(stats: ChannelStats, channels: Sequence[int] | None, role: str) -> RecordedColumn:
+        return RecordedColumn(
+            min=stats.min,
+            max=stats.max,
+            example=stats.mean,
+            checked=[c for c in channels or range(len(stats.min)) if not stats.constant[c]],
+            names=blueprint.samples.names.get(role, []) if known else [],
+        )
+
+    found, state, actions = (
+        known or Recordings(),
+        blueprint.samples.state,
+        blueprint.samples.actions,
+    )
+    if blueprint.state_stats and state and not found.state:
+        found = replace(found, state=ranges(blueprint.state_stats, own_channels(state), "state"))
+    are_as_recorded = actions and not (actions.state or actions.layout)
+    if known and blueprint.action_stats and are_as_recorded and not found.actions:
+        found = replace(found, actions=ranges(blueprint.action_stats, None, "action"))
+    return found
 
 
 def is_blank(images: NDArray[np.uint8]) -> bool:
@@ -243,8 +262,8 @@ def require_in_range(key: str, rows: NDArray[np.float64], recorded: RecordedColu
         name = f" ({recorded.names[channels[at]]})" if recorded.names else ""
         raise UnlikeRecordingsError(
             f"{key} is {values[row, at]:.4g} in channel {channels[at]}{name}, where the recordings "
-            f"have {low[at]:.4g} to {high[at]:.4g}. Send it in their units and channel order, and "
-            "not normalized."
+            f"have {low[at]:.4g} to {high[at]:.4g}.",
+            "Send it in their units and channel order, and not normalized.",
         )
 
 
@@ -263,7 +282,7 @@ def _sizes(shapes: Iterable[Shape]) -> str:
     return format_list((f"{height} x {width}" for height, width in shapes), 4)
 
 
-def _fits(shape: Shape, recorded: RecordedCamera) -> bool:
+def has_recorded_aspect(shape: Shape, recorded: RecordedCamera) -> bool:
     """Returns whether the shape has an aspect ratio of the recordings."""
     ratios = {round(width / height, 1) for height, width in recorded.shapes}
     is_between = len(ratios) >= MANY_ASPECTS and min(ratios) <= shape[1] / shape[0] <= max(ratios)

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from robomill.artifacts.run import PROGRESS
 from robomill.checkpoint.blueprint import read_blueprint
-from robomill.checkpoint.format import inference_weights, read_config
+from robomill.checkpoint.format import inference_weights, map_file, read_config
 from robomill.config.diffusion import SamplingConfig
+from robomill.config.export import WEIGHTS
 from robomill.config.language import SUBTASK
 from robomill.config.model import Blueprint
 from robomill.data.language.prompt_builder import PromptBuilder, PromptFields
@@ -188,16 +190,26 @@ def trained_pipeline(
     )
 
 
-def checkpoint_pipeline(
-    inputs: "PreparedInputs", checkpoint: Path, device: torch.device
+def folder_pipeline(
+    folder: Path, codec: Path | None, device: torch.device, precision: str
 ) -> partial[InferencePipeline]:
-    """Loads a checkpoint, and returns a pipeline factory that takes the sampling config."""
-    blueprint, precision = read_blueprint(checkpoint), read_config(checkpoint).precision
-    codec = inputs.codec_folder(blueprint.samples.clip.codec, checkpoint)
+    """Works like `trained_pipeline`, for the model in a checkpoint or an export."""
+    is_checkpoint = (folder / PROGRESS).exists()
+    origin = folder if is_checkpoint else folder / WEIGHTS
+    weights = inference_weights(folder) if is_checkpoint else map_file(origin)
+    return trained_pipeline(read_blueprint(folder), weights, origin, codec, device, precision)
+
+
+def checkpoint_pipeline(
+    inputs: "PreparedInputs", checkpoint: Path, device: torch.device, precision: str | None = None
+) -> partial[InferencePipeline]:
+    """Loads a checkpoint, and returns a pipeline factory that takes the sampling config.
+
+    With training's `precision`, the folder may also be an export's.
+    """
+    codec = inputs.codec_folder(read_blueprint(checkpoint).samples.clip.codec, checkpoint)
     return partial(
-        trained_pipeline(
-            blueprint, inference_weights(checkpoint), checkpoint, codec, device, precision
-        ),
+        folder_pipeline(checkpoint, codec, device, precision or read_config(checkpoint).precision),
         negative=inputs.negative,
         tokenizer=inputs.tokenizer,
     )

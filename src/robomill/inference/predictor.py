@@ -62,7 +62,7 @@ class Predictor:
         self.checks = InputChecks(
             self.processor.samples,
             self.processor.inputs,
-            recordings or recordings_in(own),
+            recordings_in(own, recordings),
             tasks,
             rotations={kind: column.rotations or [] for kind, column in stats.items() if column},
             strict=strict,

@@ -17,7 +17,13 @@ from robomill.config.export import PinnedFiles, TextSettings
 from robomill.config.language import PromptConfig
 from robomill.config.step_settings import HubFiles, LocalFiles, S3Files, file_names
 from robomill.data.io.fingerprint import fingerprint
-from robomill.data.language.prompts import TASK, cleaned_for_wan, holds_template, prompt_for
+from robomill.data.language.prompts import (
+    TASK,
+    cleaned_for_wan,
+    holds_template,
+    prompt_for,
+    task_in,
+)
 from robomill.data.remote.downloads import from_hub, from_s3
 from robomill.data.store.prompts import Captions, Embeddings
 from robomill.utils.errors import RobomillError, format_list
@@ -82,12 +88,6 @@ class EmbeddedPrompts(Prompts):
             if self._embed_new:
                 return self._embed_new(prompt)
         return self._dataset[prompt]
-
-
-def task_in(prompt: str, config: PromptConfig) -> str:
-    """Returns the task for which `prompt_for` gives this prompt."""
-    before, _, after = config.template.partition(TASK)
-    return "" if prompt == config.default else prompt.removeprefix(before).removesuffix(after)
 
 
 def open_prompts(job: Job) -> Prompts | None:
@@ -156,19 +156,20 @@ class NewPrompts:
             gather(self._settings.encoder, self._copy, Path(folder))
             encoder = TextEncoder(Path(folder), self._settings.length, self._device)
         probe = max(self._cached.tokens, key=self._cached.tokens.__getitem__)
-        found, expected = (
-            encoder.encode(self._as_encoded(probe)),
-            self._cached[probe].astype(np.float64),
-        )
-        is_alike = found.shape == expected.shape and (
-            np.linalg.norm(found - expected) <= TOLERANCE * np.linalg.norm(expected)
-        )
-        if not is_alike:
+        if not are_alike(encoder.encode(self._as_encoded(probe)), self._cached[probe]):
             raise RobomillError(
                 f"{self._copy or 'The one that it names'} is not the encoder of training: "
                 f"it gives another embedding of {probe[:200]!r}."
             )
         return encoder
+
+
+def are_alike(found: NDArray[np.float16], trained: NDArray[np.float16]) -> bool:
+    """Returns whether two embeddings of a prompt are near enough to be from one encoder."""
+    expected = trained.astype(np.float64)
+    if found.shape != expected.shape:
+        return False
+    return bool(np.linalg.norm(found - expected) <= TOLERANCE * np.linalg.norm(expected))
 
 
 def gather(files: PinnedFiles, copy: Path | None, out: Path) -> None:

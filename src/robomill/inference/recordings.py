@@ -14,18 +14,17 @@ from robomill.artifacts.job import Job
 from robomill.artifacts.manifest import read_manifest
 from robomill.config.base import parse
 from robomill.config.export import (
+    CAMERAS,
+    Cameras,
     RecordedCamera,
     RecordedColumn,
     RecordedSource,
-    RecordedTasks,
     Recordings,
 )
-from robomill.config.language import PromptConfig
 from robomill.config.samples import SampleConfig
 from robomill.data.episode import Picture
 from robomill.data.episode_view import viewed
 from robomill.data.inputs import staged_shard
-from robomill.data.store.prompts import Captions
 from robomill.data.store.staged import Staged
 from robomill.data.store.verdicts import episodes_of
 from robomill.data.transforms.actions import own_channels
@@ -38,13 +37,8 @@ from robomill.inference.image_checks import (
     typical_view,
 )
 from robomill.inference.input_checks import is_blank
-from robomill.inference.prompts import task_in
 from robomill.utils.files import read_json
 
-Cameras = dict[str, dict[str, RecordedCamera]]
-"""Camera measurements, by source name and then by camera name."""
-
-CAMERAS = "cameras.json"
 SAMPLED_EPISODES = 48
 SAMPLED_FRAMES = 3  # per episode
 BLANK_SHARE = 0.4  # more than the share of first frames, which may be black as a camera starts
@@ -67,7 +61,15 @@ def measure_recordings(
     tolerance, found = job.config("tolerance", float), {}
     for name, source in job.config("recorded", dict[str, RecordedSource]).items():
         own, episodes = samples.of(name), trained.get(name, [])
-        recordings = Recordings(format=source.format, flip=source.flip, mirrored=mirrored)
+        shards = (place.shard for e, place in staged.places.items() if staged.datasets[e] == name)
+        reading = staged_shard(staged.shards[next(shards)]).reading
+        recordings = Recordings(
+            format=source.format,
+            flip=source.flip,
+            action_offset=reading.action_offset,
+            row_step=reading.row_step,
+            mirrored=mirrored,
+        )
         columns = {
             role: replace(
                 _ranges(staged.each_column(column, episodes), kept, channels, tolerance),
@@ -102,19 +104,6 @@ def measure_cameras(job: Job) -> Cameras:
             meters[camera].add(image)
         found[name] = {camera: meter.result() for camera, meter in meters.items()}
     return found
-
-
-def measure_tasks(job: Job) -> RecordedTasks | None:
-    """Counts the prompts of the training rows. Returns None for a model without text."""
-    if not job.has("captions"):
-        return None
-    config, captions = job.config("captions", PromptConfig), Captions(job.inputs("captions"))
-    prompts = set()
-    for episode, rows in episodes_of(job.input("filter"), "train").items():
-        prompts.add(captions.at(episode, rows.start))
-        prompts.update(prompt for start, prompt in captions.runs(episode) if start in rows)
-    only = task_in(min(prompts), config) if len(prompts) == 1 else None
-    return RecordedTasks(count=len(prompts), only=only, has_default=config.default in prompts)
 
 
 class CameraMeter:

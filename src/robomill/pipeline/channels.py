@@ -210,7 +210,7 @@ def require_same_channels(samples: SampleConfig, theirs: SampleConfig, name: str
         for role in ours.names.keys() & earlier.names.keys():
             is_kept = bool(ours.state and earlier.state) if role == "state" else _is_own(ours)
             one, other = ours.names[role], earlier.names[role]
-            if is_kept and len(one) == len(other) and not _is_in_order(one, other):
+            if is_kept and len(one) == len(other) and not is_in_order(one, other):
                 raise ConfigError(
                     f"{name} learned the {role} channels {format_list(other, 24)}, and the source "
                     f"{source} has {format_list(one, 24)}. Set init.normalizer=refit to learn "
@@ -236,7 +236,7 @@ def _channels(config: SourceConfig, source: Source) -> Names:
     return channels
 
 
-def _is_in_order(ours: Sequence[str], theirs: Sequence[str]) -> bool:
+def is_in_order(ours: Sequence[str], theirs: Sequence[str]) -> bool:
     """Returns whether two columns' channel names are consistent with the same order."""
     matches = match_channels(ours, theirs)
     is_moved = any(found not in (None, place) for place, found in enumerate(matches))
@@ -248,7 +248,7 @@ def _anchors(key: str, channels: Names, layout: ActionLayout | None) -> Anchors 
     action, state = channels["action"], channels["state"]
     if layout and (len(state) == COMMON_CHANNELS or not state):
         return None
-    if len(action) == len(state) and _is_in_order(action, state):
+    if len(action) == len(state) and is_in_order(action, state):
         return list(range(len(state))) if layout else None
     if not (any(action) and any(state)):
         return None
@@ -313,7 +313,7 @@ def _orders_to_owners(
         found[name] = _orders(theirs, ours, roles)
         for role in roles:
             one, other = ours[role], theirs[role]
-            if role not in found[name] and len(one) == len(other) and not _is_in_order(one, other):
+            if role not in found[name] and len(one) == len(other) and not is_in_order(one, other):
                 raise ConfigError(
                     f"{key}.normalizer={owner} pools the {role} channels {format_list(one, 24)} "
                     f"with {format_list(other, 24)}, which are not plainly the same. Set "

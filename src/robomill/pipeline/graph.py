@@ -10,7 +10,7 @@ from robomill.artifacts.results import Results
 from robomill.artifacts.spec import own_folder
 from robomill.config.base import Place
 from robomill.config.compose import Composed
-from robomill.config.data import MAIN, ExpectConfig
+from robomill.config.data import ExpectConfig
 from robomill.config.encoders import LPIPS_MIN_SIDE, Pretrained, require_lpips, wan22_config
 from robomill.config.evaluation import Candidates, ValidationConfig, ValidationSet
 from robomill.config.experiment import Experiment
@@ -88,34 +88,20 @@ def _hashed_graph(composed: Composed, waiting: list[Experiment]) -> "Graph":
 class Graph:
     """Holds what is known of an experiment and its dataset, for the `plan` of each step."""
 
+    _earlier: Sequence[Plan] = ()
+    """The plans of the upstream experiments."""
+
     def __init__(self, composed: Composed, waiting: Sequence[Experiment] = ()) -> None:
-        require_results_outside(composed.results, composed.experiment.dataset)
-        self.composed, self.name, self.results = composed, composed.name, Results(composed.results)
-        self.config = config = composed.experiment
-        self.hashed = composed.hashed or config
-        """The config that ids are computed from, without the keys that have no effect."""
-        self.needs, self.steps = config.model.needs, PlanBuilder()
-        self.add = self.steps.add
-        self._ids: dict[str, list[str]] = {}
+        self._begin(composed)
+        config = self.config
         self.finder = UpstreamFinder(
             composed, self.steps, partial(_plan_earlier, [*waiting, config])
         )
+        self._earlier = self.finder.plans
         self.start = start = plan_start(config, self.finder)
         weights = self["init"]
-        self.sources = sources = plan_sources(self.steps, self.results, composed)
-        self.source = sources[MAIN]
-        """The main source, whose names for cameras and columns are used for all sources."""
-        self.shards = {
-            label: shard for source in sources.values() for label, shard in source.shards.items()
-        }
-        self._places = {label: place for place, label in enumerate(self.shards)}
-        self.notes = composed.notes + [note for source in sources.values() for note in source.notes]
+        self._take(sources := plan_sources(self.steps, self.results, composed))
         self.notes += idle_overrides(composed)
-        self.attributes = KnownAttributes(composed, sources, self.notes)
-        self.validation_sets = {
-            name: self._resolved(f"validation.sets.{name}", chosen)
-            for name, chosen in config.validation.sets.items()
-        }
         self.vae = None
         if config.codec.kind == "wan_vae":
             self.vae = self.pin("codec.wan_vae", config.codec.wan_vae)
@@ -133,6 +119,31 @@ class Graph:
         """The init step as an input, if its statistics are kept."""
         config.model.check_context(config.layout.context, self.samples)
         self.validation = self._checked_validation()
+
+    def _begin(self, composed: Composed) -> None:
+        require_results_outside(composed.results, composed.experiment.dataset)
+        self.composed, self.name, self.results = composed, composed.name, Results(composed.results)
+        self.config = config = composed.experiment
+        self.hashed = composed.hashed or config
+        """The config that ids are computed from, without the keys that have no effect."""
+        self.needs, self.steps = config.model.needs, PlanBuilder()
+        self.add = self.steps.add
+        self._ids: dict[str, list[str]] = {}
+
+    def _take(self, sources: dict[str, Source]) -> None:
+        composed, config, self.sources = self.composed, self.config, sources
+        self.source = next(iter(sources.values()))
+        """The main source, whose names for cameras and columns are used for all sources."""
+        self.shards = {
+            label: shard for source in sources.values() for label, shard in source.shards.items()
+        }
+        self._places = {label: place for place, label in enumerate(self.shards)}
+        self.notes = composed.notes + [note for source in sources.values() for note in source.notes]
+        self.attributes = KnownAttributes(composed, sources, self.notes)
+        self.validation_sets = {
+            name: self._resolved(f"validation.sets.{name}", chosen)
+            for name, chosen in config.validation.sets.items()
+        }
 
     def __getitem__(self, link: str) -> list[str]:
         """Returns a step's ids, planning it on first use. `step-NAME` calls its `plan_NAME`."""
@@ -166,7 +177,7 @@ class Graph:
 
     def finish(self, targets: list[str]) -> Plan:
         """Returns the steps that are planned so far, with these targets."""
-        steps, earlier = self.steps, self.finder.plans
+        steps, earlier = self.steps, list(self._earlier)
         own = (spec for artifact, spec in steps.specs.items() if artifact not in steps.borrowed)
         require_unedited(self.results, own, self.config.accept_edits)
         return Plan(

@@ -56,7 +56,7 @@ class Plan:
     def trainings(self) -> list[str]:
         """The ids of the trainings that are planned from a recipe, this experiment's last."""
         plans = [*reversed(self.earlier), *self.experiments]
-        return list(dict.fromkeys(plan.links["train"] for plan in plans))
+        return list(dict.fromkeys(plan.links["train"] for plan in plans if "train" in plan.links))
 
     @property
     def verified_at_start(self) -> list[str]:
@@ -66,10 +66,10 @@ class Plan:
     def waits_for(self, artifact: str) -> list[str]:
         """Returns the ids that must finish before this job starts, including a filter gate."""
         spec = self.specs[artifact]
-        gate = (
-            [self.owner(artifact).links["filter"]] if find_step(spec.step).waits_for_filter else []
-        )
-        return spec.upstream + gate
+        if not find_step(spec.step).waits_for_filter:
+            return spec.upstream
+        links = self.owner(artifact).links
+        return spec.upstream + [links[gate] for gate in ("filter", "match") if gate in links]
 
     def owner(self, artifact: str) -> "Plan":
         """Returns the plan whose config decides how this artifact's job is run."""

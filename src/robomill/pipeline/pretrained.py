@@ -198,6 +198,15 @@ def plan_pretrained(
     return PinnedModel(label, fetch, pin.config, file_names(pin.files))
 
 
+def plan_pinned(
+    steps: PlanBuilder, key: str, files: HubFiles | S3Files | LocalFiles
+) -> PinnedModel:
+    """Plans the fetch of files that an earlier plan has pinned. Their config is not read."""
+    settings = fetch_step.Settings(files=files, key=key)
+    fetch = steps.add(f"fetch/{key}", _label(files), settings, {})
+    return PinnedModel(_label(files), fetch, None, file_names(files))
+
+
 def _pin_local(results: Results, key: str, model: Pretrained, choose: _Chooser, path: Path) -> _Pin:
     def lister(folder: PurePosixPath, deep: bool = False) -> list[str]:
         found = (path / folder).glob("**/*" if deep else "*")

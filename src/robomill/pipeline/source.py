@@ -1,8 +1,9 @@
 """Opens an experiment's sources, picks their cameras and columns, and cuts them into shards."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, groupby
 
 from robomill.artifacts.results import Results
@@ -61,12 +62,19 @@ class Source:
         return self.origin.listing
 
 
-def plan_sources(steps: PlanBuilder, results: Results, composed: Composed) -> dict[str, Source]:
+Resolver = Callable[[Listing, list[str]], tuple[SourceConfig, Needs]]
+"""Given the first source's listing and the notes, returns its keys and what the model reads."""
+
+
+def plan_sources(
+    steps: PlanBuilder, results: Results, composed: Composed, resolve: Resolver | None = None
+) -> dict[str, Source]:
     """Opens and shards every source, and returns them by name, the main one first."""
+    resolve = resolve or partial(_lapse_cameras, composed)
     dataset = composed.experiment.dataset
     sources: dict[str, Source] = {}
     for name, config in dataset.sources.items():
-        sources[name] = _plan_source(steps, results, composed, name, config, sources)
+        sources[name] = _plan_source(steps, results, composed, name, config, sources, resolve)
     if dataset.others and any(max(s.listing.entries) >= IDS_PER_SOURCE for s in sources.values()):
         raise ConfigError(f"dataset.others needs all episode ids to be under {IDS_PER_SOURCE}.")
     return sources
@@ -88,6 +96,7 @@ def _plan_source(
     name: str,
     config: SourceConfig,
     earlier: dict[str, Source],
+    resolve: Resolver,
 ) -> Source:
     main, needs = earlier.get(MAIN), composed.experiment.model.needs
     key = f"dataset.others.{name}" if main else "dataset"
@@ -101,7 +110,7 @@ def _plan_source(
             if needs.masks and not (needs.control or needs.rays):
                 needs = replace(needs, cameras=_cameras_at_hand(key, config, listing, main))
         else:
-            config, needs = _lapse_cameras(composed, listing, notes)
+            config, needs = resolve(listing, notes)
         streams = find_streams(key, config, listing, needs)
     except ConfigError as error:  # the notes may say why something is not there
         raise ConfigError("\n".join([str(error), *notes])) from None

@@ -9,10 +9,11 @@ from math import prod
 from typing import TypeVar
 
 from robomill.artifacts.spec import Spec, digest, own_folder
-from robomill.config.compose import compose_experiment
+from robomill.config.compose import SCORED, compose_experiment
 from robomill.config.overrides import key_and_text, swept_values
 from robomill.pipeline.graph import plan_experiment
 from robomill.pipeline.plan import Plan
+from robomill.pipeline.scoring import plan_scoring
 from robomill.steps.comparison import plan_comparison
 from robomill.utils.errors import ConfigError, RobomillError, format_list
 
@@ -42,6 +43,13 @@ class Member:
 def plan_command(words: Sequence[str]) -> Plan:
     """Plans the experiment, or the sweep, that the overrides describe."""
     members = members_of(words)
+    if any(key_and_text(word)[0] == SCORED for word in words):
+        if len(members) > 1:
+            raise ConfigError(
+                f"robomill eval takes one value of {format_list(members[0].keys)}. Run it once for "
+                "each; the runs share their data steps."
+            )
+        return plan_scoring(compose_experiment(members[0].words))
     if len(members) == 1:
         return plan_experiment(compose_experiment(members[0].words))
     composed = _for_each({member.name: member.words for member in members}, compose_experiment)

@@ -3,6 +3,7 @@
 The planner puts them into the page's spec, so that the page is made from its spec alone.
 """
 
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -26,6 +27,15 @@ def experiment_request(composed: "Composed") -> Request:
     ]
     last = {own.key.lstrip("+"): own for own in keys}
     return Request(command=_command(composed.name, composed.overrides), keys=list(last.values()))
+
+
+def eval_request(composed: "Composed", named: Sequence[str]) -> Request:
+    """Describes a `robomill eval`, whose arguments are the values of the keys in `named`."""
+    typed = dict(_shown(composed.overrides))
+    arguments = [typed.pop(key, "") for key in named]
+    words = ["robomill", "eval", *arguments, *(f"{key}={value}" for key, value in typed.items())]
+    keys = [ChangedKey(key=key, value=value, origin="command") for key, value in typed.items()]
+    return Request(command=shlex.join(words), keys=keys)
 
 
 def sweep_request(name: str, overrides: Sequence[str], members: Sequence[Request]) -> Request:

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from robomill.envs.base import Judge, Picture
     from robomill.evaluation.dreams import DreamStart
     from robomill.inference.export import ExportedModel
+    from robomill.inference.model_lookup import exported_model
     from robomill.pipeline.graph import Graph
     from robomill.pipeline.upstream_runs import UpstreamRun
     from robomill.report.preview import Preview
@@ -189,7 +190,7 @@ def _world_model(export: Path) -> "ExportedModel":
     from robomill.launch.device import best_device
 
     settings = replace(read_settings(export), text=None)
-    return ExportedModel(export, settings, best_device(), MAIN, None)
+    return ExportedModel(exported_model(export, settings), best_device(), MAIN, None)
 
 
 def _common_rate(own: float | None, theirs: float | None) -> float | None:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import read_progress
+from robomill.artifacts.spec import Spec
 from robomill.config.base import Fps, Place, added, code_version, section, user_key
 from robomill.config.diffusion import SamplingConfig
-from robomill.config.evaluation import MetricsConfig, PlayedCheckpoints, ValidationSet
+from robomill.config.evaluation import MetricsConfig, PlayedCheckpoints, ScoredModel, ValidationSet
 from robomill.config.model import Blueprint
 from robomill.config.training import EvaluateConfig
 from robomill.evaluation.custom_metrics import find_metric, require_generated
@@ -21,6 +22,7 @@ from robomill.utils.errors import ConfigError
 from robomill.utils.files import read_json, write_json
 
 if TYPE_CHECKING:
+    from robomill.config.experiment import Experiment
     from robomill.data.dataset import WindowDataset
     from robomill.data.inputs import PreparedInputs
     from robomill.data.store.verdicts import Split
@@ -45,12 +47,15 @@ class Settings:
         added({})
     )
     candidates: PlayedCheckpoints = added(None)
+    scored: ScoredModel | None = added(None)
+    """Set by `robomill eval`, whose model is the input `model`, in place of a training."""
 
 
 class EvaluateStep(Step):
     """Scores the trained model on each validation set, and saves some samples as videos.
 
-    With `evaluate.select`, it first chooses the checkpoint, which the export then takes.
+    With `evaluate.select`, it first chooses the checkpoint, which the export then takes. For
+    `robomill eval`, it scores all episodes and stores the predictions.
     """
 
     version = 5
@@ -74,20 +79,10 @@ class EvaluateStep(Step):
                 "evaluate.select=true chooses by action error, and this model has no actions. "
                 "Choose a policy such as model=flashwam, or set evaluate.select=false."
             )
-        settings = Settings(
-            evaluate=replace(config.evaluate, select=config.selects_offline),
-            sampling=replace(config.sampling, ensemble=None),  # it scores single chunks
-            sets=list(graph.validation.sets.items()),  # the first is the headline set
-            metrics=MetricsConfig(lpips=graph.validation.metrics.lpips),
-            fps=graph.source.fps,
-            source=graph.place,
-            metric_versions={name: find_metric(name).version for name in config.evaluate.metrics},
-            candidates=graph.kept_checkpoints if config.selects_offline else None,
-        )
         inputs = graph.inference_inputs | graph.data_inputs | graph.scoring_inputs
         if config.rollouts.select.episodes:  # the rollouts choose the checkpoint
             inputs["rollouts"] = graph["rollouts"]
-        plugins = [type(graph.config.model), *map(find_metric, settings.evaluate.metrics)]
+        settings, plugins = settings_of(graph), plugins_of(config)
         return graph.add("evaluate", graph.run_label, settings, inputs, plugins=plugins)
 
     def run(self, job: Job) -> None:
@@ -95,7 +90,7 @@ class EvaluateStep(Step):
         import pyarrow.parquet as pq
 
         from robomill.checkpoint.blueprint import read_blueprint
-        from robomill.data.curation.held_out import find_overlap
+        from robomill.data.curation.held_out import find_overlap, find_trained_on
         from robomill.data.dataset import WindowDataset
         from robomill.data.inputs import PreparedInputs
         from robomill.evaluation.checkpoints import chosen_checkpoint
@@ -106,6 +101,7 @@ class EvaluateStep(Step):
             subtask_figures,
         )
         from robomill.evaluation.offline import score
+        from robomill.evaluation.predictions import PredictionWriter
         from robomill.evaluation.videos import write_grid
         from robomill.inference.pipeline import checkpoint_pipeline
         from robomill.launch.device import best_device
@@ -113,13 +109,20 @@ class EvaluateStep(Step):
 
         settings, inputs = job.settings(Settings), PreparedInputs.of(job)
         config, choice = settings.evaluate, _choose(job, settings, inputs)
-        checkpoint = choice.checkpoint if choice else chosen_checkpoint(job)
+        if model := settings.scored:
+            checkpoint, trained_on = job.input("model"), find_trained_on(job)
+            _require_models_encoder(job)
+        else:
+            checkpoint = choice.checkpoint if choice else chosen_checkpoint(job)
+            find_overlap(job).save(job.out)
         blueprint, device = read_blueprint(checkpoint), best_device()
         clip, fps = blueprint.samples.clip, settings.fps
-        pipeline = checkpoint_pipeline(inputs, checkpoint, device)
+        pipeline = checkpoint_pipeline(
+            inputs, checkpoint, device, model.precision if model else None
+        )
         metrics, lpips = settings.metrics, open_lpips(inputs.lpips_trunk, device)
         split = inputs.scored_split
-        find_overlap(job).save(job.out)
+        predictions = PredictionWriter(job.out) if model else None
         sets: dict[str, dict[str, Any]] = {}
         videos: list[dict[str, Any]] = []
         action_errors, subtasks, episode_scores = [], [], []
@@ -135,15 +138,32 @@ class EvaluateStep(Step):
 
         for name, chosen, samples in _sets(inputs, settings, blueprint, split):
             asked = pipeline(chosen.sampling(settings.sampling))
-            eval_set = EvalSet(name, samples, asked, clips=config.clips, videos=config.videos)
+            eval_set = EvalSet(
+                name,
+                samples,
+                asked,
+                clips=config.clips,
+                videos=config.videos,
+                covers_all=bool(model),
+            )
             figures, errors, namings, by_episode = score(
-                eval_set, metrics, lpips, config.batch_size, partial(film, name), config.metrics
+                eval_set,
+                metrics,
+                lpips,
+                config.batch_size,
+                partial(film, name),
+                config.metrics,
+                predictions,
             )
             if namings:
                 figures |= subtask_figures(namings, trained_subtasks(), by_episode)
             episode_scores += [{"set": name} | row for row in by_episode.rows()]
             subtasks += [{"set": name} | naming._asdict() for naming in namings]
             sets[name] = {"split": split, "prompt": chosen.prompt} | figures
+            if model:
+                seen = sorted(eval_set.episodes.intersection(trained_on.episodes))
+                sets[name] |= {"split": "all", "trained_on": seen}
+                sets[name]["trained_on_is_complete"] = trained_on.is_complete
             if choice and choice.episodes & eval_set.episodes:
                 sets[name]["best_of"] = len(choice.selection)
             log.info(_summary(name, sets[name]))
@@ -158,7 +178,10 @@ class EvaluateStep(Step):
             if rows:
                 pq.write_table(pa.Table.from_pylist(rows), job.out / f"{name}.parquet")
         first = {key: value for key, value in next(iter(sets.values())).items() if key != "actions"}
-        scored: dict[str, Any] = {"step": read_progress(checkpoint).step}
+        scored: dict[str, Any] = {"step": model.step if model else read_progress(checkpoint).step}
+        if predictions:
+            predictions.close()
+            scored["dropped"] = _dropped(job)
         if choice:
             scored |= {"target_step": choice.selection[-1]["step"], "selection": choice.selection}
         write_json(job.out / "metrics.json", first | scored | {"sets": sets})
@@ -189,9 +212,32 @@ class EvaluateStep(Step):
         if (job.out / "subtasks.parquet").exists():
             preview.tables["subtasks"] = preview.records("subtasks")
 
+    def purpose(self, spec: Spec) -> object:
+        return "model" in spec.inputs
+
     def comparable(self, config: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
         sets = dict(config["sets"])
         return config | {"sets": sets} if sets != dict(other["sets"]) else config
+
+
+def settings_of(graph: "Graph") -> Settings:
+    """Returns the step's settings for an experiment's keys."""
+    config = graph.config
+    return Settings(
+        evaluate=replace(config.evaluate, select=config.selects_offline),
+        sampling=replace(config.sampling, ensemble=None),  # it scores single chunks
+        sets=list(graph.validation.sets.items()),  # the first is the headline set
+        metrics=MetricsConfig(lpips=graph.validation.metrics.lpips),
+        fps=graph.source.fps,
+        source=graph.place,
+        metric_versions={name: find_metric(name).version for name in config.evaluate.metrics},
+        candidates=graph.kept_checkpoints if config.selects_offline else None,
+    )
+
+
+def plugins_of(config: "Experiment") -> list[type]:
+    """Returns the classes that the step runs and that may be a user's own."""
+    return [type(config.model), *map(find_metric, config.evaluate.metrics)]
 
 
 class Choice(NamedTuple):
@@ -238,6 +284,30 @@ def _choose(job: Job, settings: Settings, inputs: "PreparedInputs") -> Choice | 
     return Choice(checkpoints[best], selection, episodes)
 
 
+def _require_models_encoder(job: Job) -> None:
+    """Raises unless the text encoder gives the embeddings that the model was trained on."""
+    from robomill.data.store.prompts import Embeddings
+    from robomill.inference.prompts import are_alike
+
+    if not job.has("model_prompts"):
+        return
+    ours, trained = (Embeddings(job.input(role)) for role in ("text_embeddings", "model_prompts"))
+    probe = max(ours.tokens.keys() & trained.tokens.keys(), key=trained.tokens.__getitem__)
+    if not are_alike(ours[probe], trained[probe]):
+        raise ConfigError(
+            "text.encoder is not the encoder that the model was trained with: it gives another "
+            f"embedding of {probe[:200]!r}. Name a copy of that one as text.encoder.source."
+        )
+
+
+def _dropped(job: Job) -> list[dict[str, Any]]:
+    """Lists the episodes that the filter left out, each with the reason."""
+    from robomill.data.store.verdicts import read_verdicts
+
+    lost = (verdict for verdict in read_verdicts(job.input("filter")) if not verdict.kept)
+    return [{"episode": verdict.episode, "reason": verdict.reason} for verdict in lost]
+
+
 def _sets(
     inputs: "PreparedInputs", settings: Settings, blueprint: Blueprint, split: "Split"
 ) -> "Iterator[tuple[str, ValidationSet, WindowDataset]]":
@@ -252,7 +322,8 @@ def _sets(
 
 
 def _summary(name: str, figures: dict[str, Any]) -> str:
-    lines = [f"{name}: {figures['clips']} {figures['split']} clips"]
+    kind = "" if figures["split"] == "all" else f" {figures['split']}"
+    lines = [f"{name}: {figures['clips']}{kind} clips"]
     if figures["from_target"]:
         lines[0] += f", with {' and '.join(figures['from_target'])} from the target"
     if "best_of" in figures:

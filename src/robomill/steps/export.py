@@ -95,22 +95,26 @@ class ExportStep(Step):
         from robomill.data.store.prompts import Captions
         from robomill.evaluation.checkpoints import chosen_checkpoint
         from robomill.inference.export import open_export, write_export
-        from robomill.inference.recordings import measure_recordings, measure_tasks
+        from robomill.inference.recordings import measure_recordings
+        from robomill.inference.tasks import measure_tasks
         from robomill.report.model_card import model_card
 
         settings = job.settings(Settings)
         checkpoint = chosen_checkpoint(job)
         samples, train = read_blueprint(checkpoint).samples, read_config(checkpoint)
+        captions, tasks = Captions(job.inputs("captions")), None
+        if job.has("captions"):
+            tasks = measure_tasks(settings.captions, captions, job.input("filter"))
         exported = ExportSettings(
             sampling=settings.sampling,
             captions=settings.captions,
             has_negative=job.has("negative"),
             fps={source.name: source.fps for source in settings.sources},
             precision=train.precision,
-            prompts=sorted(Captions(job.inputs("captions")).prompts) if samples.language else [],
+            prompts=sorted(captions.prompts) if samples.language else [],
             text=settings.text,
             recordings=measure_recordings(job, samples, mirrored=bool(train.augment.mirror)),
-            tasks=measure_tasks(job),
+            tasks=tasks,
             step=read_progress(checkpoint).step,
         )
         folders = {

@@ -105,7 +105,9 @@ class FilterStep(Step):
         if trimmed := sum(own.frames - (own.stop - own.start) for own in kept.values()):
             log.info(f"Trimmed {trimmed} rows of {sum(own.frames for own in kept.values())}")
         counts = self.summary(job.out)
-        log.info("Episodes: {train} to train, {val} held out, {dropped} dropped".format(**counts))
+        is_unsplit = job.settings(Settings).split.val_fraction == 0  # as in `robomill eval`
+        sides = "{train} kept" if is_unsplit else "{train} to train, {val} held out"
+        log.info(f"Episodes: {sides.format(**counts)}, {counts['dropped']} dropped")
 
     def is_evidence(self, spec: Spec) -> bool:
         """Keeps a model's split, since the dataset may have changed since."""

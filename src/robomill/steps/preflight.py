@@ -19,7 +19,7 @@ from robomill.config.evaluation import (
     SelectConfig,
     ValidationSet,
 )
-from robomill.config.export import RecordedSources
+from robomill.config.export import CAMERAS, RecordedSources
 from robomill.config.finetuning import FinetuningConfig
 from robomill.config.language import FastFit, PromptConfig
 from robomill.config.model import Blueprint
@@ -167,7 +167,7 @@ class PreflightStep(Step):
         from robomill.data.sampler import StepSampler, shares_of
         from robomill.data.store.prompts import Captions, Embeddings
         from robomill.data.transforms.mirror import require_covered
-        from robomill.inference.recordings import CAMERAS, measure_cameras
+        from robomill.inference.recordings import measure_cameras
         from robomill.models.build import build_on_meta
         from robomill.models.encoders.loading import load_codec
         from robomill.training.finetuning import own_parameters

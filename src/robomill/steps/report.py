@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT, read_progress
+from robomill.artifacts.spec import Spec
 from robomill.config.base import REPEATED, Tolerance, section, shown
 from robomill.config.step_settings import SOURCE_FACTS, Note, Request, ShownColumn, ShownSource
 from robomill.report.request import experiment_request
@@ -71,7 +72,11 @@ class ReportStep(Step):
             watched,
         )
         from robomill.report.pages import write_page
+        from robomill.report.scored_model import write_scores_page
 
+        if job.has("model"):  # planned by `robomill eval`, with the settings `ScoredPage`
+            write_scores_page(job)
+            return
         settings = job.settings(Settings)
         train = job.input("train")
         records, progress = read_log(train), read_progress(train / CHECKPOINT)
@@ -110,6 +115,9 @@ class ReportStep(Step):
             **dataset_facts(job),
         )
         write_plots(job.out / "plots", curves)
+
+    def purpose(self, spec: Spec) -> object:
+        return "model" in spec.inputs
 
 
 def _shown(graph: "Graph", name: str) -> ShownSource:

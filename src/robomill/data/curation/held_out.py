@@ -228,6 +228,13 @@ def find_overlap(job: Job) -> Overlap:
     return Overlap(episodes=episodes, is_complete=earlier.is_complete)
 
 
+def find_trained_on(job: Job) -> Overlap:
+    """Compares all kept episodes with what the job's `model` and its ancestors were trained on."""
+    identities, trained = _filtered(job).identities, of_model(job.results, job.input("model"))
+    seen = _replays(identities, trained.episodes) | _sharing_videos(identities, trained.episodes)
+    return Overlap(episodes=sorted(seen), is_complete=trained.is_complete)
+
+
 def require_replays_together(job: Job) -> None:
     """Refuses to train on a split that an earlier release made without regard for replays."""
     filtered = _filtered(job)

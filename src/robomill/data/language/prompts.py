@@ -33,3 +33,9 @@ def cleaned_for_wan(prompt: str) -> str:
 
         prompt = html.unescape(html.unescape(ftfy.fix_text(prompt)))
     return " ".join(prompt.split())
+
+
+def task_in(prompt: str, config: PromptConfig) -> str:
+    """Returns the task for which `prompt_for` gives this prompt."""
+    before, _, after = config.template.partition(TASK)
+    return "" if prompt == config.default else prompt.removeprefix(before).removesuffix(after)

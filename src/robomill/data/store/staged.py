@@ -134,8 +134,9 @@ class EpisodeLocation:
 class Staged:
     """Reads the tables of all staged shards. `places` has only the usable episodes."""
 
-    def __init__(self, shards: Sequence[Path]) -> None:
-        self.shards = list(shards)
+    def __init__(self, shards: Sequence[Path], orders: dict[str, list[int]] | None = None) -> None:
+        """`orders` lists, by column, the stored channels in the order to read them in."""
+        self.shards, self._orders = list(shards), orders or {}
         self.frames: dict[int, int] = {}
         """The length of every episode, usable or not."""
         self.datasets: dict[int, str] = {}
@@ -203,7 +204,8 @@ class Staged:
             values, starts = rows.values.to_numpy(), rows.offsets.to_numpy()
             for episode in group:
                 first, frames = self.places[episode].first_row, self.places[episode].frames
-                yield episode, values[starts[first] : starts[first + frames]].reshape(frames, -1)
+                own = values[starts[first] : starts[first + frames]].reshape(frames, -1)
+                yield episode, own[:, self._orders[name]] if name in self._orders else own
 
     def thumbnails(self, episodes: Collection[int]) -> dict[int, bytes]:
         """Returns the JPEG thumbnail of each of the episodes that has one."""

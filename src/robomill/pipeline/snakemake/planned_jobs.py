@@ -204,7 +204,7 @@ class PlannedJobs(Jobs):
             links = experiment.links
             for scores in (links[s] for s in ("evaluate", "rollouts", "dream") if s in links):
                 is_due = scores in self._wanted and not self._is_settled(scores)
-                if is_due and links["train"] not in self._forced:
+                if is_due and "train" in links and links["train"] not in self._forced:
                     require_candidates(experiment, scores)
 
     def _start(self) -> None:

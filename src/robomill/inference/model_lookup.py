@@ -1,0 +1,269 @@
+"""Finds the trained model that a user names: an export, a run or a checkpoint. It needs no torch.
+
+A checkpoint holds only weights and statistics. The rest comes from an export of the same run, or
+else from the artifacts that its training read.
+"""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from robomill.artifacts.gc_roots import Lineage
+from robomill.artifacts.integrity import UNREADABLE, damaged
+from robomill.artifacts.manifest import read_manifest
+from robomill.artifacts.names import find_run
+from robomill.artifacts.results import Results
+from robomill.artifacts.run import CHECKPOINT, PROGRESS, SPEC, read_progress, verify_checkpoint
+from robomill.artifacts.spec import Spec, own_folder
+from robomill.checkpoint.blueprint import read_blueprint
+from robomill.config.base import parse, plain
+from robomill.config.data import MAIN, Reading
+from robomill.config.diffusion import SamplingConfig
+from robomill.config.export import (
+    CAMERAS,
+    NEGATIVE,
+    PROMPTS,
+    SET_PROMPTS,
+    SETTINGS,
+    TOKENIZER,
+    Cameras,
+    ExportSettings,
+    PinnedFiles,
+    Recordings,
+    TextSettings,
+)
+from robomill.config.language import PromptConfig
+from robomill.config.model import CODEC, Blueprint
+from robomill.config.training import TrainConfig
+from robomill.inference.export_lookup import (
+    downloaded_export,
+    local_export,
+    names_repository,
+    read_settings,
+    require_known_model,
+)
+from robomill.utils.errors import ConfigError, RobomillError
+from robomill.utils.files import read_json
+
+PARTS = {
+    CODEC: "VAE",
+    PROMPTS: "prompt embeddings",
+    NEGATIVE: "negative prompt's embedding",
+    SET_PROMPTS: "validation prompts' embeddings",
+    TOKENIZER: "tokenizer",
+}
+"""What a model may need besides its weights, by its folder's name in an export."""
+_SHARD_END = re.compile(r"\d+-\d+-[0-9a-f]+$")
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """Locates a trained model's files, and holds what its export says, or would say."""
+
+    folder: Path
+    """The export or the checkpoint, which has the weights and the blueprint."""
+    blueprint: Blueprint
+    settings: ExportSettings
+    parts: dict[str, Path]
+    """The folders of those `PARTS` that it has."""
+    train: TrainConfig | None = None
+    """A checkpoint's training keys. None for an export."""
+
+    def part(self, name: str) -> Path:
+        """Returns the folder of one of `PARTS`. An export's reader reports it if it is missing."""
+        if self.train and name not in self.parts:
+            raise _incomplete(self.folder, PARTS[name])
+        return self.parts.get(name, self.folder / name)
+
+
+def find_model(
+    name: str | os.PathLike[str], results: Results, revision: str | None = None
+) -> StoredModel:
+    """Finds an export in a folder or on the Hub, a checkpoint, or a run as `find_run` names it.
+
+    A run or a target stands for its export, which has the checkpoint that was chosen. Until it is
+    exported, it stands for the target's checkpoint.
+    """
+    folder, home = Path(name).expanduser(), results
+    if not (folder / SETTINGS).exists() and (run := find_run(results, os.fspath(name))):
+        is_target = run.target and folder.name != CHECKPOINT
+        exports = (own for target, own in _exports(run.results, run.id) if target == run.target)
+        home, folder = run.results, (is_target and next(exports, None)) or run.checkpoint()
+    elif names_repository(name):
+        folder = downloaded_export(str(name), revision)
+        # A downloaded export must not choose which local folders and buckets are read.
+        return exported_model(
+            folder, parse(ExportSettings, plain(read_settings(folder), hashed_only=True))
+        )
+    if revision is not None and folder.is_dir():
+        raise RobomillError(f"revision={revision} is for the Hub, and {folder} is a folder.")
+    if (folder / PROGRESS).exists():
+        return _checkpoint(folder, home)
+    folder = local_export(folder)
+    return exported_model(folder, read_settings(folder))
+
+
+def exported_model(folder: Path, settings: ExportSettings) -> StoredModel:
+    """Describes the export in `folder`, which has these settings."""
+    require_known_model(folder)
+    parts = {name: folder / name for name in PARTS if (folder / name).exists()}
+    return StoredModel(folder, read_blueprint(folder), settings, parts)
+
+
+def _exports(results: Results, run: str) -> Iterator[tuple[str, Path]]:
+    """Yields the finished exports of a run, the newest first, each with the target it is of."""
+    found = []
+    for artifact in filter(results.is_finished, results.artifacts("export")):
+        with suppress(*UNREADABLE):  # a damaged one is as good as none
+            manifest = read_manifest(results.folder(artifact))
+            (target,) = manifest.spec.inputs["train"]
+            if own_folder(target) == run:
+                found.append((manifest.finished, target, results.folder(artifact)))
+    yield from ((target, folder) for _, target, folder in sorted(found, reverse=True))
+
+
+def _checkpoint(folder: Path, results: Results) -> StoredModel:
+    require_known_model(folder)
+    verify_checkpoint(folder)
+    try:
+        spec = parse(Spec, read_json(folder / SPEC))
+        train = parse(TrainConfig, spec.config["train"])
+    except (OSError, ValueError, KeyError, ConfigError) as error:
+        raise damaged(folder / SPEC, error) from None
+    blueprint, step = read_blueprint(folder), read_progress(folder).step
+    own = {CODEC: folder / CODEC} if blueprint.samples.clip.codec.kind == "linear" else {}
+    for _, export in _exports(results, own_folder(spec.id)):
+        model = exported_model(export, replace(read_settings(export), step=step))
+        return replace(model, folder=folder, parts=model.parts | own, train=train)
+    run = _Training(folder, spec, results)
+    settings = run.settings(blueprint, train, step)
+    return StoredModel(folder, blueprint, settings, run.parts(blueprint, settings) | own, train)
+
+
+class _Training:
+    """Reads from the specs and artifacts of a training what its export would hold."""
+
+    def __init__(self, checkpoint: Path, spec: Spec, results: Results) -> None:
+        self._checkpoint, self._spec, self._results = checkpoint, spec, results
+        self._lineage = Lineage(results)
+
+    def folders(self, role: str) -> list[Path]:
+        """Returns the folders of the training's inputs in a role, or none if any is gone."""
+        return self._finished(self._spec.inputs.get(role, []))
+
+    def parts(self, blueprint: Blueprint, settings: ExportSettings) -> dict[str, Path]:
+        """Returns the folders of the `PARTS` that the results still have."""
+        vae = blueprint.pretrained.get("codec.wan_vae")
+        found = {
+            CODEC: self._finished([vae] if vae else []),
+            PROMPTS: self.folders("text_embeddings"),
+            NEGATIVE: self._embedding_of(settings.sampling.negative_prompt),
+            SET_PROMPTS: self.folders("validation_prompts"),
+            TOKENIZER: self.folders("tokenizer"),
+        }
+        return {name: folders[0] for name, folders in found.items() if folders}
+
+    def settings(self, blueprint: Blueprint, train: TrainConfig, step: int) -> ExportSettings:
+        """Returns the export's settings, without the ranges of the columns."""
+        config, inputs, needs = self._spec.config, self._spec.inputs, blueprint.model.needs
+        sampling, captions, text = parse(SamplingConfig, config["sampling"]), PromptConfig(), None
+        if needs.text:
+            made = self._spec_of(inputs["captions"][0], "prompt template")
+            captions = parse(PromptConfig, made.config["captions"])
+        if needs.embeddings:
+            made = self._spec_of(inputs["text_embeddings"][0], "text encoder")
+            any_kind: Any = PinnedFiles
+            files = self._spec_of(made.inputs["encoder"][0], "text encoder").config["files"]
+            text = TextSettings(
+                encoder=parse(any_kind, files),
+                length=made.config["length"],
+                overflow=made.config["overflow"],
+                cleans=made.config.get("cleans", False),
+            )
+        preflights = [a for a in self._spec.after if a.startswith("preflight/")]
+        checked = (spec for artifact in preflights for spec in self._lineage.specs(artifact))
+        is_mixed = any(spec.config.get("mixed_rates") for spec in checked)
+        measured = (own / CAMERAS for own in self._finished(preflights) if (own / CAMERAS).exists())
+        cameras = next((parse(Cameras, read_json(path)) for path in measured), {})
+        reads_zeros = train.dropped_text == "zeros" and not sampling.negative_prompt
+        settings = ExportSettings(
+            sampling=sampling,
+            captions=captions,
+            has_negative=sampling.guidance != 1 and not reads_zeros,
+            fps=dict.fromkeys(blueprint.samples.others, None if is_mixed else config["fps"])
+            | {MAIN: config["fps"]},
+            precision=train.precision,
+            text=text,
+            recordings={
+                name: replace(
+                    own, mirrored=bool(train.augment.mirror), cameras=cameras.get(name, {})
+                )
+                for name, own in self._recordings().items()
+            },
+            step=step,
+        )
+        return self._with_tasks(settings) if needs.text else settings
+
+    def _with_tasks(self, settings: ExportSettings) -> ExportSettings:
+        from robomill.data.store.prompts import Captions  # late, since planning needs no pyarrow
+        from robomill.inference.tasks import measure_tasks
+
+        shards, kept = self.folders("captions"), self.folders("filter")
+        if not (shards and kept):
+            raise _incomplete(self._checkpoint, "prompts")
+        captions = Captions(shards)
+        tasks = measure_tasks(settings.captions, captions, kept[0])
+        return replace(settings, prompts=sorted(captions.prompts), tasks=tasks)
+
+    def _embedding_of(self, prompt: str) -> list[Path]:
+        """Finds the artifacts that hold just this prompt, embedded as those of training are."""
+
+        def encoding(spec: Spec) -> tuple[object, ...]:
+            return spec.version, spec.inputs["encoder"], spec.config["length"]
+
+        if not (own := self._spec.inputs.get("text_embeddings")):
+            return []
+        trained = encoding(self._spec_of(own[0], "text encoder"))
+        finished = filter(self._results.is_finished, self._results.artifacts("text_embeddings"))
+        return [
+            self._results.folder(artifact)
+            for artifact in finished
+            for spec in self._lineage.specs(artifact)
+            if spec.config["prompts"] == [prompt] and encoding(spec) == trained
+        ]
+
+    def _recordings(self) -> dict[str, Recordings]:
+        """Says how each source was read, if the spec of one of its shards is still there."""
+        found = {}
+        by_source = {_SHARD_END.sub("", own): own for own in self._spec.inputs["stage"]}
+        for spec in (s for own in by_source.values() for s in self._lineage.specs(own)[:1]):
+            shard = spec.config["shard"]
+            reading = parse(Reading, shard["reading"])
+            found[shard["dataset"]] = Recordings(
+                format=shard["reader"],
+                flip=reading.flip,
+                action_offset=reading.action_offset,
+                row_step=reading.row_step,
+            )
+        return found
+
+    def _finished(self, artifacts: list[str]) -> list[Path]:
+        is_whole = all(map(self._results.is_finished, artifacts))
+        return list(map(self._results.folder, artifacts)) if is_whole else []
+
+    def _spec_of(self, artifact: str, what: str) -> Spec:
+        if not (specs := self._lineage.specs(artifact)):
+            raise _incomplete(self._checkpoint, what)
+        return specs[0]
+
+
+def _incomplete(checkpoint: Path, what: str) -> RobomillError:
+    return RobomillError(
+        f"The checkpoint {checkpoint} does not hold the model's {what}, and neither do its "
+        "results. Name the folder that it was trained in as results=DIR, or run its experiment "
+        "again, which exports it without training anew."
+    )
