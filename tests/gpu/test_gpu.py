@@ -19,11 +19,12 @@ from robomill.artifacts.run import Run
 from robomill.config.augment import AugmentConfig
 from robomill.config.base import parse
 from robomill.config.diffusion import SamplingConfig
+from robomill.config.memory_search import LEVELS
 from robomill.config.training import MonitorConfig, ScheduleConfig
 from robomill.data.transforms.augment import augment
 from robomill.inference.cuda_graphs import CudaGraphCache
 from robomill.inference.pipeline import trained_model
-from robomill.training.blocks import LEVELS, recompute
+from robomill.training.blocks import recompute
 from robomill.training.compile import compile_block
 from robomill.training.failures import diagnose
 from robomill.training.memory import MIB, Diagnostics, MemoryWatch, record_allocations

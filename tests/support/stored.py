@@ -104,11 +104,11 @@ def _stand_in_hub(folder):
         return folder / "config.json"
 
     info = SimpleNamespace(
-        sha="0" * 40, siblings=[SimpleNamespace(rfilename=n) for n in _HUB_FILES]
+        sha="0" * 40, siblings=[SimpleNamespace(rfilename=n, size=1) for n in _HUB_FILES]
     )
     with (
         mock.patch("huggingface_hub.HfApi.model_info", return_value=info),
-        mock.patch("huggingface_hub.get_hf_file_metadata"),
+        mock.patch("huggingface_hub.get_hf_file_metadata", return_value=info.siblings[0]),
         mock.patch("huggingface_hub.hf_hub_download", download),
     ):
         yield

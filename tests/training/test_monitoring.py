@@ -16,11 +16,11 @@ from support.processes import DEADLINE
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import Run
+from robomill.config.memory_search import largest_fit
 from robomill.config.train_settings import TrainSettings
 from robomill.config.training import MonitorConfig, WandbConfig
 from robomill.training import loggers
 from robomill.training.memory import MIB, Diagnostics, LeakDetector, describe_leak
-from robomill.training.memory_tuner import largest_fit
 
 GIB = 1024 * MIB
 

@@ -7,8 +7,9 @@ from support.parity import random_model
 from torch.utils.flop_counter import FlopCounterMode
 
 from robomill.config.cluster import ResourcesConfig
+from robomill.config.memory_search import LEVELS, raised
 from robomill.launch.supervisor import environment
-from robomill.training.blocks import LEVELS, raised, recompute
+from robomill.training.blocks import recompute
 
 KEPT = {"full": 1, "attention": 3, "selective": 10, "none": 20}
 LETTERS = {level[0]: level for level in LEVELS}

@@ -9,7 +9,13 @@ from robomill.artifacts.integrity import mended_by
 from robomill.artifacts.spec import digest
 from robomill.config.base import parse, plain, section
 from robomill.utils.errors import ConfigError, NewerFormatError, RobomillError
-from robomill.utils.files import BrokenJsonError, read_json, unless_read_only, write_json
+from robomill.utils.files import (
+    BrokenJsonError,
+    cache_file,
+    read_json,
+    unless_read_only,
+    write_json,
+)
 
 T = TypeVar("T")
 
@@ -23,7 +29,7 @@ class _Memo:
 def remembered(path: Path, kind: type[T], work_out: Callable[[], T]) -> T:
     """Returns the answer cached in `path`, computing and storing it if absent or damaged."""
     with suppress(FileNotFoundError, BrokenJsonError, ConfigError):
-        memo = parse(_Memo, read_json(path))
+        memo = parse(_Memo, read_json(cache_file(path)))
         if digest(memo.answer) == memo.checksum:
             return parse(kind, memo.answer)
     stored = plain(answer := work_out())

@@ -14,7 +14,13 @@ from robomill.artifacts.spec import Spec, digest, digest_bytes
 from robomill.config.base import plain
 from robomill.config.export import CARD
 from robomill.utils.errors import RobomillError
-from robomill.utils.files import is_whole_json, unless_read_only, write_bytes, write_json
+from robomill.utils.files import (
+    cache_file,
+    is_whole_json,
+    unless_read_only,
+    write_bytes,
+    write_json,
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class Results:
 
     def pin(self, asked: object) -> Path:
         """Returns the file that pins the Hub's or S3's answer to the request `asked`."""
-        return self.planner_file(f"revisions/{digest(plain(asked))}.json")
+        return cache_file(self.planner_file(f"revisions/{digest(plain(asked))}.json"))
 
     @property
     def downloads(self) -> Path:

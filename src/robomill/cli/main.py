@@ -89,6 +89,26 @@ def run(
 
 
 @app.command()
+def plan(
+    overrides: Overrides = None,
+    gpu_memory: Annotated[
+        float | None, typer.Option(metavar="GIB", help="Of one GPU; by default this machine's.")
+    ] = None,
+    config: Annotated[
+        bool, typer.Option("--config", help="Print the resolved config instead.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say what `run` would need: each step's jobs, GPUs, memory, disk and time.
+
+    If something does not fit, it says which keys to change. It writes nothing to the results.
+    """
+    from robomill.cli.plan import print_plan
+
+    print_plan(overrides or [], gpu_memory, only_config=config, as_json=as_json)
+
+
+@app.command()
 def check(
     source: Annotated[str, typer.Argument(metavar="SOURCE")],
     as_json: AsJson = False,

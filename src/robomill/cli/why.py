@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 from robomill.artifacts.links import links_of
 from robomill.artifacts.registry import find_step
 from robomill.artifacts.run import read_progress
-from robomill.artifacts.spec import Spec, is_untrained, reachable
+from robomill.artifacts.spec import Spec, is_untrained
 from robomill.cli.catalog import Catalog, overlap, shard_of, step_of
 from robomill.cli.ls import MOST_UNFOLDED
 from robomill.cli.spec_changes import Comparer, Pair, SpecChange, distinct
@@ -76,19 +76,12 @@ def _folded(steps: list[ExplainedStep]) -> Iterator[list[ExplainedStep]]:
 class _Explainer:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
+        self.scheduled = plan.unfinished()
         self._catalog = Catalog(plan.results)
         self._comparer = Comparer(self._spec)
         self._links = {artifact: link for link, artifact in reversed(plan.links.items())}
         self._compared: dict[str, str | None] = {}
         """The artifact that each explained job was compared with."""
-
-    @cached_property
-    def scheduled(self) -> list[str]:
-        """The jobs that would run. As in the workflow, a finished one needs nothing upstream."""
-        plan, is_finished = self._plan, cache(self._plan.results.is_finished)
-        awaited = reachable(plan.targets, lambda a: [] if is_finished(a) else plan.waits_for(a))
-        wanted = {*plan.targets, *awaited}
-        return [a for a in plan.specs if a in wanted and not is_finished(a)]
 
     def explain(self, artifact: str) -> ExplainedStep:
         """Returns why a job would run. Its inputs must be explained first."""

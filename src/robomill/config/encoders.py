@@ -4,13 +4,25 @@ from collections.abc import Iterable
 from dataclasses import field
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pydantic import PositiveInt
 
 from robomill.config.base import Name, section
 from robomill.utils.errors import ConfigError
 
+
+class VaeSize(NamedTuple):
+    """Describes a published VAE, for estimates of memory."""
+
+    parameters: int
+    values_per_pixel: int
+    """The size of the encoder's first activations, for each pixel of a frame."""
+
+
+WAN_VAES = {16: VaeSize(126_892_531, 96), 48: VaeSize(704_688_668, 40)}
+"""Wan2.1's and Wan2.2's, by their latent channels."""
+PIXELS_AT_ONCE = 2**22  # about 1 GiB for each of the VAE's first tensors, in bf16
 STEM = "Wan2.2_VAE"
 # fmt: off
 CONFIG: dict[str, Any] = {

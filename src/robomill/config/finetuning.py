@@ -1,5 +1,7 @@
 """Keys for fine-tuning: the initial weights, which of them are trained, and LoRA."""
 
+import fnmatch
+from collections.abc import Collection, Iterable
 from dataclasses import field
 from typing import Annotated, Literal
 
@@ -74,3 +76,9 @@ class FinetuningConfig:
     by the model's own. They apply to the weight's adapter too."""
     lora: LoraConfig | None = None
     """Low-rank adapters. Setting `train.lora.rank` turns them on."""
+
+
+def names_matching(names: Collection[str], patterns: Iterable[str]) -> set[str]:
+    """Returns the weights' names that match a glob pattern, or whose enclosing module does."""
+    globs = (glob for pattern in patterns for glob in (pattern, f"{pattern}.*"))
+    return {name for glob in globs for name in fnmatch.filter(names, glob)}

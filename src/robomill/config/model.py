@@ -15,6 +15,7 @@ from robomill.config.data import MAIN, Offsets, WindowConfig
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.encoders import Pretrained
 from robomill.config.finetuning import StartKind
+from robomill.config.footprint import Footprint, InputSizes
 from robomill.config.language import ActionCodes
 from robomill.config.samples import ControlKind, SampleConfig, Tiling
 from robomill.utils.errors import ConfigError
@@ -121,6 +122,10 @@ class ModelConfig(ABC):
     def capabilities(self, sampling: SamplingConfig) -> Capabilities:
         """Returns what the model can do when it is sampled in this way."""
         return Capabilities(acts=self.needs.actions)
+
+    def footprint(self, sizes: InputSizes) -> Footprint | None:
+        """Returns the model's weights and activations, or None if they are not known."""
+        return None
 
     def idle_keys(self, has_first_weights: bool) -> dict[str, str]:
         """Returns the model's keys or sections that have no effect, each with the reason."""

@@ -11,6 +11,8 @@ from robomill.config.cluster import Text
 from robomill.config.finetuning import FinetuningConfig
 from robomill.utils.errors import ConfigError
 
+MOST_MEMORY = 0.5  # of the free memory, for train.resident_frames; training needs the rest
+MOST_AUTO_BYTES = 3 * 2**30  # for train.resident_frames=auto
 WIDEST_EMA = 0.28  # about that of a plain mean over the whole run
 
 

@@ -18,6 +18,7 @@ from robomill.config.evaluation import ValidationSet
 from robomill.config.language import Kind
 from robomill.config.model import Blueprint
 from robomill.config.samples import SampleConfig
+from robomill.config.training import MOST_AUTO_BYTES, MOST_MEMORY
 from robomill.data.curation.selection import mismatches
 from robomill.data.episode import CALIBRATION
 from robomill.data.inputs import PreparedInputs
@@ -32,9 +33,6 @@ from robomill.data.transforms.images import rays
 from robomill.data.transforms.sample import SampleTransform
 from robomill.data.windows import ActionStateReader, Window, Windows, spread
 from robomill.utils.errors import ConfigError, RobomillError, SourceError
-
-MOST_MEMORY = 0.5  # share of free memory; training needs the rest
-MOST_AUTO_BYTES = 3 * 2**30
 
 
 class FrameNumbers:

@@ -21,8 +21,7 @@ from robomill.config.export import DIFFUSERS, WEIGHTS
 from robomill.config.model import CODEC, Blueprint
 from robomill.inference.diffusers_usage import COSMOS_PIPELINE, stock_pipeline, transformer_channels
 from robomill.models.encoders.wan_vae import WanVae
-from robomill.models.layers.blocks import IMAGE_CHANNELS
-from robomill.models.video.config import VideoModelConfig
+from robomill.models.video.config import IMAGE_CHANNELS, VideoModelConfig
 from robomill.models.video.network import channels_of, flow_over, ranges, video_config
 from robomill.models.video.state_dict_adapter import COSMOS, WAN
 from robomill.models.weight_files import renamed, require_loadable

@@ -3,7 +3,6 @@
 docs/extending.md shows how to add a model.
 """
 
-import fnmatch
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -17,6 +16,7 @@ from torch.distributed import ProcessGroup
 
 from robomill.config.class_lookup import find_class
 from robomill.config.diffusion import SamplingConfig
+from robomill.config.finetuning import names_matching
 from robomill.config.model import Blueprint
 from robomill.models.inherited import Inherited, inherit, is_trained
 from robomill.models.weight_files import misfits
@@ -270,8 +270,7 @@ def weights_matching(model: nn.Module, patterns: Sequence[str], key: str) -> set
     weights = dict(model.named_parameters(remove_duplicate=False))
     found: set[nn.Parameter] = set()
     for pattern in patterns:
-        names = fnmatch.filter(weights, pattern) + fnmatch.filter(weights, f"{pattern}.*")
-        if not names:
+        if not (names := names_matching(weights, [pattern])):
             modules = (name for name, _ in model.named_modules() if name and name.count(".") < 2)
             raise ConfigError(f"{key}: {pattern} names nothing. {suggest(pattern, modules)}")
         found.update(weights[name] for name in names)

@@ -170,13 +170,21 @@ def _chunk(composed: Composed, data: _Dataset) -> Values:
     return {"window.chunk": min(max(round(seconds * fps), FEWEST_ACTIONS), MOST_ACTIONS)}
 
 
-def _steps_per_epoch(config: Experiment, data: _Dataset) -> float:
-    """Estimates an epoch's steps. The exact number is known only once the filter has run."""
+def training_share(config: Experiment) -> float:
+    """Estimates the share of the episodes that is not held out."""
     held_out = config.split.val_fraction
-    share = 1 - (USUAL_VAL_FRACTION if held_out is None else held_out)
-    episodes = sum(len(s.episodes) for own in data.sources.values() for s in own.shards.values())
-    items = episodes if config.train.unit == "episodes" else data.rows / config.window.stride
-    return share * items / config.train.batch_size
+    return 1 - (USUAL_VAL_FRACTION if held_out is None else held_out)
+
+
+def steps_per_epoch(config: Experiment, sources: dict[str, Source], rows: float) -> float:
+    """Estimates an epoch's steps. The exact number is known only once the filter has run."""
+    episodes = sum(len(s.episodes) for own in sources.values() for s in own.shards.values())
+    items = episodes if config.train.unit == "episodes" else rows / config.window.stride
+    return training_share(config) * items / config.train.batch_size
+
+
+def _steps_per_epoch(config: Experiment, data: _Dataset) -> float:
+    return steps_per_epoch(config, data.sources, data.rows)
 
 
 def _steps(composed: Composed, data: _Dataset) -> Values:

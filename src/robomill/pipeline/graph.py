@@ -190,6 +190,8 @@ class Graph:
             notes=[note for plan in earlier for note in plan.notes] + self.notes,
             borrowed=frozenset(steps.borrowed),
             earlier=earlier,
+            sources=self.sources,
+            pretrained=steps.pretrained,
             overrides=self.composed.overrides,
         )
 

@@ -4,13 +4,17 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from robomill.artifacts.registry import find_step
 from robomill.artifacts.results import Results
-from robomill.artifacts.spec import Spec, identify
+from robomill.artifacts.spec import Spec, identify, reachable
 from robomill.config.experiment import Experiment
 from robomill.config.plugin_sources import PluginSource
+
+if TYPE_CHECKING:
+    from robomill.pipeline.pretrained import PinnedModel
+    from robomill.pipeline.source import Source
 
 Inputs = dict[str, list[str]]
 """Artifact ids by their role. An empty list is no input."""
@@ -46,6 +50,10 @@ class Plan:
     """The plans of a sweep's members, by their `key=value,...` names."""
     overrides: list[str] | None = None
     """The `KEY=VALUE` words with which `robomill run` asks for it. None puts nothing on record."""
+    sources: dict[str, "Source"] = field(default_factory=dict)
+    """The dataset's sources by name, or for a sweep its first member's."""
+    pretrained: dict[str, "PinnedModel"] = field(default_factory=dict)
+    """The pretrained models by their config keys, or for a sweep its first member's."""
 
     @property
     def experiments(self) -> list["Plan"]:
@@ -62,6 +70,13 @@ class Plan:
     def verified_at_start(self) -> list[str]:
         """The ids to verify up front, since no job may read them and so verify them."""
         return [*self.targets, *self.trainings]
+
+    def unfinished(self) -> list[str]:
+        """Returns the jobs that would run, in DAG order. A finished one needs nothing upstream."""
+        is_finished = cache(self.results.is_finished)
+        awaited = reachable(self.targets, lambda a: [] if is_finished(a) else self.waits_for(a))
+        wanted = {*self.targets, *awaited}
+        return [a for a in self.specs if a in wanted and not is_finished(a)]
 
     def waits_for(self, artifact: str) -> list[str]:
         """Returns the ids that must finish before this job starts, including a filter gate."""
@@ -90,6 +105,7 @@ class PlanBuilder:
         self.links: dict[str, str] = {}
         """Ids by their name in the experiment's folder."""
         self.borrowed: set[str] = set()
+        self.pretrained: dict[str, PinnedModel] = {}
         self._source_of = cache(PluginSource.of)
 
     def adopt(self, link: str, target: str, specs: Mapping[str, Spec]) -> None:

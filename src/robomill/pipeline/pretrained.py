@@ -139,6 +139,8 @@ class PinnedModel:
     config: dict[str, Any] | None
     """Its blueprint, or else its `config.json`, if it has either."""
     files: list[str]
+    size: int | None = None
+    """The bytes of its files, if the host has told them."""
 
 
 @section
@@ -146,6 +148,7 @@ class _Pin:
     format: Literal[1] = 1
     files: HubFiles | S3Files | LocalFiles
     config: dict[str, Any] | None
+    size: int | None = None
 
 
 def plan_pretrained(
@@ -195,7 +198,8 @@ def plan_pretrained(
         pin=None if is_local else str(saved),
     )
     fetch = steps.add(f"fetch/{key}", label, settings, {})
-    return PinnedModel(label, fetch, pin.config, file_names(pin.files))
+    steps.pretrained[key] = PinnedModel(label, fetch, pin.config, file_names(pin.files), pin.size)
+    return steps.pretrained[key]
 
 
 def plan_pinned(
@@ -226,7 +230,8 @@ def _pin_local(results: Results, key: str, model: Pretrained, choose: _Chooser, 
     if broken := [name for name in names if found[name] is None]:
         raise ConfigError(f"{key}.source: {root / broken[0]} links to nothing. Copy it again.")
     config = _config(key, names, lambda name: (root / name).read_bytes())
-    return _Pin(files=LocalFiles(root=str(root), fingerprints=found), config=config)
+    size = sum((root / name).stat().st_size for name in names)
+    return _Pin(files=LocalFiles(root=str(root), fingerprints=found), config=config, size=size)
 
 
 def _pin_hub(key: str, model: Pretrained, choose: _Chooser) -> _Pin:
@@ -238,16 +243,21 @@ def _pin_hub(key: str, model: Pretrained, choose: _Chooser) -> _Pin:
 
     repository = model.source
     with asking_hub(key, repository, model.revision):
-        info = HfApi().model_info(repository, revision=model.revision)
+        info = HfApi().model_info(repository, revision=model.revision, files_metadata=True)
         commit = str(info.sha)
         paths = [PurePosixPath(file.rfilename) for file in info.siblings or []]
         names = choose(lister)
-        # A gated repository shows its list of files to anyone.
-        get_hf_file_metadata(hf_hub_url(repository, _main(names).as_posix(), revision=commit))
+        sizes = {file.rfilename: file.size for file in info.siblings or []}
+        # A gated repository shows its list of files to anyone, and a mirror's may lack the sizes.
+        for name in {_main(names).as_posix(), *(name for name in names if sizes[name] is None)}:
+            sizes[name] = get_hf_file_metadata(hf_hub_url(repository, name, revision=commit)).size
         config = _config(
             key, names, lambda n: Path(hf_hub_download(repository, n, revision=commit)).read_bytes()
         )
-    return _Pin(files=HubFiles(repository=repository, commit=commit, names=names), config=config)
+    known = [size for name in names if (size := sizes[name]) is not None]
+    size = sum(known) if len(known) == len(names) else None
+    files = HubFiles(repository=repository, commit=commit, names=names)
+    return _Pin(files=files, config=config, size=size)
 
 
 def _pin_s3(key: str, model: Pretrained, choose: _Chooser) -> _Pin:
@@ -277,7 +287,8 @@ def _pin_s3(key: str, model: Pretrained, choose: _Chooser) -> _Pin:
         config = _config(
             key, names, lambda n: client.get_object(Bucket=bucket, Key=prefix + n)["Body"].read()
         )
-    return _Pin(files=S3Files(bucket=bucket, prefix=prefix, objects=objects), config=config)
+    files = S3Files(bucket=bucket, prefix=prefix, objects=objects)
+    return _Pin(files=files, config=config, size=sum(own.size for own in objects.values()))
 
 
 def _config(key: str, names: list[str], read: Callable[[str], bytes]) -> dict[str, Any] | None:

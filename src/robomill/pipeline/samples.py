@@ -147,10 +147,15 @@ def for_all_sources(
     return paired_by_name(positional, config, sources)
 
 
+def latent_bytes(clip: ClipConfig) -> int:
+    """Returns the size of a window's cached latents, in float16 and before compression."""
+    return 2 * math.prod(clip.latent_shape) * clip.latent_views
+
+
 def latent_disk_need(samples: SampleConfig, shards: Iterable[Shard]) -> str:
     """Returns a note on the disk space that cached latents take."""
-    clip, streams = samples.clip, 2 if samples.control else 1
-    window_bytes = 2 * math.prod(clip.latent_shape) * clip.latent_views * streams  # float16
+    clip = samples.clip
+    window_bytes = latent_bytes(clip) * (2 if samples.control else 1)
     need = f"Cached latents take up to {window_bytes / 1e6:.3g} MB a window"
     rows = (s.reading.rows(entry.declared_length or 0) for s in shards for entry in s.entries)
     windows = sum(len(clip.window.starts(len(own))) for own in rows)

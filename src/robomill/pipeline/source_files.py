@@ -146,7 +146,8 @@ class _Remote(SourceLocation):
                 write_json(pin, plain(snapshot))
         self.listing, self.reader = self._dataset.listing, self._dataset.reader
         commit = snapshot.location.revision
-        if not commit or commit != address.location.revision:
+        is_kept = pin.is_relative_to(results.root)  # `robomill plan` pins nothing
+        if is_kept and (not commit or commit != address.location.revision):
             state = f"at commit {commit[:12]}" if commit else "as it was first listed"
             self.notes = [f"{key}.source is pinned {state}. For a newer state, delete {pin}"]
 

@@ -1,9 +1,8 @@
 """Hooks into a model's repeated blocks, for trial calls and for activation checkpointing."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -15,8 +14,6 @@ from robomill.launch.heartbeat import Heartbeat
 from robomill.models.base import Model
 
 Shapes = tuple[torch.Size, ...]
-LEVELS = ("full", "attention", "selective", "none")
-"""Levels of activation checkpointing. Each keeps more activations than the one before."""
 Forward = Callable[..., Any]
 
 _aten = torch.ops.aten
@@ -84,25 +81,6 @@ def recomputed(forward: Forward, level: str, *, in_graph: bool = False) -> Forwa
         return again
     keeps = {"attention": _keeps_attention, "selective": _keeps_products}[level]
     return partial(again, context_fn=partial(create_selective_checkpoint_contexts, keeps))
-
-
-def raised(levels: Sequence[str], kept: Sequence[Mapping[str, float]], room: float) -> list[str]:
-    """Returns each block's checkpointing level after spending `room` more bytes on activations.
-
-    `kept` has each block's bytes at each level. All blocks reach a level before any gets the next.
-    The last ones go first, since the backward pass frees theirs before the gradients have grown.
-    """
-    if sum(own["none"] - own[level] for own, level in zip(kept, levels, strict=True)) <= room:
-        return ["none"] * len(levels)  # for only some, it would save less than it takes to compile
-    found = list(levels)
-    for lower, higher in pairwise(LEVELS[:-1]):
-        for block in reversed(range(len(found))):
-            if found[block] == lower:
-                room -= max(kept[block][higher] - kept[block][lower], 0)
-                if room < 0:
-                    return found
-                found[block] = higher
-    return found
 
 
 def _keeps_attention(_: Any, operation: Any, *args: Any, **kwargs: Any) -> bool:

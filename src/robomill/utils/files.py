@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import stat
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from robomill.utils.errors import RobomillError
 CHECKSUMS = "checksums.json"
 """The file in which a checkpoint or an export lists the checksums of its other files."""
 DRAFT_SUFFIX = r"(?:\.[0-9a-f]{16})?\.draft"
+_diversions: list[Path] = []
 _JSON_END = b"\n}\n"
 
 
@@ -64,6 +66,7 @@ def write_text(path: Path, text: str, check: Callable[[], None] = lambda: None) 
 
 def write_bytes(path: Path, content: bytes, check: Callable[[], None] = lambda: None) -> None:
     """Replaces the file atomically. `check` is called just before, and may raise to prevent it."""
+    path = writable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _unique_draft(path)
     try:
@@ -86,6 +89,29 @@ def unless_read_only() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
+
+
+@contextmanager
+def writing_elsewhere() -> Iterator[None]:
+    """Diverts this process's `write_bytes` to a temporary folder, for a command that only looks."""
+    with tempfile.TemporaryDirectory(prefix="robomill-") as folder:
+        _diversions.append(Path(folder))
+        try:
+            yield
+        finally:
+            _diversions.pop()
+
+
+def writable(path: Path) -> Path:
+    """Returns `path`, or within `writing_elsewhere` the path that is written in its place."""
+    if not _diversions or path.is_relative_to(_diversions[-1]):
+        return path
+    return _diversions[-1].joinpath(*path.resolve().parts[1:])
+
+
+def cache_file(path: Path) -> Path:
+    """Returns where a cache's file is read from: `path` if it exists, or where it is written."""
+    return writable(path) if _diversions and not path.exists() else path
 
 
 def write_link(path: Path, target: Path) -> None:

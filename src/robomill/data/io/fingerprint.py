@@ -15,7 +15,7 @@ from robomill.artifacts.results import Results
 from robomill.artifacts.spec import digest
 from robomill.data.io.folders import in_threads, require_utf8
 from robomill.utils.errors import EpisodeError, SourceError, format_list
-from robomill.utils.files import unless_read_only, write_bytes
+from robomill.utils.files import cache_file, unless_read_only, write_bytes
 
 T = TypeVar("T")
 VERSION = 1
@@ -138,7 +138,7 @@ class Memo:
             return dict(zip(wanted, read(wanted), strict=True))
         # Taken before reading, so that a file that changes meanwhile is read again next time.
         states = dict(zip(wanted, in_threads(partial(file_state, self._root), wanted), strict=True))
-        table = _load(self._path)
+        table = _load(cache_file(self._path))
         rows = zip(*table.filter(_is_among(table, wanted)).to_pydict().values(), strict=True)
         known = {name: answer for name, state, answer in rows if states[name] == state}
         unknown = [name for name in wanted if name not in known]

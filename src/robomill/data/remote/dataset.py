@@ -21,7 +21,7 @@ from robomill.data.reader import Entry, Listing, Reader
 from robomill.data.remote.downloads import download_files, undownloaded
 from robomill.data.remote.hosts import Snapshot
 from robomill.utils.errors import ConfigError, SourceError
-from robomill.utils.files import fresh_draft, read_json, write_text
+from robomill.utils.files import fresh_draft, read_json, writable, write_text
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +47,7 @@ class RemoteDataset:
         memos: Path,
         keys: FolderKeys = NO_KEYS,
     ) -> None:
+        store = writable(store)
         self.snapshot, self._store, self._keys = snapshot, store, keys
         self.identity = digest([snapshot.location.url(snapshot.root), snapshot.files])
         names = READERS if format_name == AUTO else [format_name]
@@ -55,6 +56,7 @@ class RemoteDataset:
         key = digest([self.identity, format_name, vars(keys), versions, listed_keys])
         memo = memos / f"{key}.json"
         if not (listed := _remembered(memo)):
+            memo = writable(memo)
             with lock(store / key, holder="run"):
                 if not _remembered(memo):  # another plan may have listed it meanwhile
                     found = self._list(format_name, fresh_draft(store / key))

@@ -1,6 +1,6 @@
 """Resizes and stores the frames of a shard, in processes that a crashing decoder cannot harm."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -81,17 +81,27 @@ class FrameWriter:
 
     def _items(self, take: _Take) -> Iterator[bytes]:
         frames, rows = take.video or self._open(take), range(take.rows)
-        if take.jpeg_quality is not None:
-            items = sized_jpegs(frames, rows, self.size, take.jpeg_quality)
-        else:  # to the bit what an exported model makes of the same pictures
-            pictures = (resize(picture, self.size) for picture in frames.read(rows))
-            items = (as_exact(edges(own, self.canny) if self.canny else own) for own in pictures)
-        for item in items:
+        for item in encoded_frames(frames, rows, self.size, take.jpeg_quality, self.canny):
             progress.advance()
             yield item
 
     def _open(self, take: _Take) -> Frames:
         return viewed(self._reader.episode(take.entry), self.reading).camera(take.camera)
+
+
+def encoded_frames(
+    frames: Frames,
+    rows: Sequence[int],
+    size: FrameSize,
+    jpeg_quality: int | None,
+    canny: CannyConfig | None,
+) -> Iterator[bytes]:
+    """Yields some of a camera's frames as they are stored."""
+    if jpeg_quality is not None:
+        return sized_jpegs(frames, rows, size, jpeg_quality)
+    # To the bit what an exported model makes of the same pictures.
+    pictures = (resize(picture, size) for picture in frames.read(rows))
+    return (as_exact(edges(own, canny) if canny else own) for own in pictures)
 
 
 def _parts(takes: list[_Take], outcomes: Iterable[PackedPart | Failure]) -> Iterator[PackedPart]:

@@ -16,7 +16,7 @@ from diffusers import AutoencoderKLWan
 from diffusers.models.autoencoders import autoencoder_kl_wan as wan
 from torch import Tensor, nn
 
-from robomill.config.encoders import STEM, wan22_config
+from robomill.config.encoders import PIXELS_AT_ONCE, STEM, wan22_config
 from robomill.config.step_settings import MODEL_CONFIG
 from robomill.models.encoders.codec import Codec, Compiler
 from robomill.models.weight_files import read_weights, renamed, require_loadable
@@ -55,7 +55,7 @@ WAN22 = RENAMES | {
 }
 ONLY_IN_WAN22 = "encoder.downsamples.0.downsamples."
 WIDTHS = {"base_dim": "encoder.conv1.weight", "decoder_base_dim": "decoder.head.0.gamma"}
-PIXELS_AT_ONCE = 2**22  # about 1 GiB for each of the first layers' tensors, in bf16
+
 TIME_STRIDE = 4
 TAPS = 3  # a kernel's length in time
 EPS = 1e-26  # the published norm divides by no less than 1e-12

@@ -17,11 +17,9 @@ from torch import Tensor, nn
 
 from robomill.models.layers.attention import EPS, Attention, OneToken, TokenSplit
 from robomill.models.layers.embeddings import Rotation, sinusoid
-from robomill.models.video.config import VideoModelConfig, Widths
+from robomill.models.video.config import IMAGE_CHANNELS, TIME_CHANNELS, VideoModelConfig, Widths
 
-TIME_CHANNELS = 256
 MAX_TIMESTEP = 1000
-IMAGE_CHANNELS = 1280
 
 
 class TimestepEmbedding(NamedTuple):

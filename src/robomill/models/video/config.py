@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from robomill.config.base import Name, section
 from robomill.config.diffusion import FlowConfig, SamplingConfig, StructuredNoiseConfig, TasksConfig
+from robomill.config.footprint import Footprint, InputSizes
 from robomill.config.model import Capabilities, ModelConfig, Needs
 from robomill.config.samples import ClipConfig, ControlKind, SampleConfig
 from robomill.utils.errors import ConfigError, format_list
@@ -16,6 +17,9 @@ Backbone = Literal["wan", "wan_control", "cosmos"]
 Stream = Literal["video", "control", "reference", "rays"]
 
 FORECASTS = {"forecast", "world_model"}
+RAY_CHANNELS = 6
+TIME_CHANNELS = 256
+IMAGE_CHANNELS = 1280
 CONTROL_TEXT_LENGTH = 512  # diffusers tells the image's tokens from the text's by this count
 LEAST_COSMOS_HEAD = 12  # diffusers' rotation divides by zero for a smaller head
 
@@ -27,6 +31,13 @@ class Widths(NamedTuple):
     heads: int
     ffn_width: int
     backbone: Backbone = "wan"
+
+
+class StreamChannels(NamedTuple):
+    """The number of input and output channels of each stream, in the network's order."""
+
+    inputs: dict[str, int]
+    outputs: dict[str, int]
 
 
 @section
@@ -164,6 +175,37 @@ class VideoModelConfig(ModelConfig):
             control=self.control,
             rays=self.rays or bool(self.tasks.pose_est),
         )
+
+    def stream_channels(self, clip: ClipConfig) -> StreamChannels:
+        """Returns the model's channels by stream.
+
+        With `given_as=tokens`, a stream that can be generated has masks for given and generated.
+        """
+        size, inputs, outputs = clip.codec.channels, {}, {}
+        for name, channels, is_there, is_generated in [
+            ("video", size, True, True),
+            ("reference", size, self.backbone == "wan_control", False),
+            ("control", size, self.control, self.tasks.cross_modal),
+            ("rays", RAY_CHANNELS, self.needs.rays, self.tasks.pose_est),
+        ]:
+            if is_there:
+                inputs[name] = channels
+            if is_generated:
+                outputs[name] = channels
+            if is_generated and self.given_as == "tokens":
+                inputs |= {f"{name}_given": 1, f"{name}_generated": 1}
+        if self.backbone == "cosmos" and set(self.tasks.trained) == {"forecast"}:
+            # It generates whatever is not given. Without the second mask it is the published
+            # network, which has no bias that could stand for it.
+            inputs.pop("video_generated", None)
+        if self.given_as == "channels":
+            inputs["past"] = size * clip.codec.latent_frames(clip.window.given)
+        return StreamChannels(inputs, outputs)
+
+    def footprint(self, sizes: InputSizes) -> Footprint:
+        from robomill.models.video.footprint import video_footprint  # which imports this module
+
+        return video_footprint(self, sizes)
 
     def given_choices(self, clip: ClipConfig) -> list[int]:
         """Returns the numbers of conditioning frames that training draws from."""

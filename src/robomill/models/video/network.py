@@ -8,7 +8,6 @@ Shapes: B samples, V views, C channels, and T x H x W latents.
 import math
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,10 +21,9 @@ from robomill.models.diffusion.flow import Streams
 from robomill.models.layers.blocks import zeroed
 from robomill.models.layers.embeddings import Text, from_tokens, grid_positions, to_tokens
 from robomill.models.layers.transformer import ExtraTokens, Transformer
-from robomill.models.video.config import ActionConfig, Backbone, VideoModelConfig
+from robomill.models.video.config import ActionConfig, Backbone, StreamChannels, VideoModelConfig
 from robomill.utils.errors import ConfigError
 
-RAY_CHANNELS = 6
 BATCH_KEYS = {"video": "latents", "control": "control", "rays": "rays", "actions": "actions"}
 
 
@@ -231,13 +229,6 @@ class ActionTokens(nn.Module):
         return ExtraTokens(tokens, F.pad(times[:, None], (0, 2)), level)
 
 
-class StreamChannels(NamedTuple):
-    """The number of input and output channels of each stream, in the network's order."""
-
-    inputs: dict[str, int]
-    outputs: dict[str, int]
-
-
 def video_config(blueprint: Blueprint) -> VideoModelConfig:
     """Returns the blueprint's model config, which must be a video model's."""
     assert isinstance(blueprint.model, VideoModelConfig)
@@ -245,31 +236,8 @@ def video_config(blueprint: Blueprint) -> VideoModelConfig:
 
 
 def channels_of(blueprint: Blueprint) -> StreamChannels:
-    """Returns the model's channels by stream.
-
-    With `given_as=tokens`, a stream that can be generated also has masks for given and generated.
-    """
-    config, clip = video_config(blueprint), blueprint.samples.clip
-    size, inputs, outputs = clip.codec.channels, {}, {}
-    for name, channels, is_there, is_generated in [
-        ("video", size, True, True),
-        ("reference", size, config.backbone == "wan_control", False),
-        ("control", size, config.control, config.tasks.cross_modal),
-        ("rays", RAY_CHANNELS, config.needs.rays, config.tasks.pose_est),
-    ]:
-        if is_there:
-            inputs[name] = channels
-        if is_generated:
-            outputs[name] = channels
-        if is_generated and config.given_as == "tokens":
-            inputs |= {f"{name}_given": 1, f"{name}_generated": 1}
-    if config.backbone == "cosmos" and set(config.tasks.trained) == {"forecast"}:
-        # It generates whatever is not given. Without the second mask it is the published network,
-        # which has no bias that could stand for it.
-        inputs.pop("video_generated", None)
-    if config.given_as == "channels":
-        inputs["past"] = size * clip.codec.latent_frames(clip.window.given)
-    return StreamChannels(inputs, outputs)
+    """Returns the channels of a blueprint's video model, by stream."""
+    return video_config(blueprint).stream_channels(blueprint.samples.clip)
 
 
 def published_channels(backbone: Backbone, size: int) -> StreamChannels:

@@ -14,9 +14,8 @@ from robomill.config.model import Blueprint
 from robomill.models.base import Origin, Published, require_fit
 from robomill.models.inherited import Axis, inherit, is_trained
 from robomill.models.layers.transformer import Transformer
-from robomill.models.video.config import VideoModelConfig
+from robomill.models.video.config import StreamChannels, VideoModelConfig
 from robomill.models.video.network import (
-    StreamChannels,
     channels_of,
     published_channels,
     ranges,

@@ -10,9 +10,15 @@ from robomill.config.data import Offsets, WindowConfig
 from robomill.config.diffusion import FlowConfig, SamplingConfig, require_policy_sampling
 from robomill.config.encoders import Pretrained
 from robomill.config.finetuning import StartKind
+from robomill.config.footprint import Footprint, InputSizes
 from robomill.config.model import Capabilities, ModelConfig, Needs
 from robomill.config.samples import SampleConfig
 from robomill.utils.errors import ConfigError
+
+RESNET_WIDTHS = (64, 128, 256, 512)
+PATCH = 14  # pixels, in DINOv2
+TEXT_WIDTH = 256
+LEVEL_CHANNELS = 64
 
 
 class ResNetShape(NamedTuple):
@@ -42,6 +48,11 @@ PRETRAINED: dict[str, ResNetShape | DinoShape] = {
     "dinov2_base": DinoShape("facebook/dinov2-base", width=768, heads=12),
 }
 EncoderName = Literal["conv", "resnet18", "resnet34", "resnet50", "dinov2_small", "dinov2_base"]
+
+
+def patch_grid(height: int, width: int) -> tuple[int, ...]:
+    """Returns the rows and columns of patches that DINOv2 makes of an image of this size."""
+    return tuple(max(round(side / PATCH), 1) for side in (height, width))
 
 
 @section
@@ -172,6 +183,11 @@ class VisuomotorConfig(ModelConfig):
         if not self.proprio:
             idle |= dict.fromkeys(["octaves", "state_noise"], "With model.proprio=false")
         return idle
+
+    def footprint(self, sizes: InputSizes) -> Footprint:
+        from robomill.models.visuomotor.footprint import visuomotor_footprint  # imports this module
+
+        return visuomotor_footprint(self, sizes)
 
     def check(self, samples: SampleConfig) -> None:
         clip = samples.clip

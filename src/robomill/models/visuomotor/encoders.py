@@ -12,11 +12,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from robomill.models.visuomotor.config import DinoShape, ResNetShape, VisuomotorConfig
+from robomill.models.visuomotor.config import (
+    PATCH,
+    RESNET_WIDTHS,
+    DinoShape,
+    ResNetShape,
+    VisuomotorConfig,
+    patch_grid,
+)
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-RESNET_WIDTHS = (64, 128, 256, 512)
-PATCH = 14  # pixels, in DINOv2
 Films = Sequence[Tensor | None]
 """Holds FiLM's scales and shifts (N, 2 x width), or None, for each of an encoder's `layers`."""
 
@@ -186,11 +191,6 @@ class ResNetBlock(nn.Module):
         for conv in self.convs[1:]:
             hidden = conv(hidden.relu())
         return (self.shortcut(x) + _modulated(hidden, film, axis=1)).relu()
-
-
-def patch_grid(height: int, width: int) -> tuple[int, ...]:
-    """Returns the rows and columns of patches that DINOv2 makes of an image of this size."""
-    return tuple(max(round(side / PATCH), 1) for side in (height, width))
 
 
 class Dinov2(ImageEncoder):

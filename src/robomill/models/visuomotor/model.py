@@ -16,10 +16,9 @@ from robomill.models.diffusion import draws
 from robomill.models.diffusion.flow import draw_levels, flow_errors, mean_within, sample_stream
 from robomill.models.layers.blocks import zeroed
 from robomill.models.layers.embeddings import sinusoid
-from robomill.models.visuomotor.config import VisuomotorConfig
+from robomill.models.visuomotor.config import LEVEL_CHANNELS, TEXT_WIDTH, VisuomotorConfig
 from robomill.models.visuomotor.encoders import build_encoder
 from robomill.models.visuomotor.network import (
-    TEXT_WIDTH,
     ChunkHead,
     Fp32Linear,
     SpatialPooling,
@@ -27,8 +26,6 @@ from robomill.models.visuomotor.network import (
     with_octaves,
 )
 from robomill.models.visuomotor.state_dict_adapter import starting_weights
-
-LEVEL_CHANNELS = 64
 
 
 class VisuomotorPolicy(Policy):

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robomill.models.layers.blocks import zeroed
-
-TEXT_WIDTH = 256
+from robomill.models.visuomotor.config import TEXT_WIDTH
 
 
 class Fp32Linear(nn.Linear):

@@ -13,8 +13,8 @@ from robomill.config.samples import ClipConfig
 from robomill.config.step_settings import MODEL_CONFIG
 from robomill.models.base import Model, Origin, Published, as_it_is
 from robomill.models.inherited import Axis, inherit, is_trained
-from robomill.models.visuomotor.config import DinoShape, ResNetShape, VisuomotorConfig
-from robomill.models.visuomotor.encoders import Dinov2, patch_grid
+from robomill.models.visuomotor.config import DinoShape, ResNetShape, VisuomotorConfig, patch_grid
+from robomill.models.visuomotor.encoders import Dinov2
 from robomill.models.weight_files import misfits, read_weights, renamed
 from robomill.utils.errors import ConfigError, format_list
 from robomill.utils.files import read_json

@@ -8,9 +8,12 @@ from pydantic import PositiveFloat, PositiveInt
 from robomill.config.base import section
 from robomill.config.diffusion import SamplingConfig, require_policy_sampling
 from robomill.config.finetuning import StartKind
+from robomill.config.footprint import Footprint, InputSizes
 from robomill.config.model import ModelConfig, Needs
 from robomill.config.samples import SampleConfig
 from robomill.utils.errors import ConfigError
+
+LOGITS_AT_ONCE = 2**27  # 512 MiB in fp32: 521 tokens of PaliGemma's vocabulary
 
 
 @section
@@ -117,6 +120,11 @@ class VlaConfig(ModelConfig):
             takes_padding=True,
             takes_chunk=True,
         )
+
+    def footprint(self, sizes: InputSizes) -> Footprint:
+        from robomill.models.vla.footprint import vla_footprint  # which imports this module
+
+        return vla_footprint(self, sizes)
 
     def check(self, samples: SampleConfig) -> None:
         clip, patch = samples.clip, self.vision.patch

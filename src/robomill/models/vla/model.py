@@ -18,7 +18,7 @@ from robomill.config.model import Blueprint
 from robomill.models.base import Batch, Policy, Published
 from robomill.models.diffusion import draws
 from robomill.models.diffusion.flow import Streams, mean_within, sampling_levels, solve
-from robomill.models.vla.config import VlaConfig
+from robomill.models.vla.config import LOGITS_AT_ONCE, VlaConfig
 from robomill.models.vla.network import (
     GemmaActionExpert,
     KVCache,
@@ -31,7 +31,6 @@ from robomill.utils.errors import ConfigError
 LOWEST_LEVEL, LEVEL_POWER = 0.001, 1.5  # above the lowest, noise levels follow Beta(1.5, 1)
 LOG_SUM_WEIGHT = 1e-4  # the z-loss, which keeps the text logits from drifting
 EVEN_STEPS = FlowConfig(shift=1)
-LOGITS_AT_ONCE = 2**27  # 512 MiB in fp32: 521 tokens of PaliGemma's vocabulary
 
 
 class VisionLanguageActionModel(Policy):

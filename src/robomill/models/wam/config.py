@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from robomill.config.base import section
 from robomill.config.diffusion import FlowConfig, SamplingConfig, require_policy_sampling
 from robomill.config.finetuning import StartKind
+from robomill.config.footprint import Footprint, InputSizes
 from robomill.config.model import ModelConfig, Needs
 from robomill.config.samples import SampleConfig, Tiling
 from robomill.models.video.config import VideoModelConfig, Widths
@@ -150,6 +151,11 @@ class WamConfig(ModelConfig):
     def action_expert(self) -> Widths:
         """The sizes of the action expert's blocks."""
         return Widths(self.expert.width, self.heads, self.expert.ffn_width)
+
+    def footprint(self, sizes: InputSizes) -> Footprint:
+        from robomill.models.wam.footprint import wam_footprint  # which imports this module
+
+        return wam_footprint(self, sizes)
 
     def check(self, samples: SampleConfig) -> None:
         clip = samples.clip

@@ -28,6 +28,8 @@ from robomill.config.evaluation import Candidates
 from robomill.config.training import TrainConfig
 from robomill.data.curation.filter_result import recheck_losses
 from robomill.data.curation.large_videos import require_same_large_videos
+from robomill.launch.gpu_card import largest_card
+from robomill.pipeline.costs.estimate import require_room
 from robomill.pipeline.invocations import record_invocations
 from robomill.pipeline.plan import Plan, with_upstream
 from robomill.pipeline.snakemake.apptainer import container_of
@@ -217,6 +219,9 @@ class PlannedJobs(Jobs):
             trainings = [t for t in self._plan.trainings if self._receipts[t] in scheduled]
             if not self._submits:
                 self._require_hardware(list(map(self.request, trainings)))
+            # Another machine's GPUs are not known here.
+            card = largest_card() if trainings and self._workflow.local_exec else None
+            require_room(self._plan, trainings, card)
             if lost := {a for a in forced if a.startswith("train/")} - set(self._plan.trainings):
                 raise ConfigError(f"{format_list(lost)} can be forced only by its own experiment.")
             if trash := discard(self.results, forced):

@@ -1,0 +1,135 @@
+"""Works out which keys to change so that a training fits its GPUs, or the results their disk."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from robomill.config.finetuning import LoraConfig
+from robomill.launch.gpu_card import GIB, Card
+from robomill.pipeline.costs.gpu_memory import MemoryEstimate, Training
+from robomill.pipeline.costs.training import TrainingJob
+
+USABLE_SHARE = 0.95  # of a card; the rest goes to CUDA's context, to NCCL and to fragmentation
+LORA_RANK = 16
+GPUS_PER_NODE, MOST_RANKS = 8, 128
+Changes = dict[str, Any]
+"""Values by dotted key."""
+
+
+def fits_card(peak: float, card: Card) -> bool:
+    """Returns whether an estimated peak leaves the card enough for what torch does not count."""
+    return peak <= USABLE_SHARE * card.bytes
+
+
+def memory_advice(training: Training, card: Card, *, has_first_weights: bool) -> list[str]:
+    """Returns lines with the overrides under which the estimate fits the card."""
+
+    def peak(changes: Changes) -> float:
+        return MemoryEstimate(_changed(training, changes)).peak().bytes
+
+    def fits(changes: Changes) -> bool:
+        return fits_card(peak(changes), card)
+
+    def line(changes: Changes) -> str:
+        changes = _fewest(changes, fits, training)
+        words = " ".join(f"{key}={_spelled(value)}" for key, value in changes.items())
+        return f"  {words}  ({peak(changes) / GIB:.1f} GiB)"
+
+    savings = _savings(training)
+    if fits(savings):
+        return ["With these keys it fits, and learns the same:", line(savings)]
+    options = [next((own for own in _more_gpus(training) if fits(savings | own)), None)]
+    lora = {"train.lora.rank": LORA_RANK} if has_first_weights and not training.config.lora else {}
+    no_ema = {} if training.config.ema is None else {"train.ema": None}
+    singles = [own for own in (no_ema, lora) if own and fits(savings | own)]
+    options += singles or [no_ema | lora]
+    if found := [line(savings | own) for own in options if own and fits(savings | own)]:
+        return ["It fits with any of these:", *found]
+    return [
+        f"With the least micro-batch and train.recompute=full it still needs "
+        f"{peak(savings) / GIB:.1f} GiB. Choose a smaller model, smaller frames or a larger GPU."
+    ]
+
+
+def _savings(training: Training) -> Changes:
+    """Returns all savings that leave the result and the number of GPUs as they are.
+
+    Those that cost the most time come first.
+    """
+    config, layout = training.config, training.layout
+    changes: Changes = {}
+    if config.recompute != "full" and (config.recompute != "auto" or config.cuda_graph):
+        changes["train.recompute"] = "full"
+    if config.micro_batch != "auto" and (config.micro_batch or training.share) > 1:
+        changes["train.micro_batch"] = 1
+    if training.resident_bytes:
+        changes["train.resident_frames"] = False
+    if layout.shard_size < layout.ranks:
+        changes["parallel.shard_size"] = layout.ranks
+    return changes
+
+
+def _more_gpus(training: Training) -> Iterator[Changes]:
+    """Yields layouts with more ranks, over all of which the model is sharded."""
+    config, layout = training.config, training.layout
+    counts = [*range(2, GPUS_PER_NODE), *range(GPUS_PER_NODE, MOST_RANKS + 1, GPUS_PER_NODE)]
+    for ranks in counts:
+        readers, rest = divmod(ranks, layout.context)
+        if ranks > layout.ranks and not rest and config.batch_size % readers == 0:
+            nodes = -(-ranks // GPUS_PER_NODE)
+            changes: Changes = {"resources.nodes": nodes} if nodes != layout.nodes else {}
+            changes |= {"resources.gpus": ranks // nodes, "parallel.shard_size": ranks}
+            yield changes | ({"train.cuda_graph": False} if config.cuda_graph else {})
+
+
+def _fewest(changes: Changes, fits: Callable[[Changes], bool], training: Training) -> Changes:
+    """Drops each saving that is not needed, and takes the largest micro-batch that fits."""
+    for key in _savings(training):
+        without = {other: value for other, value in changes.items() if other != key}
+        is_of_layout = key == "parallel.shard_size" and "resources.gpus" in changes
+        changed = _changed(training, without)
+        size = changed.config.micro_batch
+        divides = not isinstance(size, int) or changed.share % size == 0
+        if not is_of_layout and divides and fits(without):
+            changes = without
+    if "train.micro_batch" in changes:
+        share = _changed(training, changes).share
+        sizes = (size for size in range(share, 0, -1) if share % size == 0)
+        trials = (changes | {"train.micro_batch": size} for size in sizes)
+        changes = next(filter(fits, trials))
+    return changes
+
+
+def _changed(training: Training, changes: Changes) -> Training:
+    keys = {k.removeprefix("train."): v for k, v in changes.items() if k.startswith("train.")}
+    if rank := keys.pop("lora.rank", None):
+        keys["lora"] = LoraConfig(rank=rank)
+    layout = training.layout
+    nodes = changes.get("resources.nodes", layout.nodes)
+    layout = replace(
+        layout,
+        nodes=nodes,
+        ranks=nodes * changes.get("resources.gpus", layout.node_ranks),
+        shard_size=changes.get("parallel.shard_size", layout.shard_size),
+    )
+    resident = training.resident_bytes if keys.get("resident_frames", True) else 0
+    config = replace(training.config, **keys)
+    return replace(training, config=config, layout=layout, resident_bytes=resident)
+
+
+def _spelled(value: object) -> str:
+    return "null" if value is None else str(value).lower()
+
+
+def checkpoint_advice(jobs: list[TrainingJob], room: float) -> str | None:
+    """Returns the overrides that keep the most checkpoints within `room` bytes, if any do."""
+    sized = [(job, job.weights.checkpoint_bytes) for job in jobs if job.weights and job.disk_bytes]
+    if not sized:
+        return None
+    # A checkpoint is written before the one that it replaces is deleted.
+    keep_last = int(room // sum(size for _, size in sized)) - 1
+    keep_last = min([keep_last, *filter(None, (job.kept.keep_last for job, _ in sized))])
+    if keep_last < 1:
+        return None
+    has_lasting = any(job.kept.keep_every for job, _ in sized)
+    return f"checkpoints.keep_last={keep_last}" + " checkpoints.keep_every=null" * has_lasting

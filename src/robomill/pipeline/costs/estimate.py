@@ -1,0 +1,310 @@
+"""Adds up what each step of a plan needs, and judges whether that fits the GPUs and the disk."""
+
+import shutil
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from robomill.artifacts.registry import STEP_NAMES
+from robomill.artifacts.spec import Spec, is_untrained
+from robomill.config.base import parse
+from robomill.config.samples import ClipConfig
+from robomill.config.training import MOST_MEMORY
+from robomill.launch.gpu_card import GIB, Card
+from robomill.pipeline.costs.advice import checkpoint_advice, fits_card, memory_advice
+from robomill.pipeline.costs.dataset import DatasetFacts
+from robomill.pipeline.costs.gpu_memory import MemoryEstimate, Peak, Training
+from robomill.pipeline.costs.history import History
+from robomill.pipeline.costs.training import TrainingJob
+from robomill.pipeline.plan import Plan
+from robomill.pipeline.samples import latent_bytes
+from robomill.pipeline.snakemake.resources import USUAL, Request, requests_of
+from robomill.utils.errors import ConfigError, format_list
+
+GB = 10**9
+CONTEXT_BYTES = GIB  # of a card, which the driver and CUDA's context take before torch gets any
+CACHES = {"latents": "codec.cache_latents=false", "frames": "frames.store=source"}
+"""The steps that a run can do without, each with the override that drops it."""
+
+
+@dataclass(frozen=True)
+class StepCost:
+    """Says what a step's jobs need. None is unknown."""
+
+    step: str
+    jobs: int
+    to_run: int
+    gpus: int
+    """The GPUs of its largest job."""
+    gpu_gib: float | None
+    """The peak on each of them."""
+    host_gib: float | None
+    """The memory that its largest job asks Slurm for, on each node."""
+    disk_gb: float | None
+    """What the jobs to run add to the results."""
+    seconds: float | None
+    """The time of the jobs to run, one after another."""
+
+
+class Estimate:
+    """Estimates the jobs of a plan that are still to run, for GPUs like `card`."""
+
+    def __init__(self, plan: Plan, card: Card | None) -> None:
+        self._plan, self._card = plan, card
+        self._facts, self._history = DatasetFacts(plan), History(plan)
+        self._requests = requests_of(plan)
+        self._due = plan.unfinished()
+        self._jobs = {a: TrainingJob(plan, a, self._facts) for a in plan.trainings}
+        self._trainings = [self._jobs[a] for a in self._due if a in self._jobs]
+        self._on_gpus = [job for job in self._trainings if job.uses_gpus]
+        self._peaks = {job: self._peak(job) for job in self._on_gpus}
+        self._counted_files: set[tuple[int, str]] = set()
+        self._bytes = {artifact: self._disk_bytes(plan.specs[artifact]) for artifact in self._due}
+        self.disk_bytes = sum(filter(None, self._bytes.values()))
+        """The sum of what is known."""
+        self.free_bytes = free_bytes(plan.results.root)
+
+    @cached_property
+    def steps(self) -> list[StepCost]:
+        """A row for each step that the plan has, in the order of the DAG."""
+        by_step = defaultdict(list)
+        for artifact, spec in self._plan.specs.items():
+            by_step[spec.step].append(artifact)
+        return [self._row(step, by_step[step]) for step in STEP_NAMES if step in by_step]
+
+    @cached_property
+    def problems(self) -> list[str]:
+        """Says what does not fit, and what to change."""
+        return [*filter(None, map(self._memory_problem, self._on_gpus)), *self._disk_problems()]
+
+    @property
+    def fits(self) -> bool | None:
+        """Whether all fits. It is None if the card, the disk or a training's needs are unknown."""
+        if self.problems:
+            return False
+        is_judged = self._card is not None or not self._on_gpus
+        is_judged &= all(self._gpu_bytes(job.spec.id) is not None for job in self._on_gpus)
+        is_judged &= all(job.disk_bytes is not None for job in self._trainings)
+        return True if is_judged and self.free_bytes is not None else None
+
+    def notes(self) -> Iterator[str]:
+        """Yields what each training's estimate assumes, or why there is none."""
+        for job in self._trainings:
+            if not job.weights:
+                yield f"model.type={job.config.model.type} does not tell its size."
+                continue
+            count = job.new_checkpoints(job.kept) if job.disk_bytes and job.steps != 0 else None
+            if count:
+                size = format_gb(job.weights.checkpoint_bytes / GB)
+                yield f"{job.name} adds {count:,} checkpoint{'s' * (count > 1)} of {size}."
+            if peak := self._peaks.get(job):
+                yield _assumptions(job, peak, self._card)
+
+    def _row(self, step: str, artifacts: list[str]) -> StepCost:
+        due = [artifact for artifact in artifacts if artifact in self._bytes]
+        requests = [self._request(artifact) for artifact in due or artifacts]
+        memory = [own.resources.get("mem_mb", USUAL["mem_mb"]) for own in requests if own]
+        gpu_bytes = [self._gpu_bytes(artifact) for artifact in due]
+        return StepCost(
+            step=step,
+            jobs=len(artifacts),
+            to_run=len(due),
+            gpus=max(map(_gpus, requests)),
+            gpu_gib=None if None in gpu_bytes else max(filter(None, gpu_bytes), default=0) / GIB,
+            host_gib=max(map(int, memory)) / 1024 if memory else None,
+            disk_gb=_total((self._bytes[artifact] for artifact in due), GB),
+            seconds=_total(map(self._seconds, due)),
+        )
+
+    def _request(self, artifact: str) -> Request | None:
+        return self._requests.get(artifact) or self._requests.get(artifact.partition("/")[0])
+
+    def _peak(self, job: TrainingJob) -> Peak | None:
+        available = max(self._card.bytes - CONTEXT_BYTES, 0) if self._card else None
+        training = _with_frames(job, self._card)
+        return MemoryEstimate(training, available).peak() if training else None
+
+    def _gpu_bytes(self, artifact: str) -> float | None:
+        if not (job := self._jobs.get(artifact)):
+            return None if _gpus(self._request(artifact)) else 0
+        if not job.uses_gpus:
+            return 0
+        peak = self._peaks[job]
+        return peak.bytes if peak and job.resident_bytes is not None else None
+
+    def _seconds(self, artifact: str) -> float | None:
+        spec, job = self._plan.specs[artifact], self._jobs.get(artifact)
+        if job and not is_untrained(artifact):
+            return job.steps and self._history.training_seconds(spec, job.steps)
+        measured = self._history.measured(spec)
+        return measured.seconds if measured else None
+
+    def _disk_bytes(self, spec: Spec) -> float | None:
+        """Computes an artifact's size where that is possible, or else takes an earlier one's."""
+        size: float | None = None
+        match spec.step:
+            case "train":
+                return self._jobs[spec.id].disk_bytes if spec.id in self._jobs else None
+            case "fetch":
+                size = self._download_bytes(spec)
+            case "frames" if not self._history.measured(spec):
+                rows = self._facts.rows(spec.inputs["stage"])
+                each = self._facts.frame_bytes(spec) if rows else None
+                size = rows * each if rows and each else None
+            case "latents" if lengths := self._facts.lengths(spec.inputs["stage"][0]):
+                clip = parse(ClipConfig, spec.config["clip"])
+                size = latent_bytes(clip) * sum(len(clip.window.starts(own)) for own in lengths)
+            case "export" | "init" if not self._history.measured(spec):
+                size = self._export_bytes(spec)
+        measured = self._history.measured(spec) if size is None else None
+        return measured.bytes if measured else size
+
+    def _download_bytes(self, fetch: Spec) -> int | None:
+        if fetch.config["files"]["kind"] != "shard":
+            models = self._plan.owner(fetch.id).pretrained.values()
+            return next((model.size for model in models if fetch.id in model.fetch), None)
+        # Several shards may lie in one file, which is stored once.
+        files = {(size, checksum) for size, checksum in fetch.config["files"]["files"].values()}
+        files -= self._counted_files
+        self._counted_files |= files
+        return sum(size for size, _ in files)
+
+    def _export_bytes(self, spec: Spec) -> int | None:
+        """Returns the size of the weights, and of the copy of a published VAE or tokenizer."""
+        experiment = self._plan.owner(spec.id)
+        job = self._jobs.get(experiment.links.get("train", ""))
+        if not (job and job.weights):
+            return None
+        size = job.weights.model_bytes
+        if spec.step == "export":
+            copied = map(experiment.pretrained.get, ["codec.wan_vae", "language.tokenizer"])
+            size += sum(model.size or 0 for model in copied if model)
+        return size * (2 if spec.config.get("diffusers") else 1)
+
+    def _memory_problem(self, job: TrainingJob) -> str | None:
+        peak, card, training = self._peaks[job], self._card, _with_frames(job, self._card)
+        if not (peak and card and training):
+            return None
+        state = MemoryEstimate(training).state
+        if training.resident_bytes > MOST_MEMORY * (card.bytes - state) > 0:
+            return (
+                f"{job.name} holds {training.resident_bytes / GIB:.1f} GiB of frames on each GPU, "
+                f"over half of what is free on {card}. Set train.resident_frames=false."
+            )
+        # What `auto` fills does fit. So the question is whether its least does.
+        if fits_card(least := MemoryEstimate(training).peak().bytes, card):
+            return None
+        return _too_large(job, training, f"about {least / GIB:.1f}", card)
+
+    def _disk_problems(self) -> Iterator[str]:
+        pruning = (job.weights for job in self._trainings if job.kept.keep_last and job.steps)
+        spare = sum(weights.checkpoint_bytes for weights in pruning if weights)
+        need, free = self.disk_bytes + spare, self.free_bytes
+        if free is None or need <= free:
+            return
+        by_step = Counter[str]()
+        for artifact, size in self._bytes.items():
+            by_step[artifact.partition("/")[0]] += round(size or 0)
+        room = free - (self.disk_bytes - by_step["train"])
+        options = [checkpoint_advice(self._trainings, room)]
+        options += [key for step, key in CACHES.items() if self._can_drop(step, need - free)]
+        largest = (f"{step} {format_gb(size / GB)}" for step, size in (+by_step).most_common(3))
+        amount = f"about {format_gb(need / GB)} ({format_list(largest)})"
+        yield _too_full(self._plan, amount, free, options)
+
+    def _can_drop(self, step: str, excess: float) -> bool:
+        sizes = (size or 0 for a, size in self._bytes.items() if a.startswith(f"{step}/"))
+        sources = [source for own in self._plan.experiments for source in own.sources.values()]
+        are_videos = all(
+            set(own.streams.cameras) <= set(own.listing.video_cameras) for own in sources
+        )
+        return sum(sizes) >= excess and (step != "frames" or are_videos)
+
+
+def require_room(plan: Plan, trainings: Iterable[str], card: Card | None) -> None:
+    """Refuses trainings that surely cannot fit the card or the disk. It uses only lower bounds."""
+    facts = DatasetFacts(plan, may_read=False)
+    jobs = [TrainingJob(plan, artifact, facts, at_least=True) for artifact in trainings]
+    for job in jobs:
+        if not (card and job.uses_gpus and job.training):
+            continue
+        if (least := MemoryEstimate(job.training).lower_bound()) > card.bytes:
+            # The advice has to fit with all that the bound leaves out.
+            likely = _with_frames(TrainingJob(plan, job.spec.id, facts), card)
+            assert likely
+            raise ConfigError(_too_large(job, likely, f"at least {least / GIB:.1f}", card))
+    need, free = sum(job.disk_bytes or 0 for job in jobs), free_bytes(plan.results.root)
+    if free is not None and need > free:
+        amount = f"at least {format_gb(need / GB)} for checkpoints"
+        room = free - sum(job.weights.model_bytes for job in jobs if job.weights)  # the exports
+        refusal = _too_full(plan, amount, free, [checkpoint_advice(jobs, room)])
+        raise ConfigError(f"{refusal}\n`robomill plan` counts the other steps too.")
+
+
+def free_bytes(folder: Path) -> int | None:
+    """Returns the free space where a folder is or will be, unless its file system tells no size."""
+    folder = folder.resolve()
+    usage = shutil.disk_usage(next(own for own in [folder, *folder.parents] if own.exists()))
+    return usage.free if usage.total else None
+
+
+def format_gb(gb: float) -> str:
+    """Formats a size with three digits, in the unit that suits it."""
+    units = {"TB": 1e3, "GB": 1, "MB": 1e-3}
+    unit = next((name for name, size in units.items() if gb >= 0.9995 * size), "kB")
+    value = gb / units.get(unit, 1e-6)
+    return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def _with_frames(job: TrainingJob, card: Card | None) -> Training | None:
+    if not job.training:
+        return None
+    size = job.resident_bytes or 0
+    if card and job.config.train.resident_frames == "auto":
+        free = card.bytes - MemoryEstimate(job.training).state
+        size *= size <= MOST_MEMORY * free
+    return replace(job.training, resident_bytes=size)
+
+
+def _assumptions(job: TrainingJob, peak: Peak, card: Card | None) -> str:
+    train, counts = job.config.train, Counter(peak.levels)
+    levels = ", ".join(f"{level} in {count} blocks" for level, count in counts.items())
+    text = (
+        f"{job.name} peaks at {peak.bytes / GIB:.1f} GiB on each GPU, with micro-batches of "
+        f"{peak.micro_batch} and train.recompute={levels if len(counts) > 1 else peak.levels[0]}."
+    )
+    if "auto" in (train.recompute, train.micro_batch) and not train.cuda_graph:
+        text += " That is what `auto` would choose." if card else " That is the least for `auto`."
+    if job.resident_bytes is None:
+        text += " The frames of train.resident_frames come on top, and their size is not known yet."
+    return text
+
+
+def _too_large(job: TrainingJob, training: Training, amount: str, card: Card) -> str:
+    state = MemoryEstimate(training).state
+    finding = (
+        f"{job.name} does not fit {card}: it needs {amount} GiB on each GPU, of which the "
+        f"weights, their gradients and the optimizer's state take {state / GIB:.1f}."
+    )
+    advice = memory_advice(training, card, has_first_weights="weights" in job.spec.inputs)
+    return "\n".join([finding, *advice])
+
+
+def _too_full(plan: Plan, amount: str, free: int, options: list[str | None]) -> str:
+    finding = (
+        f"The results do not fit the disk of {plan.results.root}: they need {amount}, and "
+        f"{format_gb(free / GB)} are free."
+    )
+    others = "results=DIR on a larger disk, or space freed by `robomill gc`"
+    return "\n  ".join([f"{finding}\nThey fit with any of these:", *filter(None, options), others])
+
+
+def _gpus(request: Request | None) -> int:
+    return request.gpus * int(request.resources.get("nodes", 1)) if request else 0
+
+
+def _total(amounts: Iterable[float | None], unit: int = 1) -> float | None:
+    amounts = list(amounts)
+    return None if None in amounts else sum(filter(None, amounts)) / unit

@@ -1,0 +1,66 @@
+"""Works out which of a model's weights learn, and how large its checkpoints are."""
+
+from collections.abc import Iterable
+
+from robomill.config.finetuning import LoraConfig, names_matching
+from robomill.config.footprint import FP32, Footprint, InputSizes
+from robomill.config.model import ModelConfig
+from robomill.config.training import TrainConfig
+
+MOMENTS = 2  # of AdamW
+
+
+def footprint_of(model: ModelConfig, sizes: InputSizes) -> Footprint | None:
+    """Returns the model's footprint. One that a plug-in inherits describes another network."""
+    author = next(kind for kind in type(model).__mro__ if "footprint" in vars(kind))
+    return model.footprint(sizes) if getattr(author, "module", None) == model.module else None
+
+
+class Weights:
+    """Applies `train.freeze` and `train.lora` to a footprint, as `adapt` does to the model."""
+
+    def __init__(self, footprint: Footprint, train: TrainConfig) -> None:
+        self._has_ema = train.ema is not None
+        self._weights = weights = footprint.weights
+        self.learning = set(weights) - names_matching(weights, train.freeze)
+        """The names of the weights that learn in full."""
+        self.learning -= {name for part in footprint.parts for name in part.frozen}
+        self.adapters: dict[str, int] = {}
+        """The number of values in each adapter, by the name of the weight that it adapts."""
+        if train.lora:
+            self._add_lora(footprint, train.lora)
+
+    def stored(self, name: str) -> int:
+        """Returns the number of values in a weight and its adapter."""
+        return self._weights[name].size + self.adapters.get(name, 0)
+
+    def trained(self, name: str) -> int:
+        """Returns how many of those have a gradient."""
+        return self._weights[name].size if name in self.learning else self.adapters.get(name, 0)
+
+    @property
+    def model_bytes(self) -> int:
+        """The size of the weights without adapters, as an export holds them."""
+        return FP32 * sum(weight.size for weight in self._weights.values())
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """The size of a checkpoint's tensors. The EMA's file repeats the frozen weights."""
+        stored, trained = (sum(map(count, self._weights)) for count in (self.stored, self.trained))
+        return FP32 * (stored * (1 + self._has_ema) + MOMENTS * trained)
+
+    def _add_lora(self, footprint: Footprint, lora: LoraConfig) -> None:
+        weights = self._weights
+
+        def of_kind(kind: str, names: Iterable[str]) -> set[str]:
+            return {name for name in names if weights[name].kind == kind}
+
+        in_blocks = {name for part in footprint.parts if part.is_block for name in part.weights}
+        full = names_matching(self.learning, lora.full or [])
+        suitable = of_kind("linear", self.learning - full)
+        targets = names_matching(suitable, lora.targets) if lora.targets else suitable & in_blocks
+        if lora.full is None:
+            biases = {name.removesuffix("weight") + "bias" for name in targets}
+            full = self.learning - in_blocks - targets - biases - of_kind("table", weights)
+        self.learning = full
+        self.adapters = {name: lora.rank * sum(weights[name].shape) for name in targets}
