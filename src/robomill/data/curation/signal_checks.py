@@ -177,7 +177,7 @@ def _sample(staged: Staged, name: str, episodes: Sequence[int]) -> list[Rows]:
 
 
 def _signals(columns: Mapping[str, Rows], scales: Mapping[str, Scale], rows: int) -> Signals:
-    findings = []
+    findings: list[Finding] = []
     for role, values in columns.items():
         jumps = scales[role].jumps(values) if rows >= FEWEST_ROWS else []
         if jumps:  # a rotation may switch in this episode, and in none of the sample
