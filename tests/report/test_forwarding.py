@@ -97,7 +97,9 @@ def test_a_sweep_has_its_command_as_typed(project):
 
 
 def test_the_page_follows_from_its_spec_and_its_command_asks_for_it(original, tmp_path):
-    plan = original.plan("resources.env.A=hunter2", "wandb.entity=<b>it's</b>")
+    plan = original.plan(
+        "resources.env.A=hunter2", "resources={env:{B:hunter2}}", "wandb.entity=<b>it's</b>"
+    )
     spec = plan.specs[plan.links["report"]]
     assert spec.id == original.plan().links["report"]
     assert "hunter2" not in json.dumps(spec.config)
@@ -109,7 +111,9 @@ def test_the_page_follows_from_its_spec_and_its_command_asks_for_it(original, tm
     assert "<b>it" not in page
 
     command = shlex.split(html.unescape(re.search('class="command">([^<]*)', page)[1]))
-    assert command[:2] == ["robomill", "run"] and "resources.env.A=***" in command
+    assert command[:2] == ["robomill", "run"] and "wandb.entity=<b>it's</b>" in command
+    assert [word for word in command if "env" in word.partition("/")[0]] == ["resources={env:***"]
+    command.remove("resources={env:***")
     assert plan_command([*command[2:], f"results={original.results}"]).links["report"] == spec.id
     ended = read_manifest(original.latest / "train").finished
     top = words(page.partition("<nav")[0])

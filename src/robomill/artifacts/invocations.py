@@ -16,12 +16,13 @@ from robomill.artifacts.locks import is_being_built
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.results import Results
 from robomill.config.base import parse, plain, section
+from robomill.utils.credentials import shown_value
 from robomill.utils.files import read_json, write_json
 
 INVOCATIONS = "invocations"
 RECORDED_STEPS = ("train", "report", "comparison")
 SCORING_STEPS = ("rollouts", "evaluate", "horizon", "dream")
-_LEFT_OUT = re.compile(r"\+*(experiment=|results=|site[.=]|resources=.*\benv\b)|.*resources\.env\b")
+_LEFT_OUT = re.compile(r"\+*(experiment=|results=|site[.=]|resources\.env[.=])")
 
 
 @section
@@ -51,9 +52,11 @@ class Invocation:
 def portable(overrides: Iterable[str]) -> list[str]:
     """Leaves out `experiment`, and the overrides that only say where the command ran.
 
-    Environment variables are left out too, since they may be secrets.
+    Environment variables are left out too, since they may be secrets. The credentials within other
+    overrides are hidden, and those stay, since the rest of their value may change the result.
     """
-    return [word for word in overrides if not _LEFT_OUT.match(word)]
+    pairs = (word.partition("=") for word in overrides if not _LEFT_OUT.match(word))
+    return [f"{key}={shown_value(key, value)}" for key, _, value in pairs]
 
 
 def run_command(experiment: str, overrides: Iterable[str]) -> str:

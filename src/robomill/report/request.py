@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from robomill.artifacts.invocations import portable, run_command
 from robomill.config.step_settings import ChangedKey, Request
-from robomill.utils.credentials import shown_value
 
 if TYPE_CHECKING:
     from robomill.config.compose import Composed
@@ -20,18 +19,19 @@ def experiment_request(composed: "Composed") -> Request:
     """Describes one experiment, whose keys may come from overrides, its recipe or its dataset."""
     written = (f"{key}={value}" for key, value in composed.written_values().items())
     chosen = (f"{key}={value}" for key, value in composed.chosen_values().items())
+    typed = portable(composed.overrides)
     keys = [
-        *(ChangedKey(key=k, value=v, origin="command") for k, v in _shown(composed.overrides)),
-        *(ChangedKey(key=k, value=v, origin="recipe") for k, v in _shown(written)),
-        *(ChangedKey(key=k, value=v, origin="dataset") for k, v in _shown(chosen)),
+        *(ChangedKey(key=k, value=v, origin="command") for k, v in _split(typed)),
+        *(ChangedKey(key=k, value=v, origin="recipe") for k, v in _split(portable(written))),
+        *(ChangedKey(key=k, value=v, origin="dataset") for k, v in _split(portable(chosen))),
     ]
     last = {own.key.lstrip("+"): own for own in keys}
-    return Request(command=_command(composed.name, composed.overrides), keys=list(last.values()))
+    return Request(command=run_command(composed.name, typed), keys=list(last.values()))
 
 
 def eval_request(composed: "Composed", named: Sequence[str]) -> Request:
     """Describes a `robomill eval`, whose arguments are the values of the keys in `named`."""
-    typed = dict(_shown(composed.overrides))
+    typed = dict(_split(portable(composed.overrides)))
     arguments = [typed.pop(key, "") for key in named]
     words = ["robomill", "eval", *arguments, *(f"{key}={value}" for key, value in typed.items())]
     keys = [ChangedKey(key=key, value=value, origin="command") for key, value in typed.items()]
@@ -47,14 +47,8 @@ def sweep_request(name: str, overrides: Sequence[str], members: Sequence[Request
         ChangedKey(key=key, value=" | ".join(dict.fromkeys(own)), origin=origin)
         for (key, origin), own in values.items()
     ]
-    return Request(command=_command(name, overrides), keys=keys)
+    return Request(command=run_command(name, portable(overrides)), keys=keys)
 
 
-def _command(experiment: str, overrides: Sequence[str]) -> str:
-    return run_command(experiment, [f"{key}={value}" for key, value in _shown(overrides)])
-
-
-def _shown(words: Iterable[str]) -> list[tuple[str, str]]:
-    """Splits `KEY=VALUE` words, and hides their credentials."""
-    pairs = (word.split("=", 1) for word in portable(words))
-    return [(key, shown_value(key, value)) for key, value in pairs]
+def _split(words: Iterable[str]) -> list[list[str]]:
+    return [word.split("=", 1) for word in words]
