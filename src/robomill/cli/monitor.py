@@ -212,7 +212,7 @@ class Monitor:
             more = f", and {others} more in the same way" if others else ""
             self._screen.say([f"{_title(failure.job)} failed{more}:"], "bold red")
         self._screen.say(failure.cause, None if failure.job else "red")
-        logs = [log for log in failure.logs if log and log.exists()]
+        logs = [log for log in failure.logs if tail(log)]  # an empty one is of no help
         self._screen.say([f"Log: {log}" for log in logs or filter(None, [self._full_log])])
 
     def _end(self, key: Key) -> JobLog:
