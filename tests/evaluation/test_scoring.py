@@ -280,6 +280,9 @@ def test_the_command_reproduces_a_world_models_scores_from_any_name(finished):
     assert "3 clips of 1 episode" in other.stdout
     spared = json.loads(finished.robomill("gc", "--json").stdout)["spared"]
     assert {"path": f"evaluate/{folder.name}", "reason": "scores"} in spared
+    (listed,) = json.loads(finished.robomill("runs", "--json").stdout)
+    assert [own["is_own"] for own in listed["evaluations"]] == [False, False]
+    assert listed["evaluations"][0]["id"] == f"evaluate/{folder.name}"
 
     shutil.rmtree(finished.results / "export")
     assert_same_scores(metrics(scored(run.checkpoint(6), finished.data, *keys)), theirs)

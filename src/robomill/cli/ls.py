@@ -29,7 +29,11 @@ def list_artifacts(results: Results, step: str | None, *, as_json: bool) -> None
     catalog = Catalog(results)
     artifacts = dict.fromkeys([*catalog.begun, *catalog.queue])
     rows = [catalog.summary(a) for a in artifacts if step in (None, step_of(a))]
-    trainings = {training.id: training for training in list_trainings(catalog)}
+    trainings = {
+        own: training
+        for training in list_trainings(catalog)
+        for own in (training.id, *(evaluation.id for evaluation in training.evaluations))
+    }
     for row in rows:
         row["about"] = _about(catalog, row["id"], trainings)
     if as_json:

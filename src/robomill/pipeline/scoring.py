@@ -181,7 +181,7 @@ class ScoringGraph(Graph):
     @cached_property
     def _weights(self) -> list[str]:
         """The copy of the weights. Their content is in the ids, and their location is not."""
-        place = Pretrained(source=str(self._model.folder.absolute()))
+        place = Pretrained(source=str(self._model.folder.resolve()))
         selection = weights_selection(SCORED, place, None)
         return plan_pretrained(self.steps, self.results, SCORED, place, selection=selection).fetch
 
