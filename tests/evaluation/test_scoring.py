@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import datasets, stored
+from support.hub import files_in, serving
 
 import robomill
 from robomill.artifacts.job import Job, execute
@@ -125,6 +126,23 @@ def test_it_plans_nothing_that_trains_or_fits_and_shares_the_data_steps(policy):
 def test_a_copy_of_the_export_or_of_the_dataset_reruns_nothing(policy, tmp_path):
     model, data = (shutil.copytree(p, tmp_path / p.name) for p in (policy.export, policy.source))
     assert planned(model, data).links == planned(policy.export, policy.source).links
+
+
+def test_an_export_on_the_hub_is_pinned_by_its_content(policy, tmp_path, monkeypatch):
+    with serving(monkeypatch, tmp_path / "hub") as hub:
+        hub.commit("models/maker/cups", files_in(policy.export))
+        plan = planned("maker/cups", policy.source)
+    local = planned(policy.export, policy.source)
+    assert plan.links["fetch/evaluate.model"] == local.links["fetch/evaluate.model"]
+    assert "fetch/text.encoder" in local.links.keys() - plan.links.keys()  # it names a local folder
+
+
+def test_an_earlier_releases_export_is_read_as_its_results_say(old, tmp_path):
+    (export,) = stored.unpack("results", tmp_path).glob("export/[!.]*")
+    copy = shutil.copytree(export, tmp_path / "copy")
+    assert planned(export, old / "inputs/lerobot_v2").notes == []
+    notes = planned(copy, old / "inputs/lerobot_v2").notes
+    assert "does not record its training's dataset.flip" in notes[0] and "action_offset" in notes[1]
 
 
 def test_each_episode_gets_a_clip():
@@ -310,6 +328,11 @@ def test_load_takes_a_run_or_a_checkpoint_and_checks_inputs_alike(finished):
     assert frames("demo") == frames(run.checkpoint(6)) == expected != earlier
     shutil.rmtree(finished.results / "export")
     assert frames(run.folder.name) == expected and frames(run.checkpoint(3)) == earlier
+
+    moved = finished.results.rename(finished.folder / "moved")
+    told = finished.robomill("generate", "demo", f"results={moved}", succeeds=False).output
+    assert f"--image for {datasets.CAMERA}" in told
+    moved.rename(finished.results)
 
     copy = shutil.copytree(run.checkpoint(6), finished.folder / "copy")
     assert frames(copy) == expected

@@ -9,7 +9,7 @@ from typing import Any
 from robomill.artifacts.integrity import damaged
 from robomill.artifacts.remotes import LOG_IN
 from robomill.config.base import parse
-from robomill.config.export import FORMAT, LOADED, SETTINGS, ExportSettings, is_hub_id
+from robomill.config.export import FORMAT, LOADED, SETTINGS, TRAINED_ON, ExportSettings, is_hub_id
 from robomill.config.model import BLUEPRINT, Blueprint, require_known_type
 from robomill.utils.errors import ConfigError, RobomillError, format_list
 from robomill.utils.files import read_json
@@ -51,7 +51,7 @@ def downloaded_export(repository: str, revision: str | None) -> Path:
         commit = folder.name  # so that a push meanwhile cannot mix two exports
         read_settings(folder)
         require_known_model(Path(hf_hub_download(repository, BLUEPRINT, revision=commit)).parent)
-        patterns = [pattern for name in LOADED for pattern in (name, f"{name}/*")]
+        patterns = [pattern for name in (*LOADED, TRAINED_ON) for pattern in (name, f"{name}/*")]
         return Path(snapshot_download(repository, revision=commit, allow_patterns=patterns))
 
 

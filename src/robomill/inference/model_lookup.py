@@ -202,7 +202,7 @@ class _Training:
                 name: replace(
                     own, mirrored=bool(train.augment.mirror), cameras=cameras.get(name, {})
                 )
-                for name, own in self._recordings().items()
+                for name, own in _readings(self._lineage, self._spec).items()
             },
             step=step,
         )
@@ -236,21 +236,6 @@ class _Training:
             if spec.config["prompts"] == [prompt] and encoding(spec) == trained
         ]
 
-    def _recordings(self) -> dict[str, Recordings]:
-        """Says how each source was read, if the spec of one of its shards is still there."""
-        found = {}
-        by_source = {_SHARD_END.sub("", own): own for own in self._spec.inputs["stage"]}
-        for spec in (s for own in by_source.values() for s in self._lineage.specs(own)[:1]):
-            shard = spec.config["shard"]
-            reading = parse(Reading, shard["reading"])
-            found[shard["dataset"]] = Recordings(
-                format=shard["reader"],
-                flip=reading.flip,
-                action_offset=reading.action_offset,
-                row_step=reading.row_step,
-            )
-        return found
-
     def _finished(self, artifacts: list[str]) -> list[Path]:
         is_whole = all(map(self._results.is_finished, artifacts))
         return list(map(self._results.folder, artifacts)) if is_whole else []
@@ -259,6 +244,42 @@ class _Training:
         if not (specs := self._lineage.specs(artifact)):
             raise _incomplete(self._checkpoint, what)
         return specs[0]
+
+
+def with_readings(model: StoredModel) -> StoredModel:
+    """Adds how training read its sources, where an export of an earlier release does not say.
+
+    That is known only as long as the export or the checkpoint lies in its results.
+    """
+    folder, recordings = model.folder.resolve(), dict(model.settings.recordings)
+    if home := next((own for own in folder.parents if (own / "specs").is_dir()), None):
+        lineage, parts = Lineage(Results(home)), folder.relative_to(home).parts
+        trainings = lineage.read_by("/".join(parts)) if parts[0] == "export" else set()
+        specs = [s for a in trainings if a.startswith("train/") for s in lineage.specs(a)]
+        for spec in [parse(Spec, read_json(folder / SPEC))] if model.train else specs[:1]:
+            for name, read in _readings(lineage, spec).items():
+                recordings[name] = replace(
+                    recordings.get(name, read),
+                    action_offset=read.action_offset,
+                    row_step=read.row_step,
+                )
+    return replace(model, settings=replace(model.settings, recordings=recordings))
+
+
+def _readings(lineage: Lineage, train: Spec) -> dict[str, Recordings]:
+    """Says how a training read each source, if the spec of one of its shards is still there."""
+    found = {}
+    by_source = {_SHARD_END.sub("", own): own for own in train.inputs["stage"]}
+    for spec in (s for own in by_source.values() for s in lineage.specs(own)[:1]):
+        shard = spec.config["shard"]
+        reading = parse(Reading, shard["reading"])
+        found[shard["dataset"]] = Recordings(
+            format=shard["reader"],
+            flip=reading.flip,
+            action_offset=reading.action_offset,
+            row_step=reading.row_step,
+        )
+    return found
 
 
 def _incomplete(checkpoint: Path, what: str) -> RobomillError:

@@ -76,6 +76,13 @@ class DatasetMatcher:
                     f"{trained}, and this dataset is {listing.format}. Set dataset.{key}={trained} "
                     f"if it is stored in the same way, or else {getattr(listing, key)}."
                 )
+        matters = {"flip": self._cameras, "action_offset": self._samples.actions}
+        notes += [
+            f"The model does not record its training's dataset.{key}, so this dataset's default, "
+            f"{getattr(listing, key)}, is used. If training set that key, set it here too."
+            for key, is_read in matters.items()
+            if is_read and getattr(recorded, key) is None and getattr(config, key) is None
+        ]
         if is_alike:
             config = self._with_trained_rate(config, listing, notes)
         return config, replace(self._blueprint.model.needs, cameras=len(self._cameras))
@@ -83,7 +90,7 @@ class DatasetMatcher:
     def require_rate(self, source: Source) -> None:
         """Raises unless the dataset has the model's frame rate, where that is known."""
         wanted, rate = self._fps, source.rate
-        if not wanted or self._config.mixed_rates:
+        if not wanted or self._composed.experiment.dataset.mixed_rates:
             return
         if rate.fps and Timing(rate.fps).runs_at(wanted):
             return

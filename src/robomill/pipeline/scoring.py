@@ -25,7 +25,7 @@ from robomill.config.step_settings import HubFiles, LocalFiles, ScoredPage
 from robomill.config.training import EvaluateConfig
 from robomill.data.episode import CALIBRATION
 from robomill.data.language.prompts import prompt_for
-from robomill.inference.model_lookup import StoredModel, find_model
+from robomill.inference.model_lookup import StoredModel, find_model, with_readings
 from robomill.pipeline.channels import ROLES, RotationProbe
 from robomill.pipeline.graph import Graph
 from robomill.pipeline.initial_weights import InitialWeights
@@ -66,7 +66,7 @@ def plan_scoring(composed: Composed) -> Plan:
     """Plans the scores of `evaluate.model` on all episodes of the dataset."""
     _require_free_keys(composed)
     keys = composed.experiment.evaluate
-    model = find_model(str(keys.model), Results(composed.results), keys.revision)
+    model = with_readings(find_model(str(keys.model), Results(composed.results), keys.revision))
     graph = ScoringGraph(composed, model)
     return replace(graph.finish(graph.plan_targets()), overrides=None)
 
