@@ -6,6 +6,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import support.remote
 import yaml
 
 from robomill.artifacts.results import bytes_in
@@ -13,9 +14,12 @@ from robomill.cli import plan as command
 from robomill.config.base import section
 from robomill.launch.gpu_card import GIB, Card
 from robomill.models.video.config import VideoModelConfig
+from robomill.pipeline.costs.dataset import DatasetFacts
 from robomill.pipeline.costs.estimate import require_room
+from robomill.pipeline.costs.training import TrainingJob
 from robomill.utils.errors import ConfigError
 
+hub, remote = support.remote.hub, support.remote.remote
 KEYS = ["step", "jobs", "to_run", "gpus", "gpu_gib", "host_gib", "disk_gb", "seconds"]
 LARGE = ["model.width=4096", "model.heads=32", "model.layers=4", "model.ffn_width=16384"]
 ON_A_GPU = ["resources.gpus=1", *LARGE]
@@ -100,6 +104,34 @@ def test_it_says_what_does_not_fit_and_its_advice_does(project, planned):
     advice = planned(project, *NO_DISK_HAS, as_json=False).split("any of these:\n")[1].split()[0]
     assert advice.startswith("checkpoints.keep_last=")
     assert planned(project, *NO_DISK_HAS, advice)["fits"] is True
+
+
+def test_a_remote_dataset_is_sized_from_its_listing(remote, hub, planned, monkeypatch):
+    found = planned(remote, support.remote.SOURCE)
+    assert not remote.results.exists()
+    assert not any(name.endswith(".mp4") for name in map(str, hub.downloads))
+    files = [*remote.data.rglob("*.mp4"), *remote.data.glob("data/*/*.parquet")]
+    size = sum(file.stat().st_size for file in files)
+    assert rows(found)["fetch"]["disk_gb"] * 1e9 == pytest.approx(size, abs=1000)
+    assert (rows(found)["frames"]["disk_gb"], found["fits"]) == (None, True)
+    room = SimpleNamespace(total=1, free=found["disk_gb"] * 1e9 + 1000)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: room)
+    assert planned(remote, support.remote.SOURCE)["fits"] is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "count"),
+    [
+        ("train.steps=13", 3),
+        ("train.steps=30 checkpoints.keep_last=3", 1),
+        ("train.steps=30 checkpoints.keep_last=1 checkpoints.keep_every=12", 1),
+    ],
+)
+def test_a_continued_run_counts_at_most_the_checkpoints_that_it_adds(original, keys, count):
+    """It has those of steps 3 and 6. That of 6 is a target's and stays, which is not counted on."""
+    plan = original.plan(*keys.split())
+    job = TrainingJob(plan, plan.links["train"], DatasetFacts(plan))
+    assert job.new_checkpoints(job.kept) == count
 
 
 def test_a_login_nodes_card_is_not_taken_for_the_clusters(project, planned, monkeypatch):

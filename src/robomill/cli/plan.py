@@ -48,14 +48,14 @@ def print_plan(
     for note in plan.notes:
         say(*f"Note: {note}".splitlines())
     say_table(list(map(_cells, rows)))
-    say("", *_summary(plan, estimate), *_at_most(dict.fromkeys(estimate.notes()), MOST_NOTES))
+    say("", *_summary(plan, estimate), *_at_most(estimate.notes(), MOST_NOTES))
     for problem in _at_most(estimate.problems, MOST_PROBLEMS):
         say("", *problem.splitlines(), style="bold")
     needs_card = any(row.step == "train" and row.gpu_gib != 0 for row in rows)
     if needs_card and not card:
         say(f"{why_no_card} To check the training against a GPU, give --gpu-memory GIB.")
     elif estimate.fits and any(row.to_run for row in rows):
-        say(f"It fits {f'{card} and ' if needs_card else ''}the disk.", style="bold")
+        say(f"What is known fits {f'{card} and ' if needs_card else ''}the disk.", style="bold")
 
 
 def _card(plan: Plan, gpu_gib: float | None) -> tuple[Card | None, str]:
@@ -111,12 +111,10 @@ def _summary(plan: Plan, estimate: Estimate) -> Iterator[str]:
         yield f"Nothing would run for experiment={plan.name}."
         return
     yield f"{to_run} of {len(plan.specs)} jobs would run for experiment={plan.name}."
-    unknown = [row.step for row in rows if row.disk_gb is None]
-    yield (
-        f"They add {format_gb(estimate.disk_bytes / GB)} to {plan.results.root}"
-        + ("" if free is None else f", which has {format_gb(free / GB)} free")
-        + (f". Not counted: {format_list(unknown, len(unknown))}." if unknown else ".")
-    )
+    room = "" if free is None else f", which has {format_gb(free / GB)} free"
+    yield f"They add {format_gb(estimate.disk_bytes / GB)} to {plan.results.root}{room}."
+    if unknown := [row.step for row in rows if row.disk_gb is None]:
+        yield f"That leaves out what is unknown of {format_list(unknown, len(unknown))}."
     if any(row.seconds is None for row in rows):
         yield "A step's time is known once a job like it has run in these results."
 

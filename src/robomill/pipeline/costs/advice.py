@@ -121,15 +121,17 @@ def _spelled(value: object) -> str:
     return "null" if value is None else str(value).lower()
 
 
+def least_checkpoint_bytes(jobs: list[TrainingJob]) -> int:
+    """Returns the room for two checkpoints of each job: one is written before the last one goes."""
+    return 2 * sum(job.weights.checkpoint_bytes for job in jobs if job.weights and job.disk_bytes)
+
+
 def checkpoint_advice(jobs: list[TrainingJob], room: float) -> str | None:
     """Returns the overrides that keep the most checkpoints within `room` bytes, if any do."""
-    sized = [(job, job.weights.checkpoint_bytes) for job in jobs if job.weights and job.disk_bytes]
-    if not sized:
+    least = least_checkpoint_bytes(jobs)
+    if not 0 < least <= room:
         return None
-    # A checkpoint is written before the one that it replaces is deleted.
-    keep_last = int(room // sum(size for _, size in sized)) - 1
-    keep_last = min([keep_last, *filter(None, (job.kept.keep_last for job, _ in sized))])
-    if keep_last < 1:
-        return None
-    has_lasting = any(job.kept.keep_every for job, _ in sized)
+    most = int(2 * room // least) - 1
+    keep_last = min([most, *filter(None, (job.kept.keep_last for job in jobs))])
+    has_lasting = any(job.kept.keep_every for job in jobs)
     return f"checkpoints.keep_last={keep_last}" + " checkpoints.keep_every=null" * has_lasting

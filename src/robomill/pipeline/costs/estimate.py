@@ -13,7 +13,12 @@ from robomill.config.base import parse
 from robomill.config.samples import ClipConfig
 from robomill.config.training import MOST_MEMORY
 from robomill.launch.gpu_card import GIB, Card
-from robomill.pipeline.costs.advice import checkpoint_advice, fits_card, memory_advice
+from robomill.pipeline.costs.advice import (
+    checkpoint_advice,
+    fits_card,
+    least_checkpoint_bytes,
+    memory_advice,
+)
 from robomill.pipeline.costs.dataset import DatasetFacts
 from robomill.pipeline.costs.gpu_memory import MemoryEstimate, Peak, Training
 from robomill.pipeline.costs.history import History
@@ -84,23 +89,49 @@ class Estimate:
         """Whether all fits. It is None if the card, the disk or a training's needs are unknown."""
         if self.problems:
             return False
+        if self.free_bytes is None or self._may_overflow:
+            return None
         is_judged = self._card is not None or not self._on_gpus
         is_judged &= all(self._gpu_bytes(job.spec.id) is not None for job in self._on_gpus)
         is_judged &= all(job.disk_bytes is not None for job in self._trainings)
-        return True if is_judged and self.free_bytes is not None else None
+        return True if is_judged else None
 
     def notes(self) -> Iterator[str]:
         """Yields what each training's estimate assumes, or why there is none."""
-        for job in self._trainings:
-            if not job.weights:
-                yield f"model.type={job.config.model.type} does not tell its size."
-                continue
-            count = job.new_checkpoints(job.kept) if job.disk_bytes and job.steps != 0 else None
-            if count:
-                size = format_gb(job.weights.checkpoint_bytes / GB)
-                yield f"{job.name} adds {count:,} checkpoint{'s' * (count > 1)} of {size}."
-            if peak := self._peaks.get(job):
-                yield _assumptions(job, peak, self._card)
+        if self._may_overflow and not self.problems:
+            size = format_gb(self._unmeasured_frames / GB)
+            yield f"The frames may not fit. They are {size} before compression."
+        facts = {job.name: list(self._facts_of(job)) for job in self._trainings}
+        if len(facts) > 1 and len(set(map(tuple, facts.values()))) == 1:
+            facts = {"Each training": facts.popitem()[1]}
+        yield from (f"{name} {fact}" for name, own in facts.items() for fact in own)
+
+    def _facts_of(self, job: TrainingJob) -> Iterator[str]:
+        """Yields the ends of sentences whose subject is the training."""
+        if not job.weights:
+            yield f"has an unknown size, which model.type={job.config.model.type} does not tell."
+            return
+        if job.steps != 0 and (count := job.new_checkpoints(job.kept)):
+            size = format_gb(job.weights.checkpoint_bytes / GB)
+            yield f"adds {count:,} checkpoint{'s' * (count > 1)} of {size}."
+        if peak := self._peaks.get(job):
+            yield _assumptions(job, peak, self._card)
+
+    @cached_property
+    def _unmeasured_frames(self) -> int:
+        """The raw size of the frames that cannot be sampled, such as a remote dataset's."""
+        total = 0
+        for artifact, size in self._bytes.items():
+            if size is None and (spec := self._plan.specs[artifact]).step == "frames":
+                frame = spec.config["size"]["height"] * spec.config["size"]["width"] * 3
+                rows = self._facts.rows(spec.inputs["stage"]) or 0
+                total += rows * len(spec.config["cameras"]) * frame
+        return total
+
+    @property
+    def _may_overflow(self) -> bool:
+        free = self.free_bytes
+        return free is not None and self.disk_bytes + self._unmeasured_frames > free
 
     def _row(self, step: str, artifacts: list[str]) -> StepCost:
         due = [artifact for artifact in artifacts if artifact in self._bytes]
@@ -212,7 +243,7 @@ class Estimate:
         options += [key for step, key in CACHES.items() if self._can_drop(step, need - free)]
         largest = (f"{step} {format_gb(size / GB)}" for step, size in (+by_step).most_common(3))
         amount = f"about {format_gb(need / GB)} ({format_list(largest)})"
-        yield _too_full(self._plan, amount, free, options)
+        yield _too_full(self._plan, amount, free, options, self._trainings)
 
     def _can_drop(self, step: str, excess: float) -> bool:
         sizes = (size or 0 for a, size in self._bytes.items() if a.startswith(f"{step}/"))
@@ -239,7 +270,7 @@ def require_room(plan: Plan, trainings: Iterable[str], card: Card | None) -> Non
     if free is not None and need > free:
         amount = f"at least {format_gb(need / GB)} for checkpoints"
         room = free - sum(job.weights.model_bytes for job in jobs if job.weights)  # the exports
-        refusal = _too_full(plan, amount, free, [checkpoint_advice(jobs, room)])
+        refusal = _too_full(plan, amount, free, [checkpoint_advice(jobs, room)], jobs)
         raise ConfigError(f"{refusal}\n`robomill plan` counts the other steps too.")
 
 
@@ -272,7 +303,7 @@ def _assumptions(job: TrainingJob, peak: Peak, card: Card | None) -> str:
     train, counts = job.config.train, Counter(peak.levels)
     levels = ", ".join(f"{level} in {count} blocks" for level, count in counts.items())
     text = (
-        f"{job.name} peaks at {peak.bytes / GIB:.1f} GiB on each GPU, with micro-batches of "
+        f"peaks at {peak.bytes / GIB:.1f} GiB on each GPU, with micro-batches of "
         f"{peak.micro_batch} and train.recompute={levels if len(counts) > 1 else peak.levels[0]}."
     )
     if "auto" in (train.recompute, train.micro_batch) and not train.cuda_graph:
@@ -292,13 +323,19 @@ def _too_large(job: TrainingJob, training: Training, amount: str, card: Card) ->
     return "\n".join([finding, *advice])
 
 
-def _too_full(plan: Plan, amount: str, free: int, options: list[str | None]) -> str:
-    finding = (
+def _too_full(
+    plan: Plan, amount: str, free: int, options: list[str | None], jobs: list[TrainingJob]
+) -> str:
+    lines = [
         f"The results do not fit the disk of {plan.results.root}: they need {amount}, and "
         f"{format_gb(free / GB)} are free."
-    )
-    others = "results=DIR on a larger disk, or space freed by `robomill gc`"
-    return "\n  ".join([f"{finding}\nThey fit with any of these:", *filter(None, options), others])
+    ]
+    if any(options):
+        lines += ["They fit with any of these:", *(f"  {own}" for own in options if own)]
+    elif least := least_checkpoint_bytes(jobs):
+        lines.append(f"With checkpoints.keep_last=1, training needs {format_gb(least / GB)}.")
+    lines.append("results=DIR chooses another disk, and `robomill gc` frees space on this one.")
+    return "\n".join(lines)
 
 
 def _gpus(request: Request | None) -> int:

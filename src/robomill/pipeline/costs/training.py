@@ -83,12 +83,12 @@ class TrainingJob:
     @property
     def disk_bytes(self) -> int | None:
         """What the job's checkpoints add to the results."""
-        if self.steps == 0 != self.config.train.steps:
+        if self.config.train.steps == 0:  # which only writes the initial weights
+            return self.weights.model_bytes if self.weights else None
+        if self.steps == 0:
             return 0
         if not self.weights:
             return None
-        if self.config.train.steps == 0:
-            return self.weights.model_bytes
         count = self.new_checkpoints(self.kept)
         return None if count is None else count * self.weights.checkpoint_bytes
 
