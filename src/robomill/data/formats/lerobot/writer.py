@@ -236,7 +236,8 @@ def _to_arrow(values: NDArray[Any], feature: ColumnSpec) -> pa.Array:
 
 def _png(picture: NDArray[np.uint8]) -> bytes:
     buffer = io.BytesIO()
-    Image.fromarray(picture).save(buffer, format="PNG")
+    # For rendered images the default level takes three times as long, and saves 6%.
+    Image.fromarray(picture).save(buffer, format="PNG", compress_level=1)
     return buffer.getvalue()
 
 
