@@ -126,8 +126,10 @@ class TimedTrainer(Trainer):
         self.saved_step = self.last_step
         found = json.loads(self.run.metrics.read_text().splitlines()[-1])
         seconds = found["step_seconds"]
+        # What a CUDA graph keeps is reserved, and does not count as allocated.
+        mib = found.get("gpu_reserved_mib/0" if self.config.cuda_graph else "gpu_peak_mib/0", 0)
         print(
-            f"robomill, {what}: {seconds:.4g} s, {found.get('gpu_peak_mib/0', 0) / 1024:.1f} GiB, "
+            f"robomill, {what}: {seconds:.4g} s, {mib / 1024:.1f} GiB, "
             f"MFU {found.get('mfu', 0):.1%}, data wait {found['data_wait']:.2%}"
             + (f", {peer / seconds:.2f} times the peer" if peer else "")
         )
