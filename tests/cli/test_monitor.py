@@ -4,16 +4,18 @@ import logging
 import os
 import pty
 import re
+import subprocess
 import termios
 from contextlib import contextmanager, suppress
 
 import pytest
 from rich.cells import cell_len
+from support.processes import DEADLINE
 
 from robomill.cli import job_logs
 from robomill.cli.job_logs import Lines
-from robomill.cli.monitor import monitoring
-from robomill.cli.screen import Bar, Screen
+from robomill.cli.monitor import Monitor, monitoring
+from robomill.cli.screen import FAULT, Bar, Screen
 from robomill.pipeline.snakemake.logger_plugin import StartedJob
 
 HOSTILE = "[bold]a[/] :smile: \x1b[2J\x1b]0;title\x07"
@@ -67,7 +69,7 @@ def test_the_output_does_not_grow_with_shards_or_steps(observed, tmp_path):
     def lines_of(shards, steps):
         for log in tmp_path.glob("*.log"):
             log.unlink()
-        with observed(stage=shards, train=1, all=1) as jobs:
+        with observed(stage=shards, train=1) as jobs:
             for shard in range(shards):
                 jobs.run("stage", f"Episode {shard}, warning: {shard + 2} rows are missing")
             jobs.run("train", *(TRAINING.format(step, steps) for step in range(1, steps + 1)))
@@ -96,6 +98,41 @@ def test_a_note_is_printed_once_and_an_unknown_line_is_not_lost(observed):
         "train (seed=1): loss is 3",
         "train (seed=2): loss is 3",
     ]
+
+
+def test_folding_hides_no_dropped_episode_and_no_line_of_a_new_kind(observed):
+    dropped = [f"Dropped episode {episode}: it is too short" for episode in range(9)]
+    with observed(fetch=1, filter=1, normalizer=3) as jobs:
+        jobs.run("fetch", "Episode 3: reach with seed 1, in 40 steps")
+        jobs.run("filter", "Episode 3: a plug-in has doubts", *dropped)
+        for channel in ("wrist", "wrist", "elbow"):
+            jobs.run("normalizer", "Warning: these never move:", f"  {channel}")
+    assert [line.partition(": ")[2] for line in jobs.lines[1:] if " done in " not in line] == [
+        "Episode 3: a plug-in has doubts",
+        *dropped,
+        *("Warning: these never move:", "  wrist", "Warning: these never move:", "  elbow"),
+    ]
+
+
+def test_only_the_failures_of_one_rule_are_folded(observed):
+    with observed(first=1, second=1) as jobs:
+        for name in ("1.txt", "2.txt"):
+            jobs.monitor.error(f"Missing output: {name}")
+        for rule, status in [("first", 1), ("second", 137)]:
+            jobs.monitor.failed(jobs.start(rule), [f"Exit {status}."], None)
+    causes = jobs.lines[jobs.lines.index("") :]
+    assert {"Missing output: 1.txt", "Missing output: 2.txt", "Exit 1.", "Exit 137."} < set(causes)
+
+
+def test_a_fault_in_the_display_neither_blocks_a_rule_nor_hides_a_cause(observed, monkeypatch):
+    monkeypatch.setattr(Monitor, "_draw", lambda monitor: 1 / 0)
+    with observed(mine=1) as jobs:
+        subprocess.run(["seq", "-f", "%099g", "3000"], check=True, timeout=DEADLINE)  # fills a pipe
+        jobs.monitor.started(0, StartedJob("mine", "mine"))
+        jobs.monitor.failed(0, ["Exit 1."], None)
+    assert jobs.lines.count(FAULT) == jobs.lines.count("ZeroDivisionError: division by zero") == 1
+    assert f"{3000:099}" in jobs.lines
+    assert "mine failed:" in jobs.lines and jobs.lines[-1] == "Exit 1."
 
 
 def test_each_cause_comes_last_with_its_log(observed, tmp_path):
@@ -167,22 +204,46 @@ def test_lines_may_arrive_in_pieces():
     assert lines.feed(b"3%\n\xff", is_last=True) == ["3%", "\ufffd"]
 
 
-@pytest.mark.parametrize(("columns", "rows"), [(120, 40), (60, 12), (40, 12), (24, 12)])
-def test_the_bars_fit_the_window(columns, rows, monkeypatch):
+def on_a_terminal(monkeypatch, columns=80, rows=24):
+    """Returns a screen, and a function that closes it and returns all that it has written."""
     monkeypatch.setenv("TERM", "xterm")
     terminal, line = pty.openpty()
     termios.tcsetwinsize(line, (rows, columns))
     with monkeypatch.context() as patched:
         patched.setattr(os, "dup", lambda stream: line)
         screen = Screen()
+
+    def close():
+        screen.close()
+        written = b""
+        with suppress(OSError), os.fdopen(terminal, "rb", buffering=0) as file:
+            while data := file.read(2**16):
+                written += data
+        return written
+
+    return screen, close
+
+
+def test_a_run_that_is_sent_to_the_background_leaves_the_shell_alone(monkeypatch):
+    screen, close = on_a_terminal(monkeypatch)
+    bars = [Bar("train", "running", 0.5, "0/9", 9, 5, "")]
+    screen.draw(bars, [])
+    screen.say(["Ctrl-Z"])
+    monkeypatch.setattr(os, "tcgetpgrp", lambda file: os.getpgrp() + 1)
+    screen.draw(bars, [])
+    screen.say(["later"])
+    before, _, after = close().partition(b"Ctrl-Z")
+    assert before.rfind(b"\x1b[?25h") > before.rfind(b"\x1b[?25l")  # the cursor is visible
+    assert after.count(b"train") == 1 and b"\x1b[2K" not in after and after.endswith(b"later\r\n")
+
+
+@pytest.mark.parametrize(("columns", "rows"), [(120, 40), (60, 12), (40, 12), (24, 12)])
+def test_the_bars_fit_the_window(columns, rows, monkeypatch):
+    screen, close = on_a_terminal(monkeypatch, columns, rows)
     bars = [Bar(f"step{n}", "done", 1, "1/1", 1, 5, "") for n in range(12)]
     bars.append(Bar("train", "running", 0.5, "0/9", 9, 5, HOSTILE + "界" * 99))
     screen.draw(bars[-2:] if rows > 12 else bars, [TRAINING.format(5, 10)] * 9)
-    screen.close()
-    written = b""
-    with suppress(OSError), os.fdopen(terminal, "rb", buffering=0) as file:
-        while data := file.read(2**16):
-            written += data
+    written = close()
     assert b"\x1b[2J" not in written and b"\x1b]" not in written
     frame = written.decode().rpartition("\x1b[2K")[2]
     shown = re.sub(r"\x1b\[[?\d;]*[a-zA-Z]", "", frame).splitlines()

@@ -31,6 +31,11 @@ rule size:
 rule broken:
     output: "broken.txt"
     shell: "echo because >&2; exit 3"
+
+rule plot_all:
+    output: "plots.txt"
+    run:
+        raise ValueError("no axes")
 """
 
 
@@ -109,6 +114,14 @@ def test_the_projects_own_rules_run_and_are_heard(finished):
     assert "Error in rule broken" in Path(log.removeprefix("Log: ")).read_text()
     unknown = finished.robomill(*words, "nothing", succeeds=False).output.splitlines()
     assert unknown[-2].startswith("No rule to produce nothing")
+
+
+@pytest.mark.slow
+def test_a_rule_in_python_is_counted_and_its_exception_is_its_cause(project):
+    add_rules(project)
+    output = project.robomill("run", *project.overrides(), "--", "plot_all", succeeds=False).output
+    assert "Running 1 job: plot_all\n" in output and "plot_all failed: no axes\n" in output
+    assert "no axes" in (cause := output.rpartition("\n\n")[2]) and "At least one" not in cause
 
 
 @pytest.mark.slow

@@ -12,10 +12,11 @@ from robomill.pipeline.snakemake.logger_plugin import StartedJob
 TRAINING = re.compile(r"step (\d+)/(\d+)  ")
 STOPPED = re.compile(r"Stopped \S+\. |Training stopped: ")
 ROUTINE = re.compile(
-    r"Built \S+ in |Recorded \d+ of |Episode \d+: |Slurm job \d+ on |\d+ checks passed;"
-    r"|\d+ prompts, |[\d,]+ of [\d,]+ parameters learn\.$|\s*$"
+    r"\w+: (Built \S+ in |Slurm job \d+ on |[\d,]+ of [\d,]+ parameters learn\.$|\s*$)"
+    r"|fetch: Recorded \d+ of |(fetch|descriptions): Episode \d+: "
+    r"|preflight: \d+ checks passed;|text_embeddings: \d+ prompts, "
 )
-"""Matches the lines that only show progress. Any other may be a warning, and so is printed."""
+"""Matches `STEP: LINE` if the line only shows progress. Any other may be a warning."""
 CAUSE = re.compile(r"Error: |Traceback \(most recent call last\)|Fatal Python error")
 FROM_SLURM = re.compile(r"(slurmstepd\S*:|srun:|\[\S+\]) error: ")
 HOLD_SECONDS = 10  # for a job to end after an error, which is then printed only as its cause
@@ -76,12 +77,12 @@ class JobLog:
                 ready.append(line)
         if time.monotonic() > self._held_since + HOLD_SECONDS:
             ready += self.release()
-        return [line for line in ready if not ROUTINE.match(line)]
+        return self._news(ready)
 
     def release(self) -> list[str]:
         """Returns the lines that were held back."""
         held, self._held = self._held, []
-        return [line for line in held if not ROUTINE.match(line)]
+        return self._news(held)
 
     def take_error(self) -> list[str]:
         """Returns the error or traceback with which the job has ended, if it printed one."""
@@ -91,6 +92,10 @@ class JobLog:
     def last_lines(self) -> list[str]:
         """Returns the end of this attempt's log."""
         return list(self._tail) if self.job.all_attempts else tail(self.job.log)
+
+    def _news(self, lines: list[str]) -> list[str]:
+        step = self.job.name.partition("/")[0]  # the rule's name may have a module's prefix
+        return [line for line in lines if not ROUTINE.match(f"{step}: {line}")]
 
     def _new_bytes(self) -> bytes:
         if self.job.all_attempts:

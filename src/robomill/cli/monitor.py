@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import chain, groupby, takewhile
 from pathlib import Path
 
 from robomill.cli.job_logs import STOPPED, TAIL, TRAINING, JobLog, Lines, slurm_errors, tail
@@ -21,7 +21,7 @@ from robomill.cli.screen import (
     duration,
     flush_streams,
 )
-from robomill.pipeline.snakemake.logger_plugin import StartedJob
+from robomill.pipeline.snakemake.logger_plugin import SUMMARY, StartedJob
 
 Key = int | str
 TICK = 0.25  # seconds between two looks at the logs
@@ -29,7 +29,7 @@ TICK_PER_JOB = 0.01  # seconds; more jobs are looked at less often, to spare a s
 TRAINING_LINES = 10  # for each training, if there are no bars
 MOST_ALIKE = 3  # messages of a step that differ only in their numbers
 NOTE = re.compile("(Note|Warning): ")
-TARGET_RULE = re.compile("(.*_)?all")  # which has nothing to do itself
+NEVER_OMITTED = "Dropped episode "  # the filter itself prints only the first of these
 
 
 @dataclass
@@ -81,8 +81,10 @@ class Monitor:
         self._failures: dict[Key, _Failure] = {}
         self._said: set[str] = set()
         self._alike: dict[tuple[str, str], _Alike] = {}
-        self._omits_indented: dict[str, bool] = {}
-        """Whether each job's last unindented line was omitted. Those below it then are too."""
+        self._omitted_headings: dict[str, str] = {}
+        """Each job's last unindented line, if it was omitted."""
+        self._indented: set[tuple[str, str]] = set()
+        """The rule and the shape of each indented line that was printed."""
         self._tenths: dict[str, int] = {}
         self._direct: deque[tuple[float, str]] = deque(maxlen=TAIL)
         """The last lines that were written straight to stdout or stderr, with their times."""
@@ -98,15 +100,14 @@ class Monitor:
         with self._lock:
             for key in list(self._running):  # an earlier command's Slurm jobs
                 self._end(key)
-            counts = {r: n for r, n in jobs_by_rule.items() if not TARGET_RULE.fullmatch(r)}
-            self._steps = {rule: _Step(count) for rule, count in counts.items()}
-            if counts and not self._screen.is_live:
-                self._screen.say([f"Running {_jobs(sum(counts.values()))}: {', '.join(counts)}"])
+            self._steps = {rule: _Step(count) for rule, count in jobs_by_rule.items()}
+            if (total := sum(jobs_by_rule.values())) and not self._screen.is_live:
+                self._screen.say([f"Running {_jobs(total)}: {', '.join(jobs_by_rule)}"])
 
     def started(self, key: Key, job: StartedJob) -> None:
         with self._lock:
             self._running[key] = JobLog(job)
-            if isinstance(key, int) and not TARGET_RULE.fullmatch(job.rule):
+            if isinstance(key, int):
                 step = self._steps.setdefault(job.rule, _Step())
                 step.failed -= self._failures.pop(key, None) is not None  # it is tried again
                 step.clock(is_running=True)
@@ -143,8 +144,9 @@ class Monitor:
             self._end(key)
             if step := self._steps.get(log.job.rule):
                 step.failed += 1
-            errors = (line for line in failure.cause if line.startswith("Error: "))
-            gist = next(errors, "".join(failure.cause[-1:])).removeprefix("Error: ")
+            errors = [line for line in failure.cause if line.startswith("Error: ")]
+            others = [line for line in reversed(failure.cause) if line[:1].strip()]
+            gist = [*errors, *others, "see its log"][0].removeprefix("Error: ")
             self._tell(log.job, [f"{_title(log.job)} failed: {gist}"], "red")
 
     def message(self, text: str, level: int) -> None:
@@ -180,16 +182,18 @@ class Monitor:
     def close(self) -> None:
         """Prints what is left, and last the cause of each failure with its log's path."""
         with self._lock:
-            self.echo(is_last=True)
-            for log in [*self._ended, *self._running.values()]:  # NFS may show a log's end late
-                self._tell(log.job, log.read(is_last=True) + log.release())
-            self._tell_omitted()
             self._is_over = True
-            self._draw()
-            self._screen.end_bars()
-            alike: dict[str, list[_Failure]] = {}
-            for failure in sorted(self._failures.values(), key=lambda own: bool(own.job)):
-                alike.setdefault(_shape("\n".join(failure.cause)), []).append(failure)
+            with self._screen.surviving_faults():
+                self.echo(is_last=True)
+                for log in [*self._ended, *self._running.values()]:  # NFS may show its end late
+                    self._tell(log.job, log.read(is_last=True) + log.release())
+                self._tell_omitted()
+                self._draw()
+                self._screen.end_bars()
+            alike: dict[object, list[_Failure]] = {}
+            for key, own in sorted(self._failures.items(), key=lambda item: bool(item[1].job)):
+                kind = (own.job.rule, _shape("\n".join(own.cause))) if own.job else key
+                alike.setdefault(kind, []).append(own)
             for first, *others in alike.values():
                 self._explain(first, len(others))
 
@@ -200,6 +204,8 @@ class Monitor:
         # A rule without a log writes to the terminal, and so does a `tee` that cannot write one.
         direct = [line for when, line in self._direct if when >= job.started]
         direct = [line for line in direct if not job.log or job.log.name in line]
+        # A `run:` is a Snakemake of its own, whose summary follows the exception.
+        direct = list(takewhile(lambda line: not SUMMARY.match(line), direct))
         if error := log.take_error():
             return _Failure(direct + slurm_errors(slurm_log) + error, job, [job.log])
         last = log.last_lines() or tail(slurm_log)
@@ -227,18 +233,25 @@ class Monitor:
 
     def _tell(self, job: StartedJob, lines: Iterable[str], style: str | None = None) -> None:
         """Prints a job's lines, but none twice, and only a few of those that are alike."""
-        label = _label(job)
-        for line in lines:
-            if TRAINING.match(line):
-                is_due = self._is_training_line_due(job, line)
-            elif line.startswith(" "):
-                is_due = not self._omits_indented.get(job.name)
-            else:
-                is_due = self._is_new(job, line)
-                self._omits_indented[job.name] = not is_due
-            if is_due:
-                text = line if style or STOPPED.match(line) else f"{label}: {line}"
-                self._screen.say([text], style or ("yellow" if NOTE.match(line) else None))
+        for line in chain.from_iterable(self._due(job, own) for own in lines):
+            text = line if style or STOPPED.match(line) else f"{_label(job)}: {line}"
+            self._screen.say([text], style or ("yellow" if NOTE.match(line) else None))
+
+    def _due(self, job: StartedJob, line: str) -> list[str]:
+        """Returns what to print for a line. A new indented one brings back its omitted heading."""
+        if TRAINING.match(line):
+            return [line] if self._is_training_line_due(job, line) else []
+        heading = self._omitted_headings.pop(job.name, None)
+        if line.startswith(" "):
+            if (kind := (job.rule, _shape(line))) not in self._indented or not heading:
+                self._indented.add(kind)
+                return [heading, line] if heading else [line]
+        elif self._is_new(job, line):
+            return [line]
+        else:
+            heading = line
+        self._omitted_headings[job.name] = heading
+        return []
 
     def _is_training_line_due(self, job: StartedJob, line: str) -> bool:
         """Passes a training's last line, and without bars the first in each tenth of its steps."""
@@ -255,6 +268,8 @@ class Monitor:
         if text in self._said:
             return False
         self._said.add(text)
+        if line.startswith(NEVER_OMITTED):
+            return True
         alike = self._alike.setdefault((_label(job), _shape(line)), _Alike())
         alike.count += 1
         if alike.count > MOST_ALIKE:
@@ -303,9 +318,10 @@ def monitoring(screen: Screen) -> Iterator[Monitor]:
     def follow() -> None:
         due = 0.0
         while not is_over.is_set():
-            monitor.echo()
-            if time.monotonic() >= due:
-                due = time.monotonic() + monitor.tick()
+            with screen.surviving_faults():  # or a rule would wait forever at the full pipe
+                monitor.echo()
+                if time.monotonic() >= due:
+                    due = time.monotonic() + monitor.tick()
             captured.wait(TICK / 5)
 
     with closing(screen), capturing_output() as captured:
@@ -318,7 +334,8 @@ def monitoring(screen: Screen) -> Iterator[Monitor]:
             flush_streams()
             is_over.set()
             thread.join()
-            monitor.close()
+            with screen.surviving_faults():
+                monitor.close()
 
 
 def _label(job: StartedJob) -> str:

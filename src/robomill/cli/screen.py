@@ -4,6 +4,7 @@ import io
 import os
 import select
 import sys
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -29,6 +30,7 @@ STYLES = {
 MARGIN = 3  # columns for the echo of Ctrl-C, which would otherwise wrap and shift the bars
 LONGEST_BAR = 24  # columns
 LEAST_DETAIL = 16  # columns
+FAULT = "Warning: this fault in the display does not affect the jobs. Their logs have all output."
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Screen:
         self._console = Console(
             file=self._file, force_terminal=self.is_live, no_color=None if colored else True
         )
+        self._has_failed = False
         self._live = Live(
             console=self._console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
         )
@@ -67,11 +70,16 @@ class Screen:
         """Redraws the bars, and below them a line for each training, if this is a terminal."""
         if not (self.is_live and (bars or trainings or self._live.is_started)):
             return
+        if not _is_in_foreground(self._file):  # as after Ctrl-Z and `bg`
+            self._give_up_bars()
+            return
         with suppress(OSError):  # the terminal has been closed
             columns, rows = os.get_terminal_size(self._file.fileno())
             self._console.size = (max((columns or 80) - MARGIN, 1), rows or 24)
         self._live.update(self._fitted(bars, trainings))
-        self._live.start()
+        if not self._live.is_started:
+            self._live.start()
+            self._console.show_cursor()  # rich hides it, and Ctrl-Z or a kill would leave it so
         self._live.refresh()
 
     def end_bars(self) -> None:
@@ -83,6 +91,25 @@ class Screen:
         self.end_bars()
         with suppress(OSError):
             self._file.close()
+
+    @contextmanager
+    def surviving_faults(self) -> Iterator[None]:
+        """Prints the first exception and goes on without bars, so that the run is not harmed."""
+        try:
+            yield
+        except Exception:
+            self._give_up_bars()
+            if not self._has_failed:
+                self._has_failed = True
+                lines = map(_printable, [*traceback.format_exc().splitlines(), FAULT])
+                print(*lines, sep="\n", file=self._file, flush=True)
+
+    def _give_up_bars(self) -> None:
+        """Changes to plain lines. It erases nothing, since a shell may have written below."""
+        self.is_live = False
+        with suppress(Exception), self._console.capture():
+            self._live.update("")
+            self._live.stop()
 
     def _fitted(self, bars: Sequence[Bar], trainings: Sequence[str]) -> RenderableType:
         """Omits idle steps, and then trainings, from what is too high for the window."""

@@ -15,6 +15,8 @@ LONGEST_VALUE = 80  # characters
 
 def as_text(words: str) -> str:
     """Escapes unprintable characters, so that a dataset's text cannot control the terminal."""
+    if words.isprintable():
+        return words
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in words)
 
 

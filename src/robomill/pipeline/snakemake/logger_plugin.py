@@ -81,12 +81,13 @@ class LogHandler(LogHandlerBase):
         self._artifacts: dict[str, str] = {}
         """The id of each planned artifact, by the path of its log."""
         self._members: dict[str, str] = {}
+        self._workflow: Any = None
         self._errors: dict[int | None, str] = {}
         """The last exception of each thread, which goes on to report its job's failure."""
         self._slurm_logs: dict[int, Path] = {}
         self._group_causes: dict[int, str] = {}
         self._has_failed = False
-        logger.addFilter(self._describe_jobs)
+        logger.addFilter(self._describe)
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -95,7 +96,7 @@ class LogHandler(LogHandlerBase):
             self.handleError(record)
 
     def close(self) -> None:
-        logger.removeFilter(self._describe_jobs)
+        logger.removeFilter(self._describe)
         while self._errors:
             self.observer.error(self._errors.popitem()[1])
         super().close()
@@ -105,7 +106,8 @@ class LogHandler(LogHandlerBase):
         for key, job in fields.get("started", {}).items():
             self.observer.started(key, job)
         if event == LogEvent.RUN_INFO:
-            self.observer.planned({k: n for k, n in fields["stats"].items() if k != "total"})
+            counts = fields["stats"].items()
+            self.observer.planned({k: n for k, n in counts if k != "total" and self._does_work(k)})
         elif event == LogEvent.JOB_FINISHED:
             self.observer.finished(fields["job_id"])
         elif event == LogEvent.GROUP_ERROR:  # each of its jobs then reports an error too
@@ -143,22 +145,32 @@ class LogHandler(LogHandlerBase):
             cause.append(f"Its command {status[1]}.")
         self.observer.failed(key, cause, self._slurm_logs.get(key), in_group=fields["indent"])
 
-    def _describe_jobs(self, record: logging.LogRecord) -> bool:
+    def _describe(self, record: logging.LogRecord) -> bool:
+        try:
+            self._describe_jobs(vars(record))
+        except Exception:  # which would end the run, since Snakemake's scheduler is the caller
+            self.handleError(record)
+        return True
+
+    def _describe_jobs(self, fields: dict[str, Any]) -> None:
         """Adds `started` to a record as it is logged. By `emit`, the job may be writing already."""
-        fields = vars(record)
         if plan := fields.get("plan"):
             for handler in logger.handlers:
                 if isinstance(handler, logging.FileHandler):
                     self.observer.logs_to(Path(handler.baseFilename))
-            self._plan, self._members = plan, _members_by_artifact(plan)
+            self._plan, self._workflow = plan, fields["workflow"]
+            self._members = _members_by_artifact(plan)
             self._artifacts = {str(plan.results.log(a)): a for a in plan.specs}
-        elif fields.get("event") == LogEvent.JOB_INFO:
+        elif fields.get("event") == LogEvent.JOB_INFO and self._does_work(fields["rule_name"]):
             fields["started"] = {fields["jobid"]: self._job_of(fields)}
         elif "awaited" in fields:
             fields["started"] = {
                 a: self._own_job(a.partition("/")[0], a) for a in fields["awaited"]
             }
-        return True
+
+    def _does_work(self, rule: str) -> bool:
+        """Returns whether a rule has a command, unlike `all`, which only names targets."""
+        return not (self._workflow and self._workflow.get_rule(rule).norun)
 
     def _job_of(self, fields: dict[str, Any]) -> StartedJob:
         rule, log = fields["rule_name"], next(iter(fields["log"]), None)

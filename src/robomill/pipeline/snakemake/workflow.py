@@ -89,7 +89,7 @@ def _planned(workflow: Any, words: list[str]) -> PlannedJobs:
         jobs = PlannedJobs(workflow, plan)
     if own := caller.get():
         own.page = main_page(plan.results, plan.name, is_sweep=bool(plan.members))
-    logger.info(f"Experiment: {plan.name}", extra={"plan": plan})
+    logger.info(f"Experiment: {plan.name}", extra={"plan": plan, "workflow": workflow})
     for note in plan.notes:
         logger.warning(f"Note: {note}")
     return jobs
