@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import closing
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -64,6 +65,13 @@ def test_an_episode_depends_on_its_task_and_seed_alone(environment):
         environment.picture()
     np.testing.assert_equal(play(environment, "soccer", 3), alone)
     assert not np.array_equal(start(environment, "soccer", 4), alone[0])
+
+
+def test_a_task_is_compiled_once_for_its_episodes(environment):
+    start(environment, "soccer", 0)
+    with patch("mujoco.MjModel.from_xml_path") as compile_model:
+        start(environment, "soccer", 1)
+    assert not compile_model.called
 
 
 def test_the_state_is_the_hand_s_position_and_the_gripper(environment):

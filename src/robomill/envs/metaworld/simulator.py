@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from copy import copy
+from functools import lru_cache
 
 import mujoco
 import numpy as np
@@ -11,16 +13,37 @@ from metaworld.policies import ENV_POLICY_MAP
 from robomill.envs.base import Outcome, Values
 
 
+@lru_cache(maxsize=8)  # of 20 MiB each; a worker has that many simulators by default
+def _compiled_model(path: str) -> mujoco.MjModel:
+    return mujoco.MjModel.from_xml_path(path)
+
+
+class _CopiesItsModel:
+    """Makes a Gymnasium environment copy its model, which is ten times as fast as compiling it."""
+
+    fullpath: str
+
+    def _initialize_simulation(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
+        model = copy(_compiled_model(self.fullpath))
+        return model, mujoco.MjData(model)
+
+
+_ENVIRONMENTS = {
+    name: type(own.__name__, (_CopiesItsModel, own), {})
+    for name, own in ALL_V3_ENVIRONMENTS.items()
+}
+
+
 class Simulation:
     """One episode, which depends on its task and seed alone.
 
-    It loads the task anew, since an episode changes both the model and Meta-World's attributes.
+    It builds the task anew, since an episode changes both the model and Meta-World's attributes.
     """
 
     def __init__(self, task: str, seed: int) -> None:
         self.task = task
         self._expert = ENV_POLICY_MAP[f"{task}-v3"]()  # type: ignore[abstract]
-        self._env = env = ALL_V3_ENVIRONMENTS[f"{task}-v3"]()
+        self._env = env = _ENVIRONMENTS[f"{task}-v3"]()
         self.model, self.data = env.model, env.data
         # In place of `set_task`, which fixes one layout, draw the layout from the seed.
         env._set_task_called, env._freeze_rand_vec, env.seeded_rand_vec = True, False, True
