@@ -98,6 +98,19 @@ def test_resident_frames_are_those_of_the_store(project, monkeypatch):
     torch.testing.assert_close(frames.fill(samples.batch(draws)), expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize(("limit", "key"), [(2**20, "text_numbers"), (0, "text")])
+def test_resident_embeddings_are_those_of_the_store(project, monkeypatch, limit, key):
+    samples, _ = opened(project, "model.text=true")
+    draws = [SampleIndex(n, n, drops_text=n % 5 == 0) for n in range(len(samples.windows))]
+    expected = samples.batch(draws)
+    assert len(expected["text"].unique(dim=0)) > 2
+    monkeypatch.setattr("robomill.data.dataset.MOST_TEXT_BYTES", limit)
+    frames = samples.move_frames(torch.device("cpu"), with_texts=True)
+    batch = samples.batch(draws)
+    assert batch.keys() & {"text", "text_numbers"} == {key}
+    torch.testing.assert_close(frames.fill(batch), expected, atol=0, rtol=0)
+
+
 def test_a_mirror_reflects_picture_actions_and_state_of_the_same_samples(project):
     mirror = parse(MirrorConfig, MIRROR)
     samples, blueprint = opened(project, *MIRRORED, mirror=mirror)

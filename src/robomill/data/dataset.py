@@ -34,6 +34,8 @@ from robomill.data.transforms.sample import SampleTransform
 from robomill.data.windows import ActionStateReader, Window, Windows, spread
 from robomill.utils.errors import ConfigError, RobomillError, SourceError
 
+MOST_TEXT_BYTES = 64 * 2**20  # of embeddings that are kept on the device with the frames
+
 
 class FrameNumbers:
     """Numbers the frames that are kept on the device, which dataloader workers must not use."""
@@ -52,9 +54,17 @@ class ResidentFrames:
     """Holds all of a split's frames in the training device's memory, as uint8."""
 
     def __init__(
-        self, stores: Mapping[str, FrameStore], numbers: FrameNumbers, device: torch.device
+        self,
+        stores: Mapping[str, FrameStore],
+        numbers: FrameNumbers,
+        device: torch.device,
+        texts: Sequence[NDArray[np.float16]] = (),
     ) -> None:
-        """Copies the frames to `device`. `stores` maps a batch key to its frame store."""
+        """Copies the frames to `device`, and `texts`, the embeddings that `text_numbers` index.
+
+        `stores` maps a batch key to its frame store.
+        """
+        self._texts = torch.from_numpy(np.stack(texts)).to(device) if texts else None
         total, pictures = sum(numbers.rows.values()), _first_pictures(stores, numbers.rows)
         _require_room(_bytes_of(pictures, numbers.rows), device)
         self._frames = {
@@ -70,6 +80,8 @@ class ResidentFrames:
         """Returns the batch with frames (B, V, T, H, W, 3) in place of `frame_numbers` (B, T)."""
         batch = dict(batch)
         numbers = batch.pop("frame_numbers")
+        if self._texts is not None:
+            batch["text"] = self._texts[batch.pop("text_numbers")]
         return batch | {key: held[numbers].movedim(2, 1) for key, held in self._frames.items()}
 
 
@@ -135,6 +147,7 @@ class WindowDataset:
         self._latents = _open_latents(inputs, staged, config) if is_cached else {}
         self._frames = {} if is_cached else _open_pixels(inputs, staged, config)
         self._numbers: FrameNumbers | None = None
+        self._text_numbers: dict[str | None, int] = {}
         self._calibrations = [
             staged.column(CALIBRATION.format(camera=camera), episodes)
             for camera in (clip.cameras if config.rays else [])
@@ -197,11 +210,19 @@ class WindowDataset:
             raise SourceError(str(error)) from None
         return 0 < need <= min(MOST_AUTO_BYTES, MOST_MEMORY * _free_bytes(device))
 
-    def move_frames(self, device: torch.device) -> ResidentFrames:
-        """Copies all frames to `device`. Later batches hold `frame_numbers` in their place."""
+    def move_frames(self, device: torch.device, *, with_texts: bool = False) -> ResidentFrames:
+        """Copies all frames to `device`. Later batches hold `frame_numbers` in their place.
+
+        `with_texts` does the same for the prompts' embeddings, if they are few.
+        """
         self._numbers = FrameNumbers(self.rows)
+        if with_texts and self._captions and not self.language:
+            prompts = [None, *self._embeddings.tokens]
+            if len(prompts) * self._no_text.nbytes <= MOST_TEXT_BYTES:
+                self._text_numbers = {prompt: number for number, prompt in enumerate(prompts)}
         try:
-            return ResidentFrames(self._frames, self._numbers, device)
+            texts = [self._embedding(prompt) for prompt in self._text_numbers]
+            return ResidentFrames(self._frames, self._numbers, device, texts)
         except OSError as error:
             raise SourceError(str(error)) from None
 
@@ -243,9 +264,15 @@ class WindowDataset:
                 None if draw.drops_text else self.prompt(*window)
                 for draw, window in zip(draws, windows, strict=True)
             ]
-            texts = {p: self._no_text if p is None else self._embeddings[p] for p in set(prompts)}
-            batch["text"] = np.stack([texts[prompt] for prompt in prompts])
+            if self._text_numbers:
+                batch["text_numbers"] = np.array([self._text_numbers[own] for own in prompts])
+            else:
+                texts = {prompt: self._embedding(prompt) for prompt in set(prompts)}
+                batch["text"] = np.stack([texts[prompt] for prompt in prompts])
         return {key: torch.from_numpy(values) for key, values in batch.items()}
+
+    def _embedding(self, prompt: str | None) -> NDArray[np.float16]:
+        return self._no_text if prompt is None else self._embeddings[prompt]
 
     def _moves(self, windows: list[Window], seeds: NDArray[np.int64]) -> dict[str, NDArray[Any]]:
         places = defaultdict(list)

@@ -79,7 +79,9 @@ class Trainer:
         )
         resident = config.resident_frames
         if resident is True or (resident and self.samples.frames_fit(world.device)):
-            self.train_state.frames = self.samples.move_frames(world.device)
+            # Outside a CUDA graph, the text's padding is trimmed while the batch is on the host.
+            with_texts = config.cuda_graph and world.device.type == "cuda"
+            self.train_state.frames = self.samples.move_frames(world.device, with_texts=with_texts)
         self.validator = Validator(settings, inputs, self.train_state, world, heartbeat)
         shares = shares_of(settings.source_weights, self.samples.sources)
         self.order = StepSampler(
