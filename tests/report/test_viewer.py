@@ -5,8 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
+import support.remote
 from support import content, datasets
-from support.viewer import check, listed, loaded
+from support.hub import files_in
+from support.viewer import check, listed, loaded, renumber
 
 from robomill.cli import check as command
 from robomill.config.data import Reading
@@ -15,6 +17,8 @@ from robomill.data.curation.audit import audit
 from robomill.data.formats.registry import open_reader
 from robomill.data.io.proxy_video import ProxyEncoder
 from robomill.data.io.video import VideoFrames
+
+hub = support.remote.hub
 
 
 @pytest.fixture
@@ -44,6 +48,19 @@ def test_each_episode_has_its_own_frames_and_the_verdict_is_the_same(tmp_path, p
     for episode, length in enumerate(datasets.LENGTHS):
         (frames,) = loaded(page, episode)["videos"].values()
         assert datasets.numbers_in(frames) == [(episode, frame) for frame in range(length)]
+
+
+def test_a_dataset_on_the_hub_gets_its_page(hub, data, page):
+    hub.commit(support.remote.REPOSITORY, files_in(data))
+    assert check("hf://maker/cups", "--html", page, "--episodes", "1").exit_code == 0
+    (frames,) = loaded(page, 1)["videos"].values()
+    assert datasets.numbers_in(frames) == [(1, frame) for frame in range(5)]
+
+
+def test_the_longest_ids_can_be_chosen(data, page):
+    renumber(data, 1, episode := 1_700_000_000_123_456_789)
+    check(data, "--html", page, "--episodes", episode)
+    assert list(listed(page)) == [episode]
 
 
 @pytest.mark.parametrize("flip", ["none", "both"])

@@ -136,6 +136,16 @@ def test_ids_beyond_a_float_stay_exact_when_pasted_or_saved(browser, project):
         assert verdicts.index[verdicts["cause"] == "filter.exclude"].tolist() == odd
 
 
+def test_a_tick_does_not_pass_to_another_recording_with_its_id(browser, tmp_path):
+    data = datasets.write_v2(tmp_path / "data", [6, 6])
+    with opened(browser, data, file := tmp_path / "look.html") as page:
+        page.locator("#tick-shown").check()
+        content.set_rows(data, 0, range(50, 56))
+        check(data, "--html", file)
+        page.reload()
+        expect(page.locator("#override")).to_have_value("'filter.exclude=[1]'")
+
+
 def test_search_sorting_and_findings(browser, tmp_path):
     data = datasets.write_v2(tmp_path / "data", [30, 40, 20, 35], tasks=["lift 3 cups", "wipe"])
     content.refilm(data, 1, [None if frame in (10, 11) else frame for frame in range(40)])

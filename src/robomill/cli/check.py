@@ -302,7 +302,7 @@ def _episodes(listing: Listing, words: str | None) -> list[int]:
         return known
     chosen: set[int] = set()
     for word in words.split(","):
-        if not (match := re.fullmatch(r"(\d{1,18})(?::(\d{1,18}))?", word.strip())):
+        if not (match := re.fullmatch(r"(\d{1,19})(?::(\d{1,19}))?", word.strip())):
             raise ConfigError(
                 f"--episodes {words}: give ids and half-open ranges, as in 0,3,10:20."
             )

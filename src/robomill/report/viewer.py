@@ -6,6 +6,7 @@ script of its own, since a page that is opened from file:// may load scripts but
 
 import json
 import os
+import zlib
 from base64 import b64encode
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -61,6 +62,7 @@ class EpisodeViewer:
                 f"{key}={own}" for key, own in episode.attributes.items() if own != file
             ],
             "hasPoster": proxy is not None,
+            "checksum": _checksum(episode),
         }
         return replace(episode, proxies={})
 
@@ -105,6 +107,12 @@ def open_viewer(page: Path, source: str) -> Iterator[EpisodeViewer]:
     """Yields a viewer to fill and publish. If that fails, an earlier page stays as it was."""
     with closing(ViewerFiles(page, source)) as files:
         yield EpisodeViewer(files, source)
+
+
+def _checksum(episode: AuditedEpisode) -> int:
+    """Tells a recording from another that takes its id, by its rows or else by its thumbnail."""
+    columns = (episode.columns | episode.non_finite).values()
+    return zlib.crc32(b"".join(own.tobytes() for own in columns) or episode.thumbnail or b"")
 
 
 def _content(episode: AuditedEpisode, streams: Streams) -> Json:

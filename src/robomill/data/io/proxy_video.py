@@ -17,8 +17,8 @@ PROXY_RATE = 20
 POSTER_SIZE = (160, 120)
 LIMITED_RANGE = 1  # AVCOL_RANGE_MPEG
 # The viewer seeks to every frame that it shows, so keyframes are close and none is out of order.
-X264 = {"preset": "veryfast", "tune": "zerolatency", "g": "16"}
-CRF, FINE_CRF, FINE_SIDE = "25", "18", 128
+X264 = {"preset": "superfast", "tune": "zerolatency", "g": "16"}
+CRF, FINE_CRF, FINE_SIDE = "27", "18", 128
 """Frames with at most FINE_SIDE pixels on the short side are shown enlarged, and get FINE_CRF."""
 
 

@@ -18,8 +18,8 @@ let isPlaying = false;
 // Ticks
 
 const storageKey = `robomill check ${location.pathname} ${dataset.source}`;
-// Some formats number their episodes by position, so a tick is kept only for the same recording.
-const identity = episode => JSON.stringify([episode.id, episode.file, episode.frames]);
+// Deleting an episode may renumber the others, so a tick is kept only for the same recording.
+const identity = episode => JSON.stringify([episode.id, episode.file, episode.checksum]);
 const ticked = new Set();
 
 function storedTicks() {
