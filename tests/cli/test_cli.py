@@ -37,6 +37,7 @@ def test_help_imports_no_model(project):
     profiled = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     outcome = project.call([PROGRAMS / "robomill", "--help"], env=profiled)
     assert "serve" in outcome.stdout and "generate" in outcome.stdout
+    assert "..." not in outcome.stdout.partition("Commands:")[2]  # no summary is cut short
     imported = {line.rpartition("|")[2].strip() for line in outcome.output.splitlines()}
     assert imported & {"typer", "torch", "numpy", "websockets"} == {"typer"}
 

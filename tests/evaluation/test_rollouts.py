@@ -202,6 +202,7 @@ def test_the_report_says_which_checkpoint_was_chosen():
     selection = [{"step": step} | figures for step in (3, 6)]
     page = section(facts | figures | {"step": 3, "target_step": 6, "selection": selection})
     assert "Step 3 of 6 did best of 2 checkpoints" in page
+    assert "episodes succeeded." in page
     assert "&lt;toy&gt;" in page and "Mean best closeness" in page
     assert not section(None).strip()
 

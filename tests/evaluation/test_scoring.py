@@ -174,7 +174,11 @@ def test_reordered_channels_and_a_mapped_camera_give_the_same_scores(policy, tmp
 @pytest.mark.parametrize(
     ("change", "keys", "error"),
     [
-        ({"rename": {datasets.CAMERA: "observation.images.side"}}, [], r"dataset.cameras=\[NAME\]"),
+        (
+            {"rename": {datasets.CAMERA: "observation.images.side"}},
+            [],
+            r"If they show the same views.*add 'dataset.cameras=\[observation.images.side\]'",
+        ),
         (
             {"fps": 30},
             [],

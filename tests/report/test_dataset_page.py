@@ -92,7 +92,7 @@ def test_histograms_count_the_rows_that_are_left_of_each_side(project):
         outside = (held_out < training.min()) | (held_out > training.max())
         assert channels[number].beyond == pytest.approx(outside.mean())
     assert "Constant: 2 = 0.25 " in words(page) and " 3 constant in training" in words(page)
-    assert "2 frames at starts and 1 at ends: 7%" in words(page)
+    assert "2 frames at starts and 1 at ends: 7%" in words(page) and "held out below" in words(page)
     assert (source["frames"]["train"], source["kept"]["median"]) == (9 + 16, 14)
 
 

@@ -99,7 +99,7 @@ def plan(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Say what `run` would need: each step's jobs, GPUs, memory, disk and time.
+    """Estimate a run's GPUs, memory, disk and time, step by step.
 
     If something does not fit, it says which keys to change. It writes nothing to the results.
     """
@@ -156,9 +156,10 @@ def doctor(
     ] = 300,
     as_json: AsJson = False,
 ) -> None:
-    """Try what a first run needs, on this machine or with `-- --profile slurm` in short jobs.
+    """Try what a first run needs, on this machine or on Slurm.
 
-    Exits with 0 if a run can work, 1 if it cannot, and 2 if not everything could be tried.
+    With `-- --profile slurm` it submits short jobs. Exits with 0 if a run can work, 1 if it cannot,
+    and 2 if not everything could be tried.
     """
     from robomill.cli.doctor import examine
 
@@ -296,7 +297,7 @@ def runs(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the trainings, with what sets each apart, its state and its scores."""
+    """List the trainings, with their differences, states and scores."""
     from robomill.cli.catalog import open_results
     from robomill.cli.runs import list_runs, watch_runs
 
@@ -390,7 +391,7 @@ def gc(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show the files that nothing needs, then ask whether to delete them.
+    """Show the files that nothing needs, and offer to delete them.
 
     Trained weights, their scores, and all that is in use are spared.
     """

@@ -97,8 +97,8 @@ def cautions(scores: Mapping[str, Any]) -> list[str]:
     if seen := scores.get("trained_on"):
         found += [
             f"{len(seen):,} of these {scores['episodes']:,} episodes served in training this "
-            f"model, or one it started from: {format_list(seen)}. They flatter the scores; "
-            "filter.exclude leaves them out."
+            f"model, or one it started from: {format_list(seen)}. They flatter the scores. "
+            "To leave them out, list them in filter.exclude."
         ]
     if not scores.get("trained_on_is_complete", True):
         found += [

@@ -1,6 +1,7 @@
 """Finds a trained model's cameras, channels and frame rate in another dataset, or refuses it."""
 
 import re
+import shlex
 from dataclasses import replace
 
 from robomill.config.compose import Composed
@@ -161,10 +162,17 @@ class DatasetMatcher:
                 notes.append(f"Using {format_list(pairs, 24)}; dataset.{key} sets the pairing.")
             if paired:
                 return paired
+        names = offered if len(offered) == len(trained) else ["NAME"] * len(trained)
+        override = shlex.quote(f"dataset.{key}=[{','.join(names)}]")
+        if len(offered) < len(trained):
+            fix = "That is too few: score it on a dataset that has each of its views."
+        elif len(offered) == len(trained):
+            fix = f"If they show the same views, in that order, add {override}."
+        else:
+            fix = f"Name one for each, in that order, as {override}."
         raise ConfigError(
             f"The model was trained on the {key.replace('_', ' ')} {format_list(trained, 24)}, and "
-            f"dataset.source has {format_list(offered, 24)}. Name one for each, in that order, as "
-            f"dataset.{key}=[{','.join(['NAME'] * len(trained))}]."
+            f"dataset.source has {format_list(offered, 24)}. {fix}"
         )
 
     def _column(self, role: str, listing: Listing) -> Columns:

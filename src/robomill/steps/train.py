@@ -46,8 +46,8 @@ class TrainStep(Step):
             _require_whole_chunks(run, config.language.fast.length)
         if schedule.kind != "constant" and config.train.steps not in (0, schedule.length):
             graph.notes.append(
-                f"The learning rate follows train.schedule.length={schedule.length}, "
-                f"not the target, {config.train.target}."
+                f"The learning rate's schedule spans train.schedule.length={schedule.length}, not "
+                f"train.steps={config.train.steps}. Set both alike to train by a whole schedule."
             )
         if config.parallel.shard_size > config.layout.ranks:
             graph.notes.append(
