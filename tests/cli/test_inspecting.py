@@ -193,6 +193,11 @@ def test_show_takes_an_id_a_part_of_one_or_a_path(cli):
         cli.text("show", "stage")
 
 
+def test_a_training_and_its_scores_name_the_report(cli):
+    page = f"{cli.project.results}/{cli.id('report')}/index.html"
+    assert page in cli.preview("train")["files"] and page in cli.preview("evaluate")["files"]
+
+
 def test_every_step_has_a_preview_and_nothing_changes(cli):
     def contents():
         paths = [p for p in cli.project.results.rglob("*") if "previews" not in p.parts]

@@ -49,7 +49,7 @@ POLICY = ["model=flashwam", "model.expert.width=24", "model.expert.ffn_width=32"
 def made_up(scores, films=(), **keys):
     sheet = ScoreSheet(scores, {scene: Path(scene) for scene in films})
     progress = Progress(step=0, steps_per_epoch=1, parameters=1)
-    return MemberResults(str(keys), keys, progress, [], {"evaluate/val": sheet})
+    return MemberResults(str(keys), keys, progress, [], {"evaluate/val": sheet}, "0" * 12)
 
 
 def table_of(metric, *values):
@@ -215,6 +215,14 @@ def test_members_are_compared_episode_by_episode(seeds):
     assert "The 95% interval of its lead" in page(0.1 + np.tile([1, -1], 4))
     assert "too few for an interval" not in page(0.1)
     assert "too few for an interval" in words([made_up({"psnr": Score(1, ALIKE)}, lr="1")])
+
+
+@pytest.mark.slow
+def test_a_member_is_listed_with_the_hash_that_other_commands_take(sweep):
+    ids = member(sweep)
+    page = (compare(sweep, [({"lr": lr}, ids) for lr in "12"]) / PAGE).read_text()
+    runs = re.findall(r"<td><code>([0-9a-f]{12})</code></td>", page)
+    assert len(runs) == 2 and f"-{runs[0]}/steps-" in ids["train"]
 
 
 @pytest.mark.slow

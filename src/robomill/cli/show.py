@@ -26,6 +26,7 @@ MOST_ROWS = 20
 MOST_VALUES = 40  # of one section of a config, such as a shard's files
 WIDTH = 100
 TO_OPEN = (".mp4", ".png", ".html", "README.md")
+REPORTED = ("train", "evaluate")  # their previews also name the pages that were made from them
 
 
 def show_artifact(results: Results, name: str, out: Path | None, *, as_json: bool) -> None:
@@ -74,6 +75,9 @@ def _preview(catalog: Catalog, artifact: str) -> Preview:
         return preview
     if manifest:
         preview.files += [folder / name for name in manifest.files if name.endswith(TO_OPEN)]
+    if spec.step in REPORTED:
+        pages = (catalog.results.folder(own) / "index.html" for own in catalog.downstream(artifact))
+        preview.files += filter(Path.exists, pages)
     if (step := find_step(spec.step)).builds_in_place or manifest:
         with preview.part("the preview"):
             preview.facts |= step.summary(folder)

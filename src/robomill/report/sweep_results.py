@@ -95,6 +95,8 @@ class MemberResults:
     records: list[Record]
     sheets: dict[str, ScoreSheet]
     """Holds the score sheets under a step's name, `evaluate/SET`, `BY_GROUP` or `BY_TASK`."""
+    run: str
+    """The hash that names its training in other commands."""
 
 
 def read_member(name: str, keys: dict[str, str], folders: Mapping[str, Path]) -> MemberResults:
@@ -118,7 +120,7 @@ def read_member(name: str, keys: dict[str, str], folders: Mapping[str, Path]) ->
     for sheet in (sheet for name, sheet in sheets.items() if not name.startswith("rollouts")):
         for score in sheet.scores.values():
             score.terms[EPISODES] = [score.terms[EPISODES], overlap.episodes]
-    return MemberResults(name, keys, progress, records, sheets)
+    return MemberResults(name, keys, progress, records, sheets, train.parent.name.split("-")[-1])
 
 
 def _evaluations(
