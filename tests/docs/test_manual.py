@@ -168,22 +168,26 @@ def test_the_picture_of_the_dag_is_todays():
 @pytest.mark.slow
 def test_a_new_user_follows_the_readme_and_then_the_quickstart(tmp_path):
     """The pages run as they are written, with two changes that make them quick: the dataset has
-    four short episodes, and each `run` and `why` gets MICRO's overrides before its own.
+    four short episodes, and each `run`, `plan` and `why` gets MICRO's overrides before its own.
 
-    Installing and the demo are left to test_demo.py, and what needs a GPU is only composed.
+    Installing and the demo are left to test_demo.py, and what needs a GPU is only composed. The
+    README's sweep, tag and score are left to the quickstart, which has the same steps.
     """
 
-    def spared(words):
-        return words[0] in ("make", ".") or "size=small" in shlex.join(words)
+    def follow(page, *left_out):
+        def spared(words):
+            command = shlex.join(words)
+            return words[0] in ("make", ".") or any(o in command for o in ("size=small", *left_out))
 
-    def follow(page):
         follower = Follower(tmp_path, MICRO, spared)
         return follower.follow(page), follower.outcomes
 
     datasets.write_v2(tmp_path / "data")
     project = Project(tmp_path / "my_project", "mine")
-    _, outcomes = follow("README.md")
-    *_, checked, run = outcomes.values()
+    _, outcomes = follow("README.md", "filter.exclude", "robomill runs", " best")
+    *_, checked, planned, run = outcomes.values()
+    assert "jobs would run for experiment=mine" in planned.stdout
+    assert (tmp_path / "my_project/episodes.html").exists()
     assert "Usable: 4 of 4 episodes" in checked.stdout
     assert run.stdout.splitlines()[-1] == f"Report: {project.latest}/report/index.html"
     assert (project.latest / "report/index.html").exists()
@@ -196,6 +200,9 @@ def test_a_new_user_follows_the_readme_and_then_the_quickstart(tmp_path):
     assert changed["train"] == 1 and not {"stage", "frames", "codec"} & set(changed)
     swept = outcomes["robomill run experiment=mine train.lr=3e-4,1e-3,3e-3"].built_steps
     assert swept["train"] == swept["comparison"] == 1
+    report = (project.latest / "train.lr=1e-3/report").resolve().name
+    assert f"results/report/{report}/index.html" in outcomes["robomill show best"].stdout
+    assert "Report: " in outcomes[f"robomill eval best {tmp_path}/data"].stdout
     assert "train" in outcomes["robomill ls"].stdout
     assert "action" in outcomes["robomill show normalizer"].stdout
     assert len(list(project.results.glob("train/*/checkpoints"))) == 3  # after gc

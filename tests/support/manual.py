@@ -45,7 +45,7 @@ class Follower:
     def __init__(self, folder, smaller=(), spared=lambda words: False):
         """`smaller` are overrides for each command that plans. The page's own win over them.
 
-        `folder / "data"` stands for the page's /path/to/dataset.
+        `folder / "data"` stands for the page's /path/to/dataset and /path/to/other_dataset.
         """
         self._data = str(folder / "data")
         self.folder = folder
@@ -57,7 +57,7 @@ class Follower:
         """Gives what the Python printed. Each block runs after those before it, again."""
         program, printed = "", ""
         for block in blocks_of(CHECKOUT / page):
-            block = replace(block, text=block.text.replace("/path/to/dataset", self._data))
+            block = replace(block, text=re.sub(r"/path/to/\w*dataset", self._data, block.text))
             if block.file:
                 self.save(block)
             elif block.language == "python":
@@ -80,7 +80,7 @@ class Follower:
         return Project(self.folder).call([str(program), *words[1:]])
 
     def _made_small(self, words):
-        if words[:2] in (["robomill", "run"], ["robomill", "why"]):
+        if words[:2] in (["robomill", "run"], ["robomill", "plan"], ["robomill", "why"]):
             return [*words[:2], *self._smaller, *words[2:]]
         first = f"overrides={shlex.join(self._smaller)} "
         return [re.sub("^overrides=", first, word) for word in words]
