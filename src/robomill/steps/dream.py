@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from robomill.envs.base import Judge, Picture
     from robomill.evaluation.dreams import DreamStart
     from robomill.inference.export import ExportedModel
-    from robomill.inference.model_lookup import exported_model
     from robomill.pipeline.graph import Graph
     from robomill.pipeline.upstream_runs import UpstreamRun
     from robomill.report.preview import Preview
@@ -187,6 +186,7 @@ def _world_model(export: Path) -> "ExportedModel":
     """Opens the world model without its text encoder, which a job must not fetch."""
     from robomill.inference.export import ExportedModel
     from robomill.inference.export_lookup import read_settings
+    from robomill.inference.model_lookup import exported_model
     from robomill.launch.device import best_device
 
     settings = replace(read_settings(export), text=None)
