@@ -4,6 +4,7 @@ import inspect
 import json
 import shutil
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -27,6 +28,7 @@ from robomill.inference.hub_upload import Destination
 from robomill.inference.prompts import REMEMBERED, EmbeddedPrompts, open_prompts
 from robomill.models.encoders.text_encoder import TextEncoder
 from robomill.models.encoders.wan_vae import WanVae
+from robomill.report.intervals import Resampled
 from robomill.report.model_card import model_card
 from robomill.steps.push import uploads
 from robomill.utils.errors import ConfigError
@@ -208,6 +210,18 @@ def test_the_card_tells_of_the_run_and_its_snippet_runs(original, monkeypatch):
     monkeypatch.chdir(original.latest / "export")
     exec(exports.snippets(text)[0], names := {})
     assert names["answer"][CAMERA].shape == (4, 16, 16, 3)
+
+
+def test_the_card_gives_intervals_where_there_are_enough_episodes(export):
+    figures = {"clips": 9, "episodes": 9, "split": "val", "from_target": [], "prompt": None}
+    figures["psnr"] = {"model": 21.0}
+    record = exports.training_record(scores={"val": figures})
+    assert "interval" not in model_card(open_export(export), record, has_diffusers=False)
+    resampled = {"val": {"psnr": {"model": Resampled(np.repeat([20.0, 22.0], 50), 9)}}}
+    card = model_card(
+        open_export(export), replace(record, resampled=resampled), has_diffusers=False
+    )
+    assert "| **Model** | 21.00 (20.00 to 22.00) |" in card and "95% intervals" in card
 
 
 def test_a_users_text_stays_text_and_scores_keep_their_caveats(export, monkeypatch):

@@ -19,6 +19,7 @@ from robomill.artifacts.registry import find_step
 from robomill.config.base import declared_keys
 from robomill.config.compose import compose_experiment
 from robomill.config.experiment import Experiment
+from robomill.evaluation.labels import channel_colours
 from robomill.pipeline.sweeps import plan_command
 from robomill.report.checkpoints import checkpoint_table
 from robomill.report.intervals import Resampled, read_resampled, resampled_means
@@ -157,6 +158,11 @@ def test_intervals_cover_the_true_score(episodes):
         low, high = Resampled(values, episodes).interval
         covered.append(low <= 0 <= high)
     assert 0.89 <= np.mean(covered) <= 0.99
+
+
+@pytest.mark.parametrize("channels", [3, 8, 32])
+def test_no_two_channels_share_a_color(channels):
+    assert len(set(channel_colours(channels))) == channels
 
 
 def test_episodes_weigh_by_their_frames():

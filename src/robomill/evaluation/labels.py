@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from colorsys import hls_to_rgb
 from typing import Any, NamedTuple
 
 from robomill.utils.errors import format_list
@@ -10,6 +11,14 @@ BORDER, TITLE = 4, 16  # px
 GIVEN, BACKGROUND, INK = "#f09614", "#282828", "#dddddd"
 COLOURS = ["#4e9be6", "#f2666b", "#59c26a", "#e8c547", "#b687e8", "#4fd1c5", "#e88fc0"]
 """The colors of the lines in a video's plots."""
+
+
+def channel_colours(count: int) -> list[str]:
+    """Returns a color of its own for each channel. Many get evenly spaced hues, in two shades."""
+    if count <= len(COLOURS):
+        return COLOURS[:count]
+    shades = (hls_to_rgb(place / count, 0.75 if place % 2 else 0.5, 0.8) for place in range(count))
+    return ["#" + bytes(round(255 * part) for part in shade).hex() for shade in shades]
 
 
 class MetricLabel(NamedTuple):

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,15 @@ from torch import Tensor
 
 from robomill.config.model import Blueprint
 from robomill.data.transforms.two_arm_layout import action_names
-from robomill.evaluation.labels import BACKGROUND, BORDER, COLOURS, GIVEN, INK, TITLE
+from robomill.evaluation.labels import (
+    BACKGROUND,
+    BORDER,
+    COLOURS,
+    GIVEN,
+    INK,
+    TITLE,
+    channel_colours,
+)
 from robomill.evaluation.metrics import within_episodes
 from robomill.models.base import Batch, Role
 from robomill.models.encoders.codec import PICTURES
@@ -178,7 +185,7 @@ def _by_maker(scene: Scene, width: int, progress: float) -> Image.Image:
         pen.text((x + BORDER, 3), f"{maker}: actions, up to ±{reach:.2g}", INK)
         box = (x, TITLE, x + each - 1, GIVEN_HEIGHT - 1)
         _frame(pen, box, GIVEN, progress)
-        for channel, colour in zip(values.T, cycle(COLOURS)):
+        for channel, colour in zip(values.T, channel_colours(values.shape[1]), strict=True):
             _stairs(pen, box, (channel / reach + 1) / 2, colour)
     return canvas
 

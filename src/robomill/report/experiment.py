@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from robomill.checkpoint.blueprint import read_blueprint
 from robomill.config.model import Blueprint
 from robomill.config.samples import SampleConfig
 from robomill.data.transforms.two_arm_layout import action_names
-from robomill.evaluation.labels import COLOURS
+from robomill.evaluation.labels import channel_colours
 from robomill.report.curves import LineStyle
 from robomill.report.intervals import read_resampled
 from robomill.report.scores import ScoreTable
@@ -63,7 +62,7 @@ def _channel_pens(blueprint: Blueprint, set_name: str) -> list[tuple[str, LineSt
     names = dict(enumerate(action_names(blueprint.samples)))
     return [
         (names.get(channel) or f"channel {channel}", LineStyle(colour))
-        for channel, colour in zip(range(count), cycle(COLOURS))
+        for channel, colour in enumerate(channel_colours(count))
     ]
 
 

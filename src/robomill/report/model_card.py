@@ -6,7 +6,7 @@ Text that a user wrote appears only as code, and never in a table.
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from robomill.evaluation.labels import MAKERS, METRICS
 from robomill.inference import diffusers_usage
 from robomill.inference.export import ExportedModel
 from robomill.inference.observations import Input
+from robomill.report.intervals import SetResamples
 from robomill.report.suites import suite_tables
 
 MEANINGS = {
@@ -50,6 +51,8 @@ class TrainingRecord:
     held_out_caveat: str | None = None
     selection: Sequence[dict[str, Any]] = ()
     """The step and action error of each checkpoint, if held-out action error chose among them."""
+    resampled: dict[str, SetResamples] = field(default_factory=dict)
+    """By validation set, for the scores that rest on enough episodes for an interval."""
 
 
 def model_card(model: ExportedModel, record: TrainingRecord, *, has_diffusers: bool) -> str:
@@ -63,6 +66,7 @@ def model_card(model: ExportedModel, record: TrainingRecord, *, has_diffusers: b
     )
     pages.filters |= {"code": as_code, "python": repr, "count": "{:,}".format}
     pages.filters["number"] = "{:.4g}".format
+    pages.filters["format_as"] = lambda value, label: label.shown(value)
     pages.filters["cell"] = lambda value: as_code(value).replace("|", r"\|")
     card = pages.get_template("card.md").render(
         **vars(record),

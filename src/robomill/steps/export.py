@@ -145,6 +145,7 @@ class ExportStep(Step):
 def _training_record(job: Job, settings: Settings, checkpoint: Path) -> "TrainingRecord":
     from robomill.checkpoint.format import read_config
     from robomill.data.curation.held_out import Overlap
+    from robomill.report.intervals import read_resampled
     from robomill.report.model_card import TrainingRecord
 
     rollouts = job.optional_input("rollouts")
@@ -158,6 +159,7 @@ def _training_record(job: Job, settings: Settings, checkpoint: Path) -> "Trainin
         train=read_config(checkpoint),
         progress=read_progress(checkpoint),
         scores=evaluation["sets"],
+        resampled=read_resampled(job.input("evaluate")),
         selection=evaluation.get("selection", ()),
         rollouts=read_json(rollouts / "metrics.json") if rollouts else None,
     )
