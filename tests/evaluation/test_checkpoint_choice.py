@@ -9,10 +9,12 @@ from support.loops import REACH
 from support.project import Project
 
 from robomill.artifacts.registry import find_step
+from robomill.artifacts.results import Results
 from robomill.config.export import WEIGHTS
 from robomill.data.store.verdicts import episodes_of
 from robomill.evaluation import checkpoint_choice
 from robomill.evaluation.checkpoint_choice import best_step
+from robomill.inference.model_lookup import find_model
 from robomill.utils.errors import ConfigError, RobomillError
 
 POLICY = [
@@ -78,7 +80,9 @@ def overfitted(trained, monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_earlier_checkpoint_that_does_better_is_evaluated_exported_and_named(overfitted):
+def test_an_earlier_checkpoint_that_does_better_is_evaluated_exported_and_named(
+    overfitted, tmp_path
+):
     project, alone = overfitted, {}
     for step in (3, 6):
         export = project.build("export", *POLICY, f"train.steps={step}").out
@@ -101,6 +105,14 @@ def test_an_earlier_checkpoint_that_does_better_is_evaluated_exported_and_named(
     assert "went to step 6. Step 3 was chosen of 2" in card and OPTIMISTIC in card
     assert "Step 3 of 6 had the lowest" in page and OPTIMISTIC in page
     assert find_step("evaluate").summary(project.latest / "evaluate")["step"] == 3
+
+    copy = project.copy_to(tmp_path / "copy")
+    shutil.rmtree(copy.results / "export")
+    assert find_model("demo", Results(copy.results)).settings.step == 3
+    run = copy.run.folder.name
+    shutil.rmtree(copy.results / "experiments")
+    with pytest.raises(RobomillError, match="was scored at the steps 3, 6"):
+        find_model(run, Results(copy.results))
 
 
 @pytest.mark.slow

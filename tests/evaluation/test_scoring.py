@@ -14,9 +14,11 @@ from support.hub import files_in, serving
 import robomill
 from robomill.artifacts.job import Job, execute
 from robomill.artifacts.registry import find_step
+from robomill.artifacts.results import Results
 from robomill.config.data import WindowConfig
 from robomill.data.store.verdicts import episodes_of
 from robomill.data.windows import Windows
+from robomill.inference.model_lookup import find_model
 from robomill.pipeline.sweeps import plan_command
 from robomill.utils.errors import RobomillError
 
@@ -73,12 +75,13 @@ class Policy(stored._Policy):
     @property
     def settings(self):
         names = f"dataset.action_names=[{','.join(NAMES)}]"
-        return [*super().settings, names, "dataset.flip=vertical", "evaluate.clips=5"]
+        reading = ["dataset.flip=vertical", "filter.trim_idle=true"]
+        return [*super().settings, names, *reading, "evaluate.clips=5"]
 
 
 @pytest.fixture(scope="module")
 def policy(old):
-    """An untrained policy's experiment, which flips its images and names its channels."""
+    """An untrained policy's experiment, which flips, trims, and names its channels."""
     project = Policy(old, experiment="pusht_flashwam")
     project.build("export")
     project.export, project.source = project.latest / "export", old / "inputs/lerobot_v2"
@@ -121,6 +124,16 @@ def test_it_plans_nothing_that_trains_or_fits_and_shares_the_data_steps(policy):
     assert shared and shared.items() <= policy.plan().links.items()
     assert "Using dataset.flip=vertical, as the model's training did." in plan.notes
     assert plan.links["match"] in plan.waits_for(plan.links["text_embeddings"])
+
+
+def test_idle_rows_are_trimmed_as_in_training_unless_the_user_says_otherwise(policy):
+    checkpoint = policy.latest / "train/checkpoint"
+    for model in (policy.export, checkpoint):
+        plan = planned(model, policy.source)
+        assert plan.specs[plan.links["filter"]].config["filter"]["trim_idle"]
+        assert "Using filter.trim_idle=true, as the model's training did." in plan.notes
+    plan = planned(policy.export, policy.source, "filter.trim_idle=false")
+    assert not plan.specs[plan.links["filter"]].config["filter"]["trim_idle"]
 
 
 def test_a_copy_of_the_export_or_of_the_dataset_reruns_nothing(policy, tmp_path):
@@ -219,6 +232,34 @@ def test_episodes_without_text_are_refused_by_a_model_that_always_had_one(policy
     with pytest.raises(RobomillError, match="Episodes 1, 3 have no text"):
         scored(policy.export, mute, until="match")
     assert scored(policy.export, mute, "validation.sets.all.prompt=stack", until="match").exists()
+
+
+@pytest.mark.slow
+def test_a_model_of_descriptions_is_not_given_a_datasets_own_texts_unasked(project, vlm):
+    export = project.build("export", vlm.key, "captions.describe=all", "train.steps=0").out
+    with pytest.raises(RobomillError, match=r"Set captions\.describe=all"):
+        planned(export, project.data)
+    assert (
+        "descriptions/000000-000003"
+        in planned(export, project.data, vlm.key, "captions.describe=all").links
+    )
+    assert planned(export, project.data, "captions.describe=none").links
+
+
+@pytest.mark.slow
+def test_a_name_stands_for_its_own_export_among_those_of_one_training(finished):
+    def steps(name):
+        return find_model(name, Results(finished.results)).settings.sampling.steps
+
+    run, homes = finished.run.folder.name, finished.results / "experiments"
+    checkpoint = finished.run.checkpoint(3)
+    (homes / "demo").rename(homes / "first")
+    finished.build("export", "sampling.steps=1")
+    assert (steps("first"), steps(homes / "first"), steps("demo")) == (2, 2, 1)
+    with pytest.raises(RobomillError, match="differ in their checkpoint or their sampling"):
+        steps(run)
+    shutil.rmtree(homes / "demo")
+    assert steps(run) == steps(checkpoint) == 2
 
 
 @pytest.mark.slow

@@ -98,6 +98,8 @@ class RecordedTasks:
     """The task, if there was just one. It is empty if no episode had a text."""
     has_default: bool
     """Whether some rows had no text, and so were trained with `captions.default`."""
+    are_described: bool = False
+    """Whether a vision-language model wrote all of them, by `captions.describe`."""
 
 
 @section
@@ -110,6 +112,8 @@ class Recordings:
     action_offset: int | None = None
     row_step: int | None = None
     """The values of the source's keys of these names. Older exports have neither."""
+    trim_idle: bool | None = None
+    """The value of `filter.trim_idle`, which older exports lack too."""
     mirrored: bool = False
     """Whether training also showed mirror images, by `train.augment.mirror`."""
     cameras: dict[str, RecordedCamera] = field(default_factory=dict)

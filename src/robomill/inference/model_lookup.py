@@ -6,7 +6,6 @@ else from the artifacts that its training read.
 
 import os
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,10 +13,18 @@ from typing import Any
 
 from robomill.artifacts.gc_roots import Lineage
 from robomill.artifacts.integrity import UNREADABLE, damaged
+from robomill.artifacts.links import experiments_using
 from robomill.artifacts.manifest import read_manifest
-from robomill.artifacts.names import find_run
+from robomill.artifacts.names import NamedRun, find_experiment, find_run
 from robomill.artifacts.results import Results
-from robomill.artifacts.run import CHECKPOINT, PROGRESS, SPEC, read_progress, verify_checkpoint
+from robomill.artifacts.run import (
+    CHECKPOINT,
+    CHECKPOINTS,
+    PROGRESS,
+    SPEC,
+    read_progress,
+    verify_checkpoint,
+)
 from robomill.artifacts.spec import Spec, own_folder
 from robomill.checkpoint.blueprint import read_blueprint
 from robomill.config.base import parse, plain
@@ -46,7 +53,7 @@ from robomill.inference.export_lookup import (
     read_settings,
     require_known_model,
 )
-from robomill.utils.errors import ConfigError, RobomillError
+from robomill.utils.errors import ConfigError, RobomillError, format_list
 from robomill.utils.files import read_json
 
 PARTS = {
@@ -85,14 +92,12 @@ def find_model(
 ) -> StoredModel:
     """Finds an export in a folder or on the Hub, a checkpoint, or a run as `find_run` names it.
 
-    A run or a target stands for its export, which has the checkpoint that was chosen. Until it is
-    exported, it stands for the target's checkpoint.
+    A run or a target stands for its export, or else for the checkpoint that it was scored by.
     """
     folder, home = Path(name).expanduser(), results
     if not (folder / SETTINGS).exists() and (run := find_run(results, os.fspath(name))):
         is_target = run.target and folder.name != CHECKPOINT
-        exports = (own for target, own in _exports(run.results, run.id) if target == run.target)
-        home, folder = run.results, (is_target and next(exports, None)) or run.checkpoint()
+        home, folder = run.results, _chosen(run, os.fspath(name)) if is_target else run.checkpoint()
     elif names_repository(name):
         folder = downloaded_export(str(name), revision)
         # A downloaded export must not choose which local folders and buckets are read.
@@ -114,16 +119,55 @@ def exported_model(folder: Path, settings: ExportSettings) -> StoredModel:
     return StoredModel(folder, read_blueprint(folder), settings, parts)
 
 
-def _exports(results: Results, run: str) -> Iterator[tuple[str, Path]]:
-    """Yields the finished exports of a run, the newest first, each with the target it is of."""
-    found = []
-    for artifact in filter(results.is_finished, results.artifacts("export")):
+def _chosen(run: NamedRun, name: str) -> Path:
+    """Returns the target's export, or else the checkpoint that was scored, or else its own.
+
+    Experiments that differ only in `sampling` or in their choice of a checkpoint share a target.
+    So an experiment's name stands for what it links, and any other name must leave no doubt.
+    """
+    results, users = run.results, experiments_using(run.results)
+    experiment = find_experiment(results, name)
+    is_experiment = experiment in users.get(str(run.target), [])
+
+    def made_by(step: str) -> list[Path]:
+        made = [own for own, target in _readers(results, step, run.id) if target == run.target]
+        if is_experiment:
+            return [results.folder(own) for own in made if experiment in users.get(own, [])]
+        return list(map(results.folder, [own for own in made if own in users] or made))
+
+    if exports := made_by("export"):
+        first, *others = map(read_settings, exports)
+        # An export of an earlier release does not record its step.
+        if any(o.sampling != first.sampling or o.step not in (first.step, None) for o in others):
+            raise RobomillError(
+                f"{name} has exports that differ in their checkpoint or their sampling. Name an "
+                f"experiment, or one of these: {format_list(exports, 4)}."
+            )
+        return exports[0]
+    scores = (read_json(own / "metrics.json") for own in made_by("evaluate"))
+    if len(steps := sorted({own["step"] for own in scores})) > 1:
+        raise RobomillError(
+            f"{name} has no export, and was scored at the steps {format_list(steps)}. Name an "
+            f"experiment, or a checkpoint as {run.id}/{CHECKPOINTS}/step-{steps[0]}"
+        )
+    last = run.checkpoint()
+    is_earlier = steps and steps[0] != read_progress(last).step
+    return replace(run, step=steps[0]).checkpoint() if is_earlier else last
+
+
+def _readers(results: Results, step: str, run: str) -> list[tuple[str, str]]:
+    """Lists a step's finished artifacts that were made from a run, each with the target.
+
+    Those that an experiment links come first, and then the newest.
+    """
+    found, linked = [], experiments_using(results)
+    for artifact in filter(results.is_finished, results.artifacts(step)):
         with suppress(*UNREADABLE):  # a damaged one is as good as none
             manifest = read_manifest(results.folder(artifact))
-            (target,) = manifest.spec.inputs["train"]
-            if own_folder(target) == run:
-                found.append((manifest.finished, target, results.folder(artifact)))
-    yield from ((target, folder) for _, target, folder in sorted(found, reverse=True))
+            for target in manifest.spec.inputs.get("train", []):
+                if own_folder(target) == run:
+                    found.append((artifact in linked, manifest.finished, artifact, target))
+    return [(artifact, target) for _, _, artifact, target in sorted(found, reverse=True)]
 
 
 def _checkpoint(folder: Path, results: Results) -> StoredModel:
@@ -136,7 +180,8 @@ def _checkpoint(folder: Path, results: Results) -> StoredModel:
         raise damaged(folder / SPEC, error) from None
     blueprint, step = read_blueprint(folder), read_progress(folder).step
     own = {CODEC: folder / CODEC} if blueprint.samples.clip.codec.kind == "linear" else {}
-    for _, export in _exports(results, own_folder(spec.id)):
+    if exports := _readers(results, "export", own_folder(spec.id)):
+        export = results.folder(exports[0][0])
         model = exported_model(export, replace(read_settings(export), step=step))
         return replace(model, folder=folder, parts=model.parts | own, train=train)
     run = _Training(folder, spec, results)
@@ -262,13 +307,14 @@ def with_readings(model: StoredModel) -> StoredModel:
                     recordings.get(name, read),
                     action_offset=read.action_offset,
                     row_step=read.row_step,
+                    trim_idle=read.trim_idle,
                 )
     return replace(model, settings=replace(model.settings, recordings=recordings))
 
 
 def _readings(lineage: Lineage, train: Spec) -> dict[str, Recordings]:
     """Says how a training read each source, if the spec of one of its shards is still there."""
-    found = {}
+    found, filters = {}, lineage.specs(train.inputs["filter"][0])
     by_source = {_SHARD_END.sub("", own): own for own in train.inputs["stage"]}
     for spec in (s for own in by_source.values() for s in lineage.specs(own)[:1]):
         shard = spec.config["shard"]
@@ -278,6 +324,7 @@ def _readings(lineage: Lineage, train: Spec) -> dict[str, Recordings]:
             flip=reading.flip,
             action_offset=reading.action_offset,
             row_step=reading.row_step,
+            trim_idle=filters[0].config["filter"]["trim_idle"] if filters else None,
         )
     return found
 

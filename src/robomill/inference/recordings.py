@@ -59,6 +59,7 @@ def measure_recordings(
     else:
         cameras = measure_cameras(job)
     tolerance, found = job.config("tolerance", float), {}
+    trim_idle = read_manifest(job.input("filter")).spec.config["filter"]["trim_idle"]
     for name, source in job.config("recorded", dict[str, RecordedSource]).items():
         own, episodes = samples.of(name), trained.get(name, [])
         shards = (place.shard for e, place in staged.places.items() if staged.datasets[e] == name)
@@ -68,6 +69,7 @@ def measure_recordings(
             flip=source.flip,
             action_offset=reading.action_offset,
             row_step=reading.row_step,
+            trim_idle=trim_idle,
             mirrored=mirrored,
         )
         columns = {

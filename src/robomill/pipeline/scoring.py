@@ -95,6 +95,9 @@ class ScoringGraph(Graph):
         self.probe = RotationProbe(self.results, self.sources, self.samples)
         self.validation = self._checked_validation()
         self.notes += [f"The {role}'s channels are read in the model's order." for role in orders]
+        if self.config.filter != composed.experiment.filter:
+            self.notes.append("Using filter.trim_idle=true, as the model's training did.")
+        self._require_trained_kind_of_text()
         self._scored = ScoredModel(
             like=like,
             step=model.settings.step,
@@ -137,6 +140,20 @@ class ScoringGraph(Graph):
         # The text_embeddings step cleans the prompts of UMT5, and must do as training did.
         return replace(pinned, config={"model_type": "umt5" if text.cleans else "t5"})
 
+    @property
+    def _reads_texts(self) -> bool:
+        """Whether any clip gets its episode's text, and not a prompt of `validation.sets`."""
+        return any(chosen.prompt is None for chosen in self.validation_sets.values())
+
+    def _require_trained_kind_of_text(self) -> None:
+        tasks, is_typed = self._model.settings.tasks, self.composed.is_users("captions.describe")
+        if tasks and tasks.are_described and self._reads_texts and not is_typed:
+            raise ConfigError(
+                "All of the model's prompts in training were written by a vision-language model. "
+                "Set captions.describe=all, with training's other `captions` keys, to have this "
+                "dataset described too, or captions.describe=none to use its own texts."
+            )
+
     def _under_models_names(self, own: Source) -> Source:
         """Has the dataset staged as the source that it is like, under the model's column names."""
         streams, names = own.streams, read_columns(self.samples)
@@ -162,8 +179,7 @@ class ScoringGraph(Graph):
             format=source.listing.format, flip=source.reading.flip, names={}, path=self.place.path
         )
         tasks, sets = self._model.settings.tasks, self.validation_sets.values()
-        reads_texts = any(chosen.prompt is None for chosen in sets)
-        needs_text = tasks and tasks.only is None and not tasks.has_default and reads_texts
+        needs_text = tasks and tasks.only is None and not tasks.has_default and self._reads_texts
         return match.Settings(
             scored=self._scored,
             columns=roles,
@@ -284,6 +300,9 @@ def _with_models_keys(composed: Composed, model: StoredModel) -> Experiment:
     prompts = settings.captions
     if settings.tasks and settings.tasks.only:  # an episode without text gets it, as a robot does
         prompts = replace(prompts, default=prompt_for(settings.tasks.only, prompts))
+    rules = config.filter
+    if not is_typed("filter.trim_idle"):
+        rules = replace(rules, trim_idle=any(own.trim_idle for own in settings.recordings.values()))
     clips = config.evaluate.clips if is_typed("evaluate.clips") else EvaluateConfig.clips
     sampling = parse(SamplingConfig, plain(settings.sampling) | typed | {"ensemble": None})
     if sampling.guidance != 1 and not needs.embeddings:
@@ -294,6 +313,7 @@ def _with_models_keys(composed: Composed, model: StoredModel) -> Experiment:
         frames=replace(config.frames, **plain(samples.clip.frames)),
         window=samples.clip.window,
         captions=replace(config.captions, **plain(prompts)),
+        filter=rules,
         split=SplitConfig(val_fraction=0),  # so all kept episodes lie on one side
         text=text,
         language=language,

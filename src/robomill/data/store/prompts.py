@@ -42,9 +42,13 @@ class Captions:
 
     def __init__(self, shards: Sequence[Path]) -> None:
         self._runs: dict[int, list[tuple[int, str]]] = defaultdict(list)
+        self.described: set[int] = set()
+        """The episodes whose text a vision-language model wrote."""
         for folder in shards:
             for run in read_records(folder / "captions.parquet"):
                 self._runs[run["episode"]].append((run["start"], run["prompt"]))
+                if run.get("origin") == "model":
+                    self.described.add(run["episode"])
 
     def at(self, episode: int, row: int) -> str:
         """Returns the prompt that applies at `row`."""
