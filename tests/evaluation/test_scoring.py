@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ from robomill.config.data import WindowConfig
 from robomill.data.store.verdicts import episodes_of
 from robomill.data.windows import Windows
 from robomill.inference.model_lookup import find_model
+from robomill.pipeline import pretrained
+from robomill.pipeline.snakemake.resources import requests_of
 from robomill.pipeline.sweeps import plan_command
 from robomill.utils.errors import RobomillError
 
@@ -134,6 +137,17 @@ def test_idle_rows_are_trimmed_as_in_training_unless_the_user_says_otherwise(pol
         assert "Using filter.trim_idle=true, as the model's training did." in plan.notes
     plan = planned(policy.export, policy.source, "filter.trim_idle=false")
     assert not plan.specs[plan.links["filter"]].config["filter"]["trim_idle"]
+
+
+def test_host_memory_follows_the_weights(policy, monkeypatch):
+    def asked(*keys):
+        plan = planned(policy.export, policy.source, *keys)
+        return requests_of(plan)["evaluate"].resources["mem_mb"] / 1024
+
+    assert (asked(), asked("resources.model_memory_gb=5")) == (12, 5)
+    pin = pretrained._pin_local
+    monkeypatch.setattr(pretrained, "_pin_local", lambda *a: replace(pin(*a), size=50 * 2**30))
+    assert asked() == 162
 
 
 def test_a_copy_of_the_export_or_of_the_dataset_reruns_nothing(policy, tmp_path):

@@ -19,7 +19,7 @@ from robomill.config.experiment import Experiment
 from robomill.config.export import NEGATIVE, PROMPTS, TOKENIZER, RecordedSource, Recordings
 from robomill.config.filter import SplitConfig
 from robomill.config.language import LanguageConfig
-from robomill.config.model import CODEC
+from robomill.config.model import CODEC, Blueprint
 from robomill.config.overrides import GROUPS, key_and_text
 from robomill.config.step_settings import HubFiles, LocalFiles, ScoredPage
 from robomill.config.training import EvaluateConfig
@@ -59,6 +59,9 @@ FIXED_KEYS = (
     *("dataset.action_rotations", "dataset.state_rotations", "sampling.ensemble"),
     *("captions.template", "captions.default"),
 )
+BASE_GB = 12  # as at size=small
+COPIES = 3  # of the weights: the mapped files, the joined shards, and the model's own
+SMALL_TEXT_CHANNELS = 1024
 WHOLE_FOLDER = Selection("folder", lambda lister: visible(lister(PurePosixPath(), deep=True)))
 
 
@@ -68,7 +71,25 @@ def plan_scoring(composed: Composed) -> Plan:
     keys = composed.experiment.evaluate
     model = with_readings(find_model(str(keys.model), Results(composed.results), keys.revision))
     graph = ScoringGraph(composed, model)
-    return replace(graph.finish(graph.plan_targets()), overrides=None)
+    plan = graph.finish(graph.plan_targets())
+    resources = plan.config.resources
+    if not composed.is_users("resources.model_memory_gb"):
+        resources = replace(resources, model_memory_gb=_host_memory_gb(plan, model.blueprint))
+    return replace(plan, config=replace(plan.config, resources=resources), overrides=None)
+
+
+def _host_memory_gb(plan: Plan, blueprint: Blueprint) -> int:
+    """Returns the host memory for the largest model that a job loads, which no recipe says here.
+
+    A text encoder's size is not on record, so a wide one gets the key's default, which fits UMT5.
+    """
+    usual = plan.config.resources.model_memory_gb
+    needs = [
+        usual if own.size is None else BASE_GB + round(COPIES * own.size / 2**30)
+        for own in plan.pretrained.values()
+    ]
+    has_large_encoder = (blueprint.text_channels or 0) > SMALL_TEXT_CHANNELS
+    return max(*needs, usual if has_large_encoder and f"fetch/{ENCODER}" in plan.links else 0)
 
 
 class ScoringGraph(Graph):
