@@ -321,7 +321,7 @@ def test_thinning_waits_for_a_choice_and_keeps_what_was_chosen(lab):
     plan = lab.ask(*POLICY, "evaluate.select=true")
     run = Run(lab.copy(plan, "train").parent)
     shutil.copytree(run.checkpoint(3), run.checkpoint(2))
-    for _ in ("linked", "only on record"):
+    for _ in ("linked", "only on record", "and with its spec collected"):
         lab.thin()
         assert run.saved_steps() == [2, 3, 6]
         link_experiment(lab.results, "demo", lab.links)

@@ -76,10 +76,14 @@ class Thinner:
         return reasons
 
     def _is_still_to_choose(self, artifact: str) -> bool:
-        """Returns whether it is an unfinished step that will score several checkpoints."""
+        """Returns whether it is an unfinished step that may score several checkpoints.
+
+        That holds for one without a spec, which `gc` deletes once the links have moved on.
+        """
         if self._results.is_finished(artifact):
             return False
-        return any(spec.config.get("candidates") for spec in self._lineage.specs(artifact))
+        specs = self._lineage.specs(artifact)
+        return not specs or any(spec.config.get("candidates") for spec in specs)
 
     @cached_property
     def _chosen(self) -> dict[str, set[int] | None]:
@@ -92,10 +96,9 @@ class Thinner:
             for spec in self._lineage.specs(artifact):
                 if spec.config.get("candidates"):
                     run = own_folder(spec.inputs["train"][0])
+                    metrics = self._results.folder(artifact) / "metrics.json"
                     try:
-                        step = read_json(self._results.folder(artifact) / "metrics.json").get(
-                            "step"
-                        )
+                        step = read_json(metrics).get("step")
                     except UNREADABLE:
                         chosen[run] = None
                         continue
