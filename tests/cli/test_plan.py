@@ -14,10 +14,12 @@ from robomill.cli import plan as command
 from robomill.config.base import section
 from robomill.launch.gpu_card import GIB, Card
 from robomill.models.video.config import VideoModelConfig
+from robomill.pipeline.costs import disks
 from robomill.pipeline.costs.dataset import DatasetFacts
 from robomill.pipeline.costs.estimate import require_room
 from robomill.pipeline.costs.training import TrainingJob
 from robomill.utils.errors import ConfigError
+from robomill.utils.files import fresh_draft
 
 hub, remote = support.remote.hub, support.remote.remote
 KEYS = ["step", "jobs", "to_run", "gpus", "gpu_gib", "host_gib", "disk_gb", "seconds"]
@@ -173,6 +175,47 @@ def test_a_run_never_refuses_work_that_is_done(original, monkeypatch):
     plan = original.plan("train.steps=9")
     with pytest.raises(ConfigError, match="do not fit the disk"):
         require_room(plan, plan.trainings, None)
+
+
+def with_free_bytes(monkeypatch, free_in):
+    monkeypatch.setattr(shutil, "disk_usage", lambda at: SimpleNamespace(total=1, free=free_in(at)))
+
+
+def test_the_disk_that_counts_is_the_one_behind_a_link(project, planned, tmp_path, monkeypatch):
+    (other := tmp_path.resolve() / "other disk").mkdir()
+    project.results.mkdir()
+    (project.results / "train").symlink_to(other)
+    plan = project.plan("model.text=false", *LARGE)
+    monkeypatch.setattr(disks, "_device", lambda path: path.is_relative_to(other))
+    with_free_bytes(monkeypatch, lambda at: 10**12 if at.is_relative_to(other) else 10**10)
+    require_room(plan, plan.trainings, None)
+    assert planned(project, *LARGE)["fits"] is True
+    with_free_bytes(monkeypatch, lambda at: 10**9 if at.is_relative_to(other) else 10**12)
+    assert planned(project, *LARGE)["fits"] is False
+    with pytest.raises(ConfigError, match=r"do not fit the disk of .*other disk"):
+        require_room(plan, plan.trainings, None)
+
+
+def test_a_killed_saves_draft_counts_as_free(finished, monkeypatch):
+    plan = finished.plan("train.steps=9")
+    job = TrainingJob(plan, plan.links["train"], DatasetFacts(plan), at_least=True)
+    with_free_bytes(monkeypatch, lambda _: job.disk_bytes - 1000)
+    with pytest.raises(ConfigError, match="do not fit the disk"):
+        require_room(plan, plan.trainings, None)
+    (fresh_draft(job.run.checkpoint(9)) / "model.safetensors").write_bytes(bytes(1000))
+    require_room(plan, plan.trainings, None)
+
+
+def test_a_run_that_its_mirror_may_hold_is_not_refused(project):
+    plan = project.plan("model.text=false", *ON_A_GPU, *NO_DISK_HAS, "checkpoints.mirror=s3://b/c")
+    require_room(plan, plan.trainings, Card("a GPU", GIB))
+
+
+def test_a_fault_in_an_estimate_stops_no_run(project, monkeypatch, caplog):
+    plan = project.plan("model.text=false")
+    monkeypatch.setattr(VideoModelConfig, "footprint", lambda *_: 1 / 0)
+    require_room(plan, plan.trainings, None)
+    assert "ZeroDivisionError" in caplog.text
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ def print_plan(
     if as_json:
         steps = [_rounded(asdict(row)) for row in rows]
         say_json(
-            _rounded({"steps": steps, "disk_gb": estimate.disk_bytes / GB, "fits": estimate.fits})
+            _rounded({"steps": steps, "disk_gb": estimate.disk_bytes() / GB, "fits": estimate.fits})
         )
         for problem in estimate.problems:
             print(*map(as_text, problem.splitlines()), sep="\n", file=sys.stderr)
@@ -106,13 +106,14 @@ def _duration(seconds: float) -> str:
 
 
 def _summary(plan: Plan, estimate: Estimate) -> Iterator[str]:
-    rows, free = estimate.steps, estimate.free_bytes
+    rows = estimate.steps
     if not (to_run := sum(row.to_run for row in rows)):
         yield f"Nothing would run for experiment={plan.name}."
         return
     yield f"{to_run} of {len(plan.specs)} jobs would run for experiment={plan.name}."
-    room = "" if free is None else f", which has {format_gb(free / GB)} free"
-    yield f"They add {format_gb(estimate.disk_bytes / GB)} to {plan.results.root}{room}."
+    for disk in estimate.disks:
+        room = "" if disk.free is None else f", which has {format_gb(disk.free / GB)} free"
+        yield f"They add {format_gb(estimate.disk_bytes(disk) / GB)} to {disk.folder}{room}."
     if unknown := [row.step for row in rows if row.disk_gb is None]:
         yield f"That leaves out what is unknown of {format_list(unknown, len(unknown))}."
     if any(row.seconds is None for row in rows):

@@ -1,11 +1,10 @@
 """Adds up what each step of a plan needs, and judges whether that fits the GPUs and the disk."""
 
-import shutil
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from robomill.artifacts.registry import STEP_NAMES
 from robomill.artifacts.spec import Spec, is_untrained
@@ -20,6 +19,7 @@ from robomill.pipeline.costs.advice import (
     memory_advice,
 )
 from robomill.pipeline.costs.dataset import DatasetFacts
+from robomill.pipeline.costs.disks import Disk, disks_of
 from robomill.pipeline.costs.gpu_memory import MemoryEstimate, Peak, Training
 from robomill.pipeline.costs.history import History
 from robomill.pipeline.costs.training import TrainingJob
@@ -27,6 +27,8 @@ from robomill.pipeline.plan import Plan
 from robomill.pipeline.samples import latent_bytes
 from robomill.pipeline.snakemake.resources import USUAL, Request, requests_of
 from robomill.utils.errors import ConfigError, format_list
+
+log = logging.getLogger(__name__)
 
 GB = 10**9
 CONTEXT_BYTES = GIB  # of a card, which the driver and CUDA's context take before torch gets any
@@ -67,9 +69,11 @@ class Estimate:
         self._peaks = {job: self._peak(job) for job in self._on_gpus}
         self._counted_files: set[tuple[int, str]] = set()
         self._bytes = {artifact: self._disk_bytes(plan.specs[artifact]) for artifact in self._due}
-        self.disk_bytes = sum(filter(None, self._bytes.values()))
-        """The sum of what is known."""
-        self.free_bytes = free_bytes(plan.results.root)
+        self.disks = disks_of(plan.results, self._due)
+
+    def disk_bytes(self, disk: Disk | None = None) -> float:
+        """Returns what the jobs are known to add to one disk, or to all."""
+        return sum(self._bytes[a] or 0 for a in (disk.artifacts if disk else self._due))
 
     @cached_property
     def steps(self) -> list[StepCost]:
@@ -82,14 +86,15 @@ class Estimate:
     @cached_property
     def problems(self) -> list[str]:
         """Says what does not fit, and what to change."""
-        return [*filter(None, map(self._memory_problem, self._on_gpus)), *self._disk_problems()]
+        found = [*map(self._memory_problem, self._on_gpus), *map(self._disk_problem, self.disks)]
+        return list(filter(None, found))
 
     @property
     def fits(self) -> bool | None:
         """Whether all fits. It is None if the card, the disk or a training's needs are unknown."""
         if self.problems:
             return False
-        if self.free_bytes is None or self._may_overflow:
+        if self._may_overflow or any(disk.free is None for disk in self.disks):
             return None
         is_judged = self._card is not None or not self._on_gpus
         is_judged &= all(self._gpu_bytes(job.spec.id) is not None for job in self._on_gpus)
@@ -99,7 +104,7 @@ class Estimate:
     def notes(self) -> Iterator[str]:
         """Yields what each training's estimate assumes, or why there is none."""
         if self._may_overflow and not self.problems:
-            size = format_gb(self._unmeasured_frames / GB)
+            size = format_gb(sum(self._unmeasured_frames.values()) / GB)
             yield f"The frames may not fit. They are {size} before compression."
         facts = {job.name: list(self._facts_of(job)) for job in self._trainings}
         if len(facts) > 1 and len(set(map(tuple, facts.values()))) == 1:
@@ -118,20 +123,24 @@ class Estimate:
             yield _assumptions(job, peak, self._card)
 
     @cached_property
-    def _unmeasured_frames(self) -> int:
-        """The raw size of the frames that cannot be sampled, such as a remote dataset's."""
-        total = 0
+    def _unmeasured_frames(self) -> Counter[str]:
+        """The raw size of the frames that cannot be sampled, such as a remote dataset's, by id."""
+        sizes = Counter[str]()
         for artifact, size in self._bytes.items():
             if size is None and (spec := self._plan.specs[artifact]).step == "frames":
                 frame = spec.config["size"]["height"] * spec.config["size"]["width"] * 3
                 rows = self._facts.rows(spec.inputs["stage"]) or 0
-                total += rows * len(spec.config["cameras"]) * frame
-        return total
+                sizes[artifact] = rows * len(spec.config["cameras"]) * frame
+        return sizes
 
     @property
     def _may_overflow(self) -> bool:
-        free = self.free_bytes
-        return free is not None and self.disk_bytes + self._unmeasured_frames > free
+        raw = self._unmeasured_frames
+        return any(
+            self.disk_bytes(disk) + sum(raw[artifact] for artifact in disk.artifacts) > disk.free
+            for disk in self.disks
+            if disk.free is not None
+        )
 
     def _row(self, step: str, artifacts: list[str]) -> StepCost:
         due = [artifact for artifact in artifacts if artifact in self._bytes]
@@ -229,56 +238,61 @@ class Estimate:
             return None
         return _too_large(job, training, f"about {least / GIB:.1f}", card)
 
-    def _disk_problems(self) -> Iterator[str]:
-        pruning = (job.weights for job in self._trainings if job.kept.keep_last and job.steps)
+    def _disk_problem(self, disk: Disk) -> str | None:
+        jobs = [job for job in self._trainings if job.spec.id in disk.artifacts]
+        pruning = (job.weights for job in jobs if job.kept.keep_last and job.steps)
         spare = sum(weights.checkpoint_bytes for weights in pruning if weights)
-        need, free = self.disk_bytes + spare, self.free_bytes
-        if free is None or need <= free:
-            return
+        need = self.disk_bytes(disk) + spare
+        if disk.free is None or need <= disk.free:
+            return None
         by_step = Counter[str]()
-        for artifact, size in self._bytes.items():
-            by_step[artifact.partition("/")[0]] += round(size or 0)
-        room = free - (self.disk_bytes - by_step["train"])
-        options = [checkpoint_advice(self._trainings, room)]
-        options += [key for step, key in CACHES.items() if self._can_drop(step, need - free)]
+        for artifact in disk.artifacts:
+            by_step[artifact.partition("/")[0]] += round(self._bytes[artifact] or 0)
+        options = [checkpoint_advice(jobs, disk.free - (by_step.total() - by_step["train"]))]
+        enough = (step for step in CACHES if by_step[step] >= need - disk.free)
+        options += [CACHES[step] for step in enough if step != "frames" or self._are_videos]
         largest = (f"{step} {format_gb(size / GB)}" for step, size in (+by_step).most_common(3))
         amount = f"about {format_gb(need / GB)} ({format_list(largest)})"
-        yield _too_full(self._plan, amount, free, options, self._trainings)
+        return _too_full(disk, amount, options, jobs)
 
-    def _can_drop(self, step: str, excess: float) -> bool:
-        sizes = (size or 0 for a, size in self._bytes.items() if a.startswith(f"{step}/"))
+    @property
+    def _are_videos(self) -> bool:
         sources = [source for own in self._plan.experiments for source in own.sources.values()]
-        are_videos = all(
-            set(own.streams.cameras) <= set(own.listing.video_cameras) for own in sources
-        )
-        return sum(sizes) >= excess and (step != "frames" or are_videos)
+        return all(set(own.streams.cameras) <= set(own.listing.video_cameras) for own in sources)
 
 
 def require_room(plan: Plan, trainings: Iterable[str], card: Card | None) -> None:
     """Refuses trainings that surely cannot fit the card or the disk. It uses only lower bounds."""
+    try:
+        refusal = next(_refusals(plan, trainings, card), None)
+    except Exception as error:  # a plug-in's footprint may raise anything, and no job needs it
+        log.warning(f"Note: whether the training fits could not be estimated: {error!r}")
+        return
+    if refusal:
+        raise ConfigError(refusal)
+
+
+def _refusals(plan: Plan, trainings: Iterable[str], card: Card | None) -> Iterator[str]:
     facts = DatasetFacts(plan, may_read=False)
-    jobs = [TrainingJob(plan, artifact, facts, at_least=True) for artifact in trainings]
-    for job in jobs:
+    # A mirror may hold the finished run, of which one checkpoint is then restored.
+    certain = (a for a in trainings if not plan.owner(a).config.checkpoints.mirror)
+    jobs = {artifact: TrainingJob(plan, artifact, facts, at_least=True) for artifact in certain}
+    for job in jobs.values():
         if not (card and job.uses_gpus and job.training):
             continue
         if (least := MemoryEstimate(job.training).lower_bound()) > card.bytes:
             # The advice has to fit with all that the bound leaves out.
             likely = _with_frames(TrainingJob(plan, job.spec.id, facts), card)
             assert likely
-            raise ConfigError(_too_large(job, likely, f"at least {least / GIB:.1f}", card))
-    need, free = sum(job.disk_bytes or 0 for job in jobs), free_bytes(plan.results.root)
-    if free is not None and need > free:
-        amount = f"at least {format_gb(need / GB)} for checkpoints"
-        room = free - sum(job.weights.model_bytes for job in jobs if job.weights)  # the exports
-        refusal = _too_full(plan, amount, free, [checkpoint_advice(jobs, room)], jobs)
-        raise ConfigError(f"{refusal}\n`robomill plan` counts the other steps too.")
-
-
-def free_bytes(folder: Path) -> int | None:
-    """Returns the free space where a folder is or will be, unless its file system tells no size."""
-    folder = folder.resolve()
-    usage = shutil.disk_usage(next(own for own in [folder, *folder.parents] if own.exists()))
-    return usage.free if usage.total else None
+            yield _too_large(job, likely, f"at least {least / GIB:.1f}", card)
+    for disk in disks_of(plan.results, jobs):
+        own = [jobs[artifact] for artifact in disk.artifacts]
+        need = sum(job.disk_bytes or 0 for job in own)
+        if disk.free is not None and need > disk.free:
+            amount = f"at least {format_gb(need / GB)} for checkpoints"
+            exports = sum(job.weights.model_bytes for job in own if job.weights)
+            refusal = _too_full(disk, amount, [checkpoint_advice(own, disk.free - exports)], own)
+            yield f"{refusal}\n`robomill plan` counts the other steps too."
 
 
 def format_gb(gb: float) -> str:
@@ -323,12 +337,10 @@ def _too_large(job: TrainingJob, training: Training, amount: str, card: Card) ->
     return "\n".join([finding, *advice])
 
 
-def _too_full(
-    plan: Plan, amount: str, free: int, options: list[str | None], jobs: list[TrainingJob]
-) -> str:
+def _too_full(disk: Disk, amount: str, options: list[str | None], jobs: list[TrainingJob]) -> str:
     lines = [
-        f"The results do not fit the disk of {plan.results.root}: they need {amount}, and "
-        f"{format_gb(free / GB)} are free."
+        f"The results do not fit the disk of {disk.folder}: they need {amount}, and "
+        f"{format_gb((disk.free or 0) / GB)} are free."
     ]
     if any(options):
         lines += ["They fit with any of these:", *(f"  {own}" for own in options if own)]
