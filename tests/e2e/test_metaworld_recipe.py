@@ -7,6 +7,7 @@ from support.project import Project
 import robomill
 from robomill.config.compose import compose_experiment
 from robomill.envs.metaworld.tasks import TASKS
+from robomill.pipeline.costs.estimate import Estimate
 from robomill.pipeline.graph import plan_experiment
 from robomill.steps import record
 from robomill.utils.errors import ConfigError
@@ -39,6 +40,14 @@ def test_each_shard_is_recorded_by_a_job_of_its_own(plan):
     stages = [spec for spec in whole.specs.values() if spec.step == "stage"]
     assert len(jobs) == 40 and [spec.inputs["source"] for spec in stages] == [[j.id] for j in jobs]
     assert ids(plan("dataset.source=demo://metaworld/5"))[:3] == ids(whole)[:3]
+
+
+def test_its_needs_are_estimated_before_anything_is_recorded(plan):
+    rows = {row.step: row for row in Estimate(plan(), None).steps}
+    assert rows["train"].gpu_gib == pytest.approx(11176 / 1024, rel=0.1)  # measured on an H100
+    # One demonstration of each task took 0.084 GB as recorded, and 0.091 GB as frames.
+    assert rows["record"].disk_gb == pytest.approx(50 * 0.084, rel=0.1)
+    assert rows["frames"].disk_gb == pytest.approx(50 * 0.091, rel=0.1)
 
 
 def test_a_recording_s_id_holds_its_tasks_its_images_and_the_simulator(plan, monkeypatch):

@@ -23,6 +23,9 @@ T = TypeVar("T")
 SAMPLED_EPISODES = 16
 SAMPLED_VIDEOS = 8  # over all cameras
 LATEST_FRAME = 12  # a later one may take many frames of decoding
+# Means over one demonstration of each Meta-World task, at 128 x 128 pixels.
+METAWORLD_ROWS = 75
+METAWORLD_BYTES_PER_PIXEL = {"record": 1.37, "frames": 1.5}
 
 
 class _Table(NamedTuple):
@@ -34,7 +37,10 @@ class _Table(NamedTuple):
 
 
 class DatasetFacts:
-    """Answers from the listing, from finished steps, or else from a few local episodes."""
+    """Answers from the listing, from finished steps, or else from a few local episodes.
+
+    Meta-World's demonstrations count as typical ones until they are recorded.
+    """
 
     def __init__(self, plan: Plan, *, may_read: bool = True) -> None:
         self._plan, self._may_read = plan, may_read
@@ -72,6 +78,8 @@ class DatasetFacts:
         """Returns the mean size of one row's frames, as a frames job would store them."""
         source, _ = self._shards[frames.inputs["stage"][0]]
         settings = parse(frames_step.Settings, frames.config)
+        if self._is_metaworld(frames.inputs["stage"][0]) and not any(settings.jpeg_qualities):
+            return METAWORLD_BYTES_PER_PIXEL["frames"] * settings.size.height * settings.size.width
         count = max(SAMPLED_VIDEOS // len(settings.cameras), 1)
         sizes = self._sampled(source, count, partial(_stored_size, settings), frames.config)
         return fmean(sizes) if sizes else None
@@ -83,9 +91,14 @@ class DatasetFacts:
             return [len(shard.reading.rows(length or 0)) for length in declared]
         if self._may_read and results.is_finished(stage):
             return list(Staged([results.folder(stage)]).frames.values())
+        if self._may_read and self._is_metaworld(stage):
+            return [len(shard.reading.rows(METAWORLD_ROWS))] * len(shard.episodes)
         if tables := self._tables(source):
             return [round(fmean(table.rows for table in tables))] * len(shard.episodes)
         return None
+
+    def _is_metaworld(self, stage: str) -> bool:
+        return any(own.startswith("record/") for own in self._plan.specs[stage].upstream)
 
     def _tables(self, source: Source) -> list[_Table]:
         return self._sampled(source, SAMPLED_EPISODES, partial(_table, source.streams), "tables")
@@ -103,6 +116,12 @@ class DatasetFacts:
             entries = [entry for shard in source.shards.values() for entry in shard.entries]
             self._answers[key] = read_episodes(source, probes(entries, count), look)
         return self._answers[key]
+
+
+def recording_bytes(record: Spec) -> float:
+    """Returns the typical size of a shard of Meta-World's demonstrations."""
+    pixels = METAWORLD_ROWS * record.config["framing"]["image_size"] ** 2
+    return len(record.config["demonstrations"]) * pixels * METAWORLD_BYTES_PER_PIXEL["record"]
 
 
 def _table(streams: Streams, episode: Episode) -> _Table:

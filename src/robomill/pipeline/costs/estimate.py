@@ -18,7 +18,7 @@ from robomill.pipeline.costs.advice import (
     least_checkpoint_bytes,
     memory_advice,
 )
-from robomill.pipeline.costs.dataset import DatasetFacts
+from robomill.pipeline.costs.dataset import DatasetFacts, recording_bytes
 from robomill.pipeline.costs.disks import Disk, disks_of
 from robomill.pipeline.costs.gpu_memory import MemoryEstimate, Peak, Training
 from robomill.pipeline.costs.history import History
@@ -189,6 +189,8 @@ class Estimate:
                 return self._jobs[spec.id].disk_bytes if spec.id in self._jobs else None
             case "fetch":
                 size = self._download_bytes(spec)
+            case "record":
+                size = recording_bytes(spec)
             case "frames" if not self._history.measured(spec):
                 rows = self._facts.rows(spec.inputs["stage"])
                 each = self._facts.frame_bytes(spec) if rows else None
