@@ -1,5 +1,7 @@
 """The horizon and dream steps: their plans, their loops, and the report on them."""
 
+import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -240,6 +242,8 @@ def test_the_horizon_is_the_error_of_what_the_export_dreams(shared):
     assert len(found["ssim"]["shuffled_actions"]) == len(found["ssim"]["codec"]) == 6
     page = (shared.latest / "report/index.html").read_text()
     assert "Error against the horizon" in page and "data:video/mp4" in page
+    listed = shared.robomill("runs", f"results={shared.results}").stdout
+    assert re.search(rf"horizon_psnr.*\n.* {found['psnr']['model'][-1]:.2f}\b", listed)
 
 
 @pytest.mark.slow
@@ -261,3 +265,7 @@ def test_checkpoints_are_scored_in_another_experiments_export_and_ranked(shared)
     assert list(ranks["spearman"]) == ["success"]
     page = (shared.latest / "report/index.html").read_text()
     assert "Dream: mean best light" in page and "Simulator: success" in page
+    runs = json.loads(shared.robomill("runs", f"results={shared.results}", "--json").stdout)
+    (scores,) = (run["scores"] for run in runs if "dream_success" in run["scores"])
+    assert scores["success"] == shared.read("rollouts/metrics.json")["success"]
+    assert scores["dream_success"] == episodes.groupby("checkpoint").success.mean()[6]

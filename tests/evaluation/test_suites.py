@@ -1,5 +1,6 @@
 """Suites: tasks that are played together, their texts, scores and videos."""
 
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -222,6 +223,8 @@ def test_the_step_plays_a_suite_with_each_tasks_text(project, monkeypatch, tmp_p
     assert "| `<u>hard</u>` | 1 | 0.0% | 0.0% to 65.8% |" in card
     assert r"| `../<i>far</i>\|` | " in card
     shown = project.robomill("show", str(project.latest / "rollouts")).output
+    listed = project.robomill("runs", f"results={project.results}").stdout
+    assert re.search(rf"group_mean +success.*\n.* {metrics['group_mean']:.1%} ", listed)
     assert "group_mean" in shown and FAR in shown and "<u>hard</u>" in shown
 
     with chromium() as browser:
