@@ -30,7 +30,7 @@ def disks_of(results: Results, artifacts: Iterable[str]) -> list[Disk]:
     by_device = defaultdict(list)
     for home in by_home:
         by_device[_device(_existing(home))].append(home)
-    disks = []
+    disks: list[Disk] = []
     for homes in by_device.values():
         folder = _existing(homes[0])
         usage = shutil.disk_usage(folder)
