@@ -251,7 +251,8 @@ def test_a_tag_names_its_run_in_every_command(lab):
     with pytest.raises(RobomillError, match="--force moves it"):
         lab.text("tag", other, "best")
     assert lab.json("tag", other, "best", "--force") == {"best": other}
-    assert "The tag best now names nothing" in lab.text("rm", "best")
+    removed = lab.text("rm", "best")
+    assert "The tag best now names nothing" in removed and "its checkpoints stay" in removed
     assert "(gone)" in lab.text("tag")
     assert lab.json("tag", "--delete", "best") == {}
 

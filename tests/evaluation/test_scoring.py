@@ -350,7 +350,7 @@ def test_the_command_reproduces_a_world_models_scores_from_any_name(finished):
     assert "repeat_last" in printed and "/report/" in printed.splitlines()[-1]
 
     page = Path(printed.split("Report: ")[1].strip()).read_text()
-    assert "robomill eval " in page and "None of them served in training." in page
+    assert "robomill eval " in page and "No scored episode served in training." in page
     assert "not in filter.include" in page
 
     other = finished.robomill("eval", "demo", str(finished.data), *keys, "evaluate.clips=3")

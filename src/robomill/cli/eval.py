@@ -83,7 +83,7 @@ def _print_scores(metrics: dict[str, Any]) -> None:
         )
         say(*cautions(scores), *shortfalls(scores))
     if dropped := [own["episode"] for own in metrics["dropped"]]:
-        say(f"Not scored, for the reasons in the report: episodes {format_list(dropped)}.")
+        say(f"Some episodes were not scored ({format_list(dropped)}). The report says why.")
 
 
 def _shown(by_method: dict[str, float | None], method: str) -> str:

@@ -107,6 +107,10 @@ def remove_named(words: list[str], *, as_json: bool) -> None:
         print(json.dumps({"trash": str(trash), "moved": names, "left": left}, indent=1))
         return
     print(f"Moved to {trash}:", *names, sep="\n  ")
+    targets = (name for name in names if name.startswith("train/") and "/steps-" in name)
+    if not any(map(is_checkpoint, names)):
+        for run in sorted(set(map(own_folder, targets)) - set(names)):
+            print(f"The run and its checkpoints stay. `robomill rm {run}` removes them too.")
     for tag, target in read_tags(results).items():
         if target in names or own_folder(target) in names:
             print(f"The tag {tag} now names nothing. `robomill tag --delete {tag}` deletes it.")
@@ -131,7 +135,8 @@ def _find(results: Results, word: str) -> str:
         return artifact
     if artifact.startswith("train/") and word in own_folder(artifact):
         raise RobomillError(
-            f"{word!r} fits the run {own_folder(artifact)} and its target {artifact}. Name one."
+            f"{word!r} fits the run {own_folder(artifact)} and its target {artifact}. To remove "
+            f"the run with its checkpoints: robomill rm {own_folder(artifact)}"
         )
     if re.search(r"s-\d+$", word) and re.search(rf"{re.escape(word)}\d", artifact):
         raise RobomillError(f"{root} has no artifact {word!r}. Did you mean {artifact}?")

@@ -192,7 +192,7 @@ def _remarks(training: Training) -> list[str]:
 
 def _conditions(evaluation: Evaluation, training: Training) -> list[str]:
     source = evaluation.dataset or "an unknown dataset"
-    data = [f"on all of {source if '://' in source else Path(source).name}"]
+    data = [f"on {source if '://' in source else Path(source).name}"]
     step = [f"at step {evaluation.step}"] * (evaluation.step not in (None, training.step))
     return [*data * (not evaluation.is_own), *step, *evaluation.differences]
 

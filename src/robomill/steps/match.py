@@ -79,7 +79,7 @@ class MatchStep(Step):
         if faults:
             raise RobomillError("\n  ".join(["The dataset does not match the model:", *faults]))
         write_json(job.out / "match.json", {"format": 1, "episodes": len(kept)})
-        log.info(f"{len(kept)} episodes match the model")
+        log.info(f"Episodes that match the model: {len(kept)}")
 
     def summary(self, folder: Path) -> Summary:
         return flattened(read_json(folder / "match.json"))
