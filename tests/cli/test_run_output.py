@@ -133,6 +133,12 @@ def test_a_projects_rule_can_follow_a_sweeps_member(finished):
     assert (finished.folder / "size.txt").read_text() == f"{receipt}\n"
 
 
+@pytest.mark.slow
+def test_a_run_needs_no_stdout(finished):
+    command = ["sh", "-c", '"$@" >&-', "sh", PROGRAMS / "robomill", "run", *finished.overrides()]
+    subprocess.run(command, cwd=finished.folder, check=True, timeout=DEADLINE)
+
+
 def test_overrides_that_the_snakefile_would_drop_are_refused(project):
     make_project(project.folder)
     snakefile = project.folder / "Snakefile"

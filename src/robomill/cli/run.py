@@ -29,7 +29,7 @@ def run_snakemake(snakefile: str, overrides: list[str], flags: list[str]) -> Pat
     for Snakemake's own output, as `--dag` does. Then it returns None.
     """
     launcher = Launcher(snakefile, overrides, flags)
-    if launcher.keeps_own_output:
+    if launcher.keeps_own_output or not (sys.stdout and sys.stderr):  # one may be closed
         has_succeeded, page = launcher.run(), None
     else:
         try:
