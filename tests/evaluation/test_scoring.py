@@ -79,12 +79,14 @@ class Policy(stored._Policy):
     def settings(self):
         names = f"dataset.action_names=[{','.join(NAMES)}]"
         reading = ["dataset.flip=vertical", "filter.trim_idle=true"]
-        return [*super().settings, names, *reading, "evaluate.clips=5"]
+        # Its last layers start at zero, so untrained it would ignore what it observes.
+        training = ["train.steps=4", "train.schedule.warmup=1", "train.lr=1e-2", "train.workers=0"]
+        return [*super().settings, names, *reading, *training, "evaluate.clips=5"]
 
 
 @pytest.fixture(scope="module")
 def policy(old):
-    """An untrained policy's experiment, which flips, trims, and names its channels."""
+    """A policy's experiment, which flips, trims, and names its channels."""
     project = Policy(old, experiment="pusht_flashwam")
     project.build("export")
     project.export, project.source = project.latest / "export", old / "inputs/lerobot_v2"
@@ -117,6 +119,15 @@ def test_it_reproduces_a_policys_own_scores_and_stores_its_predictions(policy):
         assert row["recorded"] == whole[row["start"] :][:4].tolist()
     errors = np.concatenate([np.subtract(row["predicted"], row["recorded"]) for row in rows])
     assert np.abs(errors).mean(0) == pytest.approx(by_channel["mae"]["model"], rel=1e-4)
+
+
+def test_those_scores_depend_on_the_images(policy):
+    keys = as_in_the_experiment(policy, "evaluate.clips=5", "dataset.flip=horizontal")
+    found = metrics(scored(policy.export, policy.source, *keys, "evaluate.strict=false"))
+    assert (
+        found["actions_mse"]["model"]
+        != policy.read("evaluate/metrics.json")["actions_mse"]["model"]
+    )
 
 
 def test_it_plans_nothing_that_trains_or_fits_and_shares_the_data_steps(policy):
