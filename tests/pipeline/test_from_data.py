@@ -11,10 +11,12 @@ from support.project import Project, blueprint_of
 
 from robomill.artifacts.job import Job
 from robomill.config.compose import compose_experiment
+from robomill.data.formats.lerobot.reader import LeRobotReader
 from robomill.data.transforms.actions import ActionTransform, StateTransform
 from robomill.pipeline import survey
 from robomill.pipeline.from_data import with_data_values
 from robomill.pipeline.graph import plan_experiment
+from robomill.pipeline.sweeps import plan_command
 from robomill.utils.errors import ConfigError
 
 NOTE = "Chosen from the dataset: "
@@ -55,6 +57,19 @@ def arm(project):
     shutil.rmtree(project.data)
     write_robot(project.data, waves([0, 5, 9], 1, lead=1), waves([0, 5, 9], 1))
     return project
+
+
+def test_a_command_lists_its_source_once_and_the_next_sees_a_change(arm, monkeypatch):
+    listed, listing = [], LeRobotReader.listing
+    monkeypatch.setattr(LeRobotReader, "listing", lambda own: listed.append(own) or listing(own))
+    words = composed(arm, "size=tiny").overrides
+    sweep = plan_command([*words, "seed=0,1"])
+    assert len(listed) == 1
+    before = plan_command([*words, "seed=0"]).links
+    assert before == sweep.members["seed=0"].links
+    datasets.data_file(arm.data, 1).write_bytes(datasets.data_file(arm.data, 0).read_bytes())
+    assert plan_command([*words, "seed=0"]).links["filter"] != before["filter"]
+    assert len(listed) == 3
 
 
 def test_typing_the_noted_values_gives_the_same_ids(arm):

@@ -37,7 +37,7 @@ from robomill.pipeline.samples import (
     repeats_last_action,
 )
 from robomill.pipeline.source import Source, plan_sources
-from robomill.pipeline.source_files import require_results_outside
+from robomill.pipeline.source_files import opening_folders_once, require_results_outside
 from robomill.pipeline.unused_keys import idle_overrides, without_idle_values
 from robomill.pipeline.upstream_runs import UpstreamFinder, UpstreamStep
 from robomill.steps.train import planned_id
@@ -46,6 +46,7 @@ from robomill.utils.errors import ConfigError
 SAMPLED_SHARDS = 8  # of a remote source, which may have to be downloaded again to be read
 
 
+@opening_folders_once()
 def plan_experiment(composed: Composed) -> Plan:
     """Plans the experiment's target steps, and all that they depend on."""
     graph = _graph_of(with_data_values(composed), [])

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -71,6 +72,19 @@ class SourceLocation(ABC):
         return nullcontext(Path(self.root))
 
 
+_opened: ContextVar[dict[str, SourceLocation] | None] = ContextVar("opened", default=None)
+
+
+@contextmanager
+def opening_folders_once() -> Iterator[None]:
+    """Has all plans within the block share one listing and fingerprinting of each local source."""
+    token = _opened.set({} if (outer := _opened.get()) is None else outer)
+    try:
+        yield
+    finally:
+        _opened.reset(token)
+
+
 def open_origin(
     steps: PlanBuilder, results: Results, key: str, config: SourceConfig
 ) -> SourceLocation:
@@ -81,7 +95,11 @@ def open_origin(
         return _Demo(steps, key, config.source)
     if is_remote(config.source):
         return _Remote(steps, results, key, config)
-    return _Folder(results, open_reader(config.source, config.format, _folder_keys(config)))
+    opened = {} if (shared := _opened.get()) is None else shared
+    arguments = config.source, config.format, _folder_keys(config)
+    if (asked := repr((results, arguments))) not in opened:
+        opened[asked] = _Folder(results, open_reader(*arguments))
+    return opened[asked]
 
 
 def require_results_outside(results: Path, dataset: DatasetConfig) -> None:
@@ -111,10 +129,13 @@ class _Folder(SourceLocation):
         self.listing, self.reader, self.root = reader.listing(), type(reader), str(reader.root)
         self._results = results
         self._path = reader.root
+        self._fingerprints: dict[str, str | None] = {}
 
     def supply(self, shards: dict[str, Shard], link: str) -> SuppliedShards:
         files = {label: shard.files for label, shard in shards.items()}
-        known = fingerprints(self._results, self._path, chain(*files.values()))
+        known = self._fingerprints
+        if new := [name for name in chain(*files.values()) if name not in known]:
+            known |= fingerprints(self._results, self._path, new)
         return SuppliedShards(
             {
                 label: replace(shard, fingerprints={name: known[name] for name in files[label]})

@@ -14,6 +14,7 @@ from robomill.config.overrides import key_and_text, swept_values
 from robomill.pipeline.graph import plan_experiment
 from robomill.pipeline.plan import Plan
 from robomill.pipeline.scoring import plan_scoring
+from robomill.pipeline.source_files import opening_folders_once
 from robomill.steps.comparison import plan_comparison
 from robomill.utils.errors import ConfigError, RobomillError, format_list
 
@@ -40,6 +41,7 @@ class Member:
         return name if name == typed else f"{name}-{digest(typed)}"
 
 
+@opening_folders_once()
 def plan_command(words: Sequence[str]) -> Plan:
     """Plans the experiment, or the sweep, that the overrides describe."""
     members = members_of(words)
