@@ -146,10 +146,11 @@ def _sampled_images(
     job: Job, staged: Staged, source: RecordedSource, rows: dict[int, range]
 ) -> Iterator[tuple[str, Picture]]:
     """Yields a few frames of each camera from some of these episodes, as training read them."""
-    fetches = {
-        shard: read_manifest(staged.shards[shard]).spec.inputs.get("source", [])
-        for shard in {staged.places[episode].shard for episode in rows}
-    }
+    fetches: dict[int, list[str]] = {staged.places[episode].shard: [] for episode in rows}
+    if not source.path:  # a local source has none, and its manifests are slow to read
+        fetches = {
+            n: read_manifest(staged.shards[n]).spec.inputs.get("source", []) for n in fetches
+        }
     at_hand = set(job.spec.inputs.get("source", []))
     readable = [e for e in rows if at_hand.issuperset(fetches[staged.places[e].shard])]
     chosen = {readable[at] for at in spread(len(readable), SAMPLED_EPISODES)}

@@ -58,6 +58,10 @@ class Duplicates:
     """The warnings, as (episode, stream, finding)."""
     replays: list[tuple[int, int]] = field(default_factory=list)
     """Pairs of an episode and an earlier one whose actions it repeats."""
+    keys: dict[int, list[int]] = field(default_factory=dict)
+    """The hashes of each episode's actions, by which replays were found."""
+    sketches: dict[int, list[int]] = field(default_factory=dict)
+    """The sketch of each episode that has keys, by which excerpts were found."""
 
 
 def find_duplicates(staged: Staged, action: str | None, state: str | None) -> Duplicates:
@@ -65,9 +69,10 @@ def find_duplicates(staged: Staged, action: str | None, state: str | None) -> Du
     found = _find_copies(staged)
     copies = {episode for episode, stream, _ in found.findings if stream == SHARED}
     firsts: dict[int, int] = {}
-    keyed = action_keys(staged, action, state)
-    overlapping = _overlapping(action_sketches(staged, action, keyed))
-    for episode, keys in sorted(keyed.items()):
+    found.keys = action_keys(staged, action, state)
+    found.sketches = action_sketches(staged, action, found.keys)
+    overlapping = _overlapping(found.sketches)
+    for episode, keys in sorted(found.keys.items()):
         same = {firsts.setdefault(key, episode) for key in keys} - {episode}
         originals = sorted(same) + sorted(overlapping[episode] - same)
         found.replays += [(episode, original) for original in originals]

@@ -18,7 +18,7 @@ from robomill.config.base import parse, plain
 from robomill.config.filter import FilterRules, SplitConfig
 from robomill.config.samples import Streams
 from robomill.data.curation.drop_limit import SourceLosses, require_few_losses
-from robomill.data.curation.duplicates import action_keys, action_sketches, content_key
+from robomill.data.curation.duplicates import content_key
 from robomill.data.curation.filter import judge, losses_of
 from robomill.data.curation.outliers import Comparison, as_filtered, compare
 from robomill.data.curation.selection import WindowRule
@@ -112,9 +112,8 @@ class Filtered:
         """
         if self.is_saved:
             return read_table(self.folder / IDENTITIES_FILE)
-        staged, streams = self._staged, self._streams
-        actions, videos = action_keys(staged, streams.action, streams.state), _videos(staged)
-        files, sketches = dict(self._file_keys()), action_sketches(staged, streams.action, actions)
+        actions, sketches = self.comparison.duplicates.keys, self.comparison.duplicates.sketches
+        files, videos = dict(self._file_keys()), _videos(self._staged)
         rows = []
         for verdict in (verdict for verdict in read_verdicts(self.folder) if verdict.kept):
             episode, signatures = verdict.episode, videos[verdict.episode]
