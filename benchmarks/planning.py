@@ -142,7 +142,9 @@ def finish(case: Case) -> list[Step]:
     return steps
 
 
-def measure(case: Case, steps: list[Step], repeats: int) -> Iterator[tuple[str, Cost]]:
+def measure(
+    case: Case, steps: list[Step], repeats: int, *, idle_only: bool
+) -> Iterator[tuple[str, Cost]]:
     """Of each kind of work, the repeat with the median CPU time."""
 
     def median(costs: Iterator[Cost]) -> Cost:
@@ -160,10 +162,17 @@ def measure(case: Case, steps: list[Step], repeats: int) -> Iterator[tuple[str, 
         return case.run(step.command, f"Built {step.artifact}")
 
     rounds, idle = range(repeats), "Nothing to be done"
+    peers = {
+        "nothing to do": case.dry_run(case.results),
+        "Snakemake alone": bare_dry_run(case, steps),
+    }
+    # They take turns, so that a change of the machine's speed meets both.
+    turns = [{work: case.run(command, idle) for work, command in peers.items()} for _ in rounds]
+    for work in peers:
+        yield work, median(turn[work] for turn in turns)
+    if idle_only:
+        return
     yield "first plan", median(first_plan() for _ in rounds)
-    yield "nothing to do", median(case.run(case.dry_run(case.results), idle) for _ in rounds)
-    bare = bare_dry_run(case, steps)
-    yield "Snakemake alone", median(case.run(bare, idle) for _ in rounds)
     for step in steps:
         if step.name in TIMED_STEPS:
             yield step.name, median(redo(step) for _ in rounds)
@@ -185,6 +194,7 @@ def main() -> None:
     parser.add_argument("--episodes", type=int, nargs="+", default=[3_200, 32_000])
     parser.add_argument("--versions", nargs="+", choices=VERSIONS, default=VERSIONS)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--idle", action="store_true", help="time only the runs with nothing to do")
     parser.add_argument("--keep", type=Path, help="a folder in which data and results are reused")
     options = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"  # what Snakemake grants a job of one core
@@ -198,7 +208,7 @@ def main() -> None:
                 if not (case.folder / "data/meta/info.json").exists():
                     write_dataset(case.folder / "data", version, count, TINY)
                 steps = finish(case)
-                for work, cost in measure(case, steps, options.repeats):
+                for work, cost in measure(case, steps, options.repeats, idle_only=options.idle):
                     figures = "{:.1f} | {:.1f} | {:.0f} | {:.1f}".format(*cost)
                     row = f"| {version} | {count:,} | {len(steps):,} | {work} | {figures} |"
                     print(row, flush=True)
