@@ -84,9 +84,9 @@ class Results:
         name = spec.id.partition("/")[2].replace("/", ".")
         return self.root / "specs" / spec.step / f"{name}.{digest_bytes(spec.as_json())}.json"
 
-    def write_spec(self, spec: Spec) -> Path:
-        """Writes a spec's file unless it is already there, and returns its path."""
-        path = self.spec_file(spec)
+    def write_spec(self, spec: Spec, path: Path | None = None) -> Path:
+        """Writes a spec's file unless it is there, and returns `path`, which is its `spec_file`."""
+        path = path or self.spec_file(spec)
         if not is_whole_json(path):
             write_bytes(path, spec.as_json(indent=1) + b"\n")
         return path

@@ -31,6 +31,7 @@ Name = Annotated[str, Field(min_length=1)]
 adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 _UNKNOWN = "unexpected_keyword_argument"
 _TRIED_TYPE = re.compile(r"\[|^(bool|(constrained-)?(str|int|float))$")
+_SCALARS = {str, int, float, bool, type(None)}
 ENTRY = "NAME"
 """In a dotted key, the placeholder for any entry of a mapping or a list."""
 KNOWN_AS = {"learning_rate": "LR"}  # not `lr`, since the key as typed is never suggested
@@ -128,6 +129,10 @@ def plain(value: Any, *, hashed_only: bool = False, for_spec: bool = False) -> A
         return value.as_plain()
     if is_dataclass(value):
         value = dict(_items(value, hashed_only, for_spec or hashed_only))
+    if isinstance(value, dict | list | tuple):
+        items = value.values() if isinstance(value, dict) else value
+        if _SCALARS.issuperset(map(type, items)):  # such as a shard's ids and fingerprints
+            return dict(value) if isinstance(value, dict) else list(value)
     if isinstance(value, dict):
         return {
             key: plain(item, hashed_only=hashed_only, for_spec=for_spec)

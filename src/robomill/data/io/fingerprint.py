@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 from typing import TypeVar
 
@@ -132,20 +133,21 @@ class Memo:
     def answers(self, names: Iterable[str], read: Read) -> dict[str, str | None]:
         """Returns each file's answer, and calls `read` only on the new or changed files."""
         wanted = list(dict.fromkeys(names))
-        for name in wanted:
+        for name in filterfalse(str.isascii, wanted) if self._root.isascii() else wanted:
             require_utf8(f"{self._root}/{name}")
         if not self._path:
             return dict(zip(wanted, read(wanted), strict=True))
         # Taken before reading, so that a file that changes meanwhile is read again next time.
-        states = dict(zip(wanted, in_threads(partial(file_state, self._root), wanted), strict=True))
+        states = in_threads(partial(file_state, self._root), wanted)
         table = _load(cache_file(self._path))
-        rows = zip(*table.filter(_is_among(table, wanted)).to_pydict().values(), strict=True)
-        known = {name: answer for name, state, answer in rows if states[name] == state}
-        unknown = [name for name in wanted if name not in known]
-        found = dict(zip(unknown, read(unknown), strict=True))
-        if new := {name: answer for name, answer in found.items() if answer and states[name]}:
-            _store(self._path, table, new, states)
-        return {name: known.get(name) or found[name] for name in wanted}
+        known = _still_valid(table, wanted, states)
+        unknown = {n: s for n, s, own in zip(wanted, states, known, strict=True) if own is None}
+        found = dict(zip(unknown, read(list(unknown)), strict=True))
+        if new := {name: answer for name, answer in found.items() if answer and unknown[name]}:
+            _store(self._path, table, new, unknown)
+        answers = dict(zip(wanted, known, strict=True))
+        answers.update(found)
+        return answers
 
 
 def file_state(root: str, name: str) -> str | None:
@@ -167,6 +169,13 @@ def _load(path: Path) -> pa.Table:
         return file.read(use_threads=False).cast(SCHEMA)
     except (OSError, ValueError, pa.ArrowException):
         return SCHEMA.empty_table()
+
+
+def _still_valid(table: pa.Table, names: list[str], states: list[str | None]) -> list[str | None]:
+    """Returns each file's cached answer, or None if there is none for its present state."""
+    rows = table.take(pc.index_in(pa.array(names, pa.string()), table["name"].combine_chunks()))
+    is_unchanged = pc.equal(rows["state"], pa.array(states, pa.string()))
+    return pc.if_else(is_unchanged, rows["answer"], None).to_pylist()
 
 
 def _store(

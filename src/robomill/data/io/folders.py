@@ -64,7 +64,11 @@ def matching(names: Iterable[str], patterns: Sequence[str]) -> list[str]:
 
 def is_visible(path: str) -> bool:
     """Returns whether no part of a path is hidden or is macOS's `__MACOSX` folder."""
-    return not any(name.startswith(".") or name == MAC_EXTRAS for name in path.split("/"))
+    return not any(map(_is_hidden, path.split("/")))
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == MAC_EXTRAS
 
 
 def look_in(root: Path, prefix: str) -> Folder:
@@ -73,7 +77,7 @@ def look_in(root: Path, prefix: str) -> Folder:
     try:
         with os.scandir(path) as items:
             for item in items:
-                if not is_visible(item.name):
+                if _is_hidden(item.name):
                     continue
                 require_utf8(item.path)
                 # A broken link is a missing file. A pipe or a device may never end.

@@ -58,9 +58,10 @@ class PlannedJobs(Jobs):
     def __init__(self, workflow: Any, plan: Plan) -> None:
         results = plan.results
         self._held = ExitStack()  # until the process ends
+        spec_files = {artifact: results.spec_file(spec) for artifact, spec in plan.specs.items()}
         listed = JobList(
             results=str(results.root),
-            specs={a: str(results.spec_file(spec)) for a, spec in plan.specs.items()},
+            specs={artifact: str(path) for artifact, path in spec_files.items()},
             links=plan.links,
             requests=requests_of(plan),
             container=container_of(plan, workflow.deployment_settings),
@@ -72,8 +73,8 @@ class PlannedJobs(Jobs):
         # `robomill gc` must not delete a spec between its writing and the list's.
         with unless_read_only():
             with lock(results.planner_file("planning"), shared=True, holder="gc"):
-                for spec in plan.specs.values():
-                    results.write_spec(spec)
+                for artifact, spec in plan.specs.items():
+                    results.write_spec(spec, spec_files[artifact])
                 self._publish(listed)
             self._may_write = True
         self._plan = plan
