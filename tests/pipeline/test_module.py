@@ -53,9 +53,9 @@ rule half:
 """
 
 
-def in_their_workflow(project, *flags, prefix="", succeeds=True):
+def in_their_workflow(project, *flags, changes=(), prefix="", succeeds=True):
     """It has a config of its own, renames the rules, and has none of robomill's profiles."""
-    words = json.dumps(project.overrides("results=results"))
+    words = json.dumps(project.overrides("results=results", *changes))
     text = THEIRS.replace("WORDS", words).replace("PREFIX", prefix)
     (project.folder / "Snakefile").write_text(text)
     config = ["--config", "samples=4", "overrides=theirs"]
@@ -72,6 +72,20 @@ def test_it_is_a_module_in_someone_elses_workflow(finished):
     assert "Nothing to be done" in in_their_workflow(finished).output
     refused = in_their_workflow(finished, "-n", "rm_all", prefix="prefix: 'x'", succeeds=False)
     assert "without a `prefix`" in refused.output
+
+
+@pytest.mark.slow
+def test_snakemakes_own_rerun_triggers_hide_no_missing_step(finished):
+    """Snakemake looks no further after a job that it reruns, up to a finished step like train."""
+    in_their_workflow(finished, "--forcerun", "rm_preflight", "--until", "rm_preflight")
+    shutil.copytree(finished.data, moved := finished.folder / "moved")
+    changes = [f"dataset.source={moved}", "evaluate.clips=3"]
+    before, after = (
+        plan.specs[plan.links["preflight"]] for plan in (finished.plan(), finished.plan(*changes))
+    )
+    assert before.id == after.id and before != after
+    outcome = in_their_workflow(finished, "-n", changes=changes)
+    assert outcome.scheduled_steps == Counter(["rm_evaluate", "rm_export", "size", "everything"])
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ compare these functions, `SlurmExecutor` and `LogHandler` with the new source, a
 
 import os
 import subprocess
-from collections.abc import Collection
-from functools import cache
+from collections.abc import Callable, Collection, Iterable
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from types import SimpleNamespace
@@ -79,20 +79,26 @@ def follow_receipts(workflow: Any, receipts: Collection[str]) -> None:
     """Reruns a user's rule whenever it depends on another artifact than it did last time.
 
     Timestamps cannot tell, since reverting a key brings back an older artifact. So Snakemake's
-    `input` trigger is turned on for these rules. It is off for robomill's own, whose ids cover
-    their inputs, and as the user has set it for all others.
+    `input` trigger is turned on for these rules, and is as the user has set it for all others.
+
+    robomill's own rules have no such trigger, since their ids cover all that matters. If one reran
+    a finished job, Snakemake would overlook the missing outputs beyond the next finished job.
     """
-    settings, input_changed = workflow.dag_settings, _part(workflow.persistence, "input_changed")
+    settings, persistence = workflow.dag_settings, workflow.persistence
     is_on_for_all = RerunTrigger.INPUT in settings.rerun_triggers
     settings.rerun_triggers = {*settings.rerun_triggers, RerunTrigger.INPUT}
 
-    def input_changed_if_followed(job: Any, file: Any = None) -> Any:
-        is_ours = any(str(output) in receipts for output in job.output)
-        if not is_ours and (is_on_for_all or any(str(own) in receipts for own in job.input)):
-            return input_changed(job, file=file)
+    def has_receipt(files: Iterable[Any]) -> bool:
+        return any(str(file) in receipts for file in files)
+
+    def changed(check: Callable[..., Any], is_on: bool, job: Any, file: Any = None) -> Any:
+        if not has_receipt(job.output) and (is_on or has_receipt(job.input)):
+            return check(job, file=file)
         return () if file is None else False
 
-    workflow.persistence.input_changed = input_changed_if_followed
+    for name in ("input_changed", "params_changed", "code_changed", "software_stack_changed"):
+        is_on = is_on_for_all or name != "input_changed"
+        setattr(persistence, name, partial(changed, _part(persistence, name), is_on))
 
 
 def end_at_files(dag: Any, rules: Collection[str], files: Collection[str]) -> None:
