@@ -12,6 +12,7 @@ from contextlib import contextmanager
 import pytest
 from typer.testing import CliRunner
 
+import robomill
 from robomill.artifacts.job import Job, execute
 from robomill.artifacts.links import link_experiment, links_of
 from robomill.artifacts.locks import lock
@@ -248,6 +249,8 @@ def test_a_tag_names_its_run_in_every_command(lab):
     assert lab.row(lab.target)["tags"] == lab.json("show", "best")["tags"] == ["best"]
     assert "train.lr: 0.003 -> 0.0003" in lab.text("diff", "best", other)
     assert lab.project.plan("init=best").links == lab.project.plan(f"init={lab.target}").links
+    with pytest.raises(RobomillError, match="Did you mean the tag best"):
+        robomill.load("bset", results=lab.project.results)
     with pytest.raises(RobomillError, match="--force moves it"):
         lab.text("tag", other, "best")
     assert lab.json("tag", other, "best", "--force") == {"best": other}

@@ -212,7 +212,7 @@ def test_checkpoints_have_their_own_metrics_and_each_column_its_best():
     } == {
         "Training loss": [],
         "Held-out loss": [4],
-        "Squared error of normalised actions": [2],
+        "Squared error of normalized actions": [2],
         "Success": [6],
         "Mean best reward": [],
     }

@@ -193,6 +193,7 @@ def _remarks(training: Training) -> list[str]:
 def _conditions(evaluation: Evaluation, training: Training) -> list[str]:
     source = evaluation.dataset or "an unknown dataset"
     data = [f"on {source if '://' in source else Path(source).name}"]
+    data += [f"({evaluation.episodes} episode{'s' * (evaluation.episodes != 1)})"]
     step = [f"at step {evaluation.step}"] * (evaluation.step not in (None, training.step))
     return [*data * (not evaluation.is_own), *step, *evaluation.differences]
 

@@ -36,6 +36,8 @@ class Evaluation:
     """The step of the checkpoint that it scored, if it says."""
     is_own: bool
     """Whether it is a step of the training's experiment, and not of `robomill eval`."""
+    episodes: int | None
+    """How many episodes it scored, if it says."""
     differences: list[str] = field(default_factory=list)
 
 
@@ -49,7 +51,8 @@ def evaluations_by_training(catalog: Catalog) -> dict[str, list[Evaluation]]:
             scores, is_own = _HEADLINES[spec.step](metrics), "train" in spec.inputs
             if target := spec.inputs["train"][0] if is_own else _copied_training(catalog, spec):
                 dataset, step = dataset_of(catalog, spec), metrics.get("step")
-                found[target].append(Evaluation(spec.id, dataset, scores, step, is_own))
+                episodes = metrics.get("episodes")
+                found[target].append(Evaluation(spec.id, dataset, scores, step, is_own, episodes))
     return found
 
 

@@ -38,7 +38,7 @@ METRICS = {
     "psnr": MetricLabel("PSNR, dB", ".2f"),
     "ssim": MetricLabel("SSIM", ".4f"),
     "lpips": MetricLabel("LPIPS", ".4f", -1),
-    "actions_mse": MetricLabel("Squared error of normalised actions", ".4g", -1),
+    "actions_mse": MetricLabel("Squared error of normalized actions", ".4g", -1),
     "rays_mse": MetricLabel("Squared error of rays", ".4g", -1),
     "subtask_accuracy": MetricLabel("Share of subtasks named to the letter", ".4f"),
     "success": MetricLabel("Success", ".1%"),

@@ -200,7 +200,7 @@ def _by_channel(scene: Scene, width: int, progress: float) -> Image.Image:
     canvas = Image.new("RGB", (width, TITLE + rows * CELL_HEIGHT), BACKGROUND)
     pen, each = ImageDraw.Draw(canvas), width // columns
     colours = dict(zip(scene.actions, [INK, *COLOURS], strict=False))
-    legend = [(f"normalised actions, {len(channels)} of {len(spans)}:", INK), *colours.items()]
+    legend = [(f"normalized actions, {len(channels)} of {len(spans)}:", INK), *colours.items()]
     x = float(BORDER)
     for text, colour in legend:
         pen.text((x, 3), text, colour)

@@ -8,6 +8,7 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ from robomill.artifacts.run import (
     verify_checkpoint,
 )
 from robomill.artifacts.spec import Spec, own_folder
+from robomill.artifacts.tags import read_tags
 from robomill.checkpoint.blueprint import read_blueprint
 from robomill.config.base import parse, plain
 from robomill.config.data import MAIN, Reading
@@ -104,6 +106,8 @@ def find_model(
         return exported_model(
             folder, parse(ExportSettings, plain(read_settings(folder), hashed_only=True))
         )
+    elif not folder.exists() and (near := get_close_matches(str(name), read_tags(results), 1)):
+        raise RobomillError(f"{name} is no export and no run. Did you mean the tag {near[0]}?")
     if revision is not None and folder.is_dir():
         raise RobomillError(f"revision={revision} is for the Hub, and {folder} is a folder.")
     if (folder / PROGRESS).exists():

@@ -60,7 +60,7 @@ def plot_horizon(errors: ActionErrors) -> Figure:
     columns = min(count, 4 if count <= 16 else 6)
     figure, (whole, *axes) = _panels(count, columns, height=2.4 if count <= 8 else 1.5)
     _against_steps(whole, errors.mean("normalised_mse", CHANNELS))
-    whole.set_title("all: normalised MSE", fontsize=9, fontweight="bold")
+    whole.set_title("all: normalized MSE", fontsize=9, fontweight="bold")
     mae = errors.mean("mae")
     for axis, channel in zip(axes, errors.moving, strict=True):
         _against_steps(axis, {maker: values[:, channel] for maker, values in mae.items()})
