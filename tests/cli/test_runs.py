@@ -3,11 +3,11 @@
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from unittest.mock import Mock
 
 import pytest
 from typer.testing import CliRunner
@@ -224,9 +224,7 @@ def test_damage_hides_no_run(lab):
 
 
 def test_watching_prints_each_change(lab, monkeypatch):
-    pauses = iter(
-        [lambda: None, lambda: lab.begin("seed=1"), lambda: signal.raise_signal(signal.SIGINT)]
-    )
+    pauses = iter([lambda: None, lambda: lab.begin("seed=1"), Mock(side_effect=KeyboardInterrupt)])
     monkeypatch.setattr("robomill.cli.runs._pause", lambda catalog: next(pauses)())
     lines = lab.text("runs", "--watch", "--json").splitlines()
     assert [len(json.loads(line)) for line in lines] == [1, 2]

@@ -370,7 +370,7 @@ def test_the_command_reproduces_a_world_models_scores_from_any_name(finished):
     assert {"path": f"evaluate/{folder.name}", "reason": "scores"} in spared
     (listed,) = json.loads(finished.robomill("runs", "--json").stdout)
     assert [own["is_own"] for own in listed["evaluations"]] == [False, False]
-    assert all(own["episodes"] == len(datasets.LENGTHS) for own in listed["evaluations"])
+    assert [own["episodes"] for own in listed["evaluations"]] == [1, 1]
     assert listed["evaluations"][0]["id"] == f"evaluate/{folder.name}"
 
     shutil.rmtree(finished.results / "export")

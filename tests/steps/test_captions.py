@@ -37,7 +37,12 @@ def test_only_the_vlms_own_keys_describe_again(project, vlm):
 def test_with_none_the_vlms_keys_reach_no_spec(project):
     keys = ["vlm.source=no/such-model", "frames=5", "instruction=Why?", "max_tokens=9", "camera=x"]
     plan = project.plan(*(f"captions.{key}" for key in keys))
-    assert plan.specs == project.plan().specs
+    usual = project.plan().specs
+    # The report shows the command as it was typed, which is not in its id.
+    plan.specs[plan.links["report"]].config["request"] = usual[plan.links["report"]].config[
+        "request"
+    ]
+    assert plan.specs == usual
     assert "descriptions" not in {spec.step for spec in plan.specs.values()}
 
 
