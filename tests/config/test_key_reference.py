@@ -96,6 +96,7 @@ UNTRIED = re.compile(
     r"|sampling.(generates|given_views)|model.(type|views|tiling|rays|expert.init|losses.text)$"
     r"|dataset.*\.(videos|video_order|caption_\w+|mixed_rates)$|dataset.*_rotations|init.same_files"
     r"|.*\.custom$|evaluate.metrics"
+    r"|evaluate.(model|like|strict)$"  # they are for `robomill eval`: see test_scoring.py
     r"|from_data\."  # they choose other keys' values: see test_from_data.py
     r"|model.(tasks.pose_est|backbone|control|given_as)"
 )

@@ -130,6 +130,14 @@ def test_those_scores_depend_on_the_images(policy):
     )
 
 
+def test_strictness_is_in_the_id_of_the_check_and_not_of_the_scores(policy):
+    strict, lenient = (
+        planned(policy.export, policy.source, f"results={policy.results}", key).links
+        for key in ("evaluate.strict=true", "evaluate.strict=false")
+    )
+    assert strict["match"] != lenient["match"] and strict["evaluate"] == lenient["evaluate"]
+
+
 def test_it_plans_nothing_that_trains_or_fits_and_shares_the_data_steps(policy):
     plan = planned(policy.export, policy.source, f"results={policy.results}")
     steps = {spec.step for spec in plan.specs.values()}

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from robomill.config.augment import AugmentConfig
-from robomill.config.base import Fraction, Name, added, section, shown, unhashed
+from robomill.config.base import Fraction, Name, added, section, unhashed
 from robomill.config.cluster import Text
 from robomill.config.finetuning import FinetuningConfig
 from robomill.utils.errors import ConfigError
@@ -193,14 +193,14 @@ class EvaluateConfig:
     """Clips per batch."""
 
     # `robomill eval` sets the first of these, and the others act only with it.
-    model: Name | None = shown(None)
+    model: Name | None = added(None)
     """An export, a run or a checkpoint to score on all of `dataset.source`. Nothing is trained."""
-    revision: Name | None = shown(None)
+    revision: Name | None = added(None)
     """A branch, tag or commit, for an `evaluate.model` on the Hub."""
-    like: Name | None = shown(None)
+    like: Name | None = added(None)
     """If `evaluate.model` was trained on a mixture, the source whose cameras, channels and units
     the dataset has. By default `main`."""
-    strict: bool = shown(True)
+    strict: bool = added(True)
     """Refuse a dataset whose values, aspect ratios or lack of text are unlike those that
     `evaluate.model` was trained on."""
 
