@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -249,8 +250,11 @@ def _pin_hub(key: str, model: Pretrained, choose: _Chooser) -> _Pin:
         names = choose(lister)
         sizes = {file.rfilename: file.size for file in info.siblings or []}
         # A gated repository shows its list of files to anyone, and a mirror's may lack the sizes.
-        for name in {_main(names).as_posix(), *(name for name in names if sizes[name] is None)}:
-            sizes[name] = get_hf_file_metadata(hf_hub_url(repository, name, revision=commit)).size
+        asked = {_main(names).as_posix(), *(name for name in names if sizes[name] is None)}
+        urls = (hf_hub_url(repository, name, revision=commit) for name in asked)
+        with ThreadPoolExecutor() as threads:
+            answers = threads.map(get_hf_file_metadata, urls)
+            sizes |= {name: answer.size for name, answer in zip(asked, answers, strict=True)}
         config = _config(
             key, names, lambda n: Path(hf_hub_download(repository, n, revision=commit)).read_bytes()
         )
