@@ -79,7 +79,7 @@ class CheckResult:
     channels: dict[str, list[str]] = field(default_factory=dict)
     """The names of the action's and the state's channels, where they have any."""
     viewer: list[Path] = field(default_factory=list)
-    """With `--html`, the page and its folder."""
+    """Holds the paths of the page and its folder, if `--html` was given."""
 
     @property
     def has_errors(self) -> bool:

@@ -4,7 +4,6 @@ Overrides do not tell all, since a recipe or a dataset may have been edited betw
 So the specs are compared too, all at once. `spec_changes.py` compares one pair, in full.
 """
 
-import json
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 
 from robomill.artifacts.registry import find_step
 from robomill.artifacts.spec import Spec, digest, own_folder
+from robomill.config.base import spelled
 
 TOLD_ELSEWHERE = ("dataset.source", "train.steps", "train.epochs")
 SHAPING_SCORES = ("sampling", "validation")
@@ -148,6 +148,4 @@ def _varying(
 
 
 def _text(value: Any) -> str | None:
-    if value is ...:
-        return None
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return None if value is ... else spelled(value)

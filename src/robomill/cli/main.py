@@ -41,6 +41,7 @@ Device = Annotated[
 Dataset = Annotated[
     str | None, typer.Option(metavar="NAME", help="Of a mixture: whose keys and units to use.")
 ]
+DryRun = Annotated[bool, typer.Option("-n", "--dry-run", help="Only list the jobs that would run.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE")]
 Where = Annotated[str, typer.Argument(metavar="results=DIR", show_default=False)]
@@ -75,9 +76,7 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 def run(
     context: typer.Context,
     overrides: Overrides = None,
-    dry_run: Annotated[
-        bool, typer.Option("-n", "--dry-run", help="Only list the jobs that would run.")
-    ] = False,
+    dry_run: DryRun = False,
 ) -> None:
     """Run an experiment's DAG, on all cores. What follows `--` goes to Snakemake.
 
@@ -172,9 +171,7 @@ def score(
     model: Export,
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="As dataset.source.")],
     overrides: Overrides = None,
-    dry_run: Annotated[
-        bool, typer.Option("-n", "--dry-run", help="Only list the jobs that would run.")
-    ] = False,
+    dry_run: DryRun = False,
     module: Module = None,
     as_json: AsJson = False,
 ) -> None:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from itertools import chain, groupby, takewhile
 from pathlib import Path
 
+from robomill.artifacts.spec import HASH
 from robomill.cli.job_logs import STOPPED, TAIL, TRAINING, JobLog, Lines, slurm_errors, tail
 from robomill.cli.screen import (
     Bar,
@@ -239,8 +240,8 @@ class Monitor:
 
     def _due(self, job: StartedJob, line: str) -> list[str]:
         """Returns what to print for a line. A new indented one brings back its omitted heading."""
-        if TRAINING.match(line):
-            return [line] if self._is_training_line_due(job, line) else []
+        if training := TRAINING.match(line):
+            return [line] if self._is_training_line_due(job, *map(int, training.groups())) else []
         heading = self._omitted_headings.pop(job.name, None)
         if line.startswith(" "):
             if (kind := (job.rule, _shape(line))) not in self._indented or not heading:
@@ -253,9 +254,8 @@ class Monitor:
         self._omitted_headings[job.name] = heading
         return []
 
-    def _is_training_line_due(self, job: StartedJob, line: str) -> bool:
+    def _is_training_line_due(self, job: StartedJob, step: int, last: int) -> bool:
         """Passes a training's last line, and without bars the first in each tenth of its steps."""
-        step, last = map(int, re.findall(r"\d+", line)[:2])
         tenth = TRAINING_LINES * step // max(last, 1)
         if step != last and (self._screen.is_live or step == 1):  # which has no ETA
             return False
@@ -348,7 +348,7 @@ def _title(job: StartedJob) -> str:
 
 def _shape(text: str) -> str:
     """Masks the numbers and hashes in a message."""
-    return re.sub(r"\b[0-9a-f]{12}\b|-?\d+([.,]\d+)*(e[-+]\d+)?", "0", text)
+    return re.sub(rf"\b{HASH}\b|-?\d+([.,]\d+)*(e[-+]\d+)?", "0", text)
 
 
 def _jobs(count: int) -> str:

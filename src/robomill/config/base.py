@@ -1,6 +1,7 @@
 """Declares, validates and serializes the config dataclasses, and lists their keys."""
 
 import dataclasses
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -274,3 +275,8 @@ def _nearest(typed: list[str], choices: list[list[str]]) -> list[str] | None:
 def _likeness(one: str, other: str) -> float:
     ratio = SequenceMatcher(None, one.lower(), other.lower()).ratio()
     return ratio if ratio >= ALIKE else 0
+
+
+def spelled(value: object) -> str:
+    """Returns a plain value as an override would write it: text as it is, and the rest as JSON."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

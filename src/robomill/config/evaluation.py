@@ -219,7 +219,7 @@ class ScoredModel:
     step: Annotated[int | None, REPEATED]
     precision: Annotated[str, REPEATED]
     orders: Annotated[dict[str, list[int]], derived("the order of the dataset's channels")]
-    """By column, the dataset's channel for each of the model's, if the two orders differ."""
+    """Maps each column whose order differs to the dataset's channel for each of the model's."""
 
 
 PlayedCheckpoints = Annotated[

@@ -127,7 +127,7 @@ class ChangedKey:
 
     key: str
     value: str
-    """As it was written, so that `${oc.env:NAME}` does not give the variable away."""
+    """Holds the value as it was written, so that `${oc.env:NAME}` does not reveal the variable."""
     origin: Literal["command", "recipe", "dataset"]
 
 

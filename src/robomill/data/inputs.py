@@ -71,7 +71,7 @@ class PreparedInputs:
     """The initial weights."""
     lpips_trunk: Path | None = None
     orders: dict[str, list[int]] = field(default_factory=dict)
-    """By column, the stored channel for each of the model's, where a scored dataset differs."""
+    """Maps each column whose order differs to the stored channel for each of the model's."""
     find_leaks: Callable[[], Collection[int]] = frozenset
     """Returns the validation episodes that the model or an ancestor was trained on."""
 

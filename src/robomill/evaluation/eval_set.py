@@ -94,7 +94,7 @@ class EvalSet:
         videos: int,
         covers_all: bool = False,
     ) -> None:
-        """With `covers_all`, an episode that gets none of the `clips` gets one of its own."""
+        """Chooses the clips. `covers_all` adds one for each episode that would have none."""
         self.name = name
         self.samples = samples
         self.pipeline = pipeline

@@ -270,19 +270,17 @@ class _Training:
 
     def _embedding_of(self, prompt: str) -> list[Path]:
         """Finds the artifacts that hold just this prompt, embedded as those of training are."""
-
-        def encoding(spec: Spec) -> tuple[object, ...]:
-            return spec.version, spec.inputs["encoder"], spec.config["length"]
-
         if not (own := self._spec.inputs.get("text_embeddings")):
             return []
-        trained = encoding(self._spec_of(own[0], "text encoder"))
+        from robomill.data.store.prompts import encoding_of  # late, since it needs pyarrow
+
+        trained = encoding_of(self._spec_of(own[0], "text encoder"))
         finished = filter(self._results.is_finished, self._results.artifacts("text_embeddings"))
         return [
             self._results.folder(artifact)
             for artifact in finished
             for spec in self._lineage.specs(artifact)
-            if spec.config["prompts"] == [prompt] and encoding(spec) == trained
+            if spec.config["prompts"] == [prompt] and encoding_of(spec) == trained
         ]
 
     def _finished(self, artifacts: list[str]) -> list[Path]:

@@ -5,7 +5,6 @@ user has set is left alone. The rest of the planner gets a config that could hav
 typing it gives the same ids.
 """
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,6 +12,7 @@ from functools import cached_property
 from typing import Any
 
 from robomill.artifacts.results import Results
+from robomill.config.base import spelled
 from robomill.config.compose import Composed
 from robomill.config.data import AUTO, MAIN
 from robomill.config.experiment import Experiment
@@ -49,13 +49,9 @@ def with_data_values(composed: Composed) -> Composed:
     data = _Dataset(composed)
     for rule in _RULES:
         adopt(rule(composed, data))
-    words = [f"{key}={_spelled(value)}" for key, value in chosen.items()]
+    words = [f"{key}={spelled(value)}" for key, value in chosen.items()]
     notes = [f"Chosen from the dataset: {' '.join(words)}"] if words else []
     return replace(composed, notes=composed.notes + notes)
-
-
-def _spelled(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 class _Dataset:

@@ -23,7 +23,7 @@ class CheckpointColumn(NamedTuple):
     """Says when it was measured."""
     metric: MetricLabel
     cells: dict[int, Cell]
-    """By step."""
+    """Maps a checkpoint's step to its value."""
 
 
 class CheckpointTable(NamedTuple):

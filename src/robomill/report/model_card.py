@@ -52,7 +52,7 @@ class TrainingRecord:
     selection: Sequence[dict[str, Any]] = ()
     """The step and action error of each checkpoint, if held-out action error chose among them."""
     resampled: dict[str, SetResamples] = field(default_factory=dict)
-    """By validation set, for the scores that rest on enough episodes for an interval."""
+    """Holds each validation set's resampled scores, if it has enough episodes for an interval."""
 
 
 def model_card(model: ExportedModel, record: TrainingRecord, *, has_diffusers: bool) -> str:

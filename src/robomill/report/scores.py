@@ -17,7 +17,7 @@ from robomill.report.intervals import FEWEST_EPISODES, Interval, SetResamples
 
 Key = TypeVar("Key", bound=Hashable)
 CEILING = "codec"
-"""It is given the frames that the others must predict, so it does not compete."""
+"""Names the method that is not ranked, since it is given the frames that the others predict."""
 TOO_FEW = (
     f"Fewer than {FEWEST_EPISODES} episodes were scored, which is too few for an interval, since "
     "the clips of one episode are not independent. Other episodes may give quite different scores."

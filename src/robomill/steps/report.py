@@ -1,18 +1,29 @@
 """The report step."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from robomill.artifacts.job import Job
+from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.run import CHECKPOINT, read_progress
 from robomill.artifacts.spec import Spec
 from robomill.config.base import REPEATED, Tolerance, section, shown
-from robomill.config.step_settings import SOURCE_FACTS, Note, Request, ShownColumn, ShownSource
+from robomill.config.step_settings import (
+    SOURCE_FACTS,
+    Note,
+    Request,
+    ScoredPage,
+    ShownColumn,
+    ShownSource,
+)
 from robomill.report.request import experiment_request
 from robomill.steps import Step
 from robomill.utils.files import write_json
 
 if TYPE_CHECKING:
     from robomill.pipeline.graph import Graph
+
+MOST_DROPPED = 50  # episodes that the page of `robomill eval` lists
 
 
 @section
@@ -23,7 +34,8 @@ class Settings:
     sources: Annotated[list[ShownSource], SOURCE_FACTS]
     tolerance: Tolerance
     request: Annotated[Request | None, REPEATED] = shown(None)
-    """It is not in the id, since commands that differ only in their words share one report."""
+    """Describes the command. It is not in the id, so commands with the same results share a
+    report."""
 
 
 class ReportStep(Step):
@@ -72,10 +84,9 @@ class ReportStep(Step):
             watched,
         )
         from robomill.report.pages import write_page
-        from robomill.report.scored_model import write_scores_page
 
         if job.has("model"):  # planned by `robomill eval`, with the settings `ScoredPage`
-            write_scores_page(job)
+            _write_scores_page(job)
             return
         settings = job.settings(Settings)
         train = job.input("train")
@@ -140,4 +151,23 @@ def _shown(graph: "Graph", name: str) -> ShownSource:
         notes=[
             Note(code=own.code, message=advised(own).message) for own in source.listing.findings
         ],
+    )
+
+
+def _write_scores_page(job: Job) -> None:
+    """Writes the page of `robomill eval`, which has a model's scores and no training."""
+    from robomill.checkpoint.blueprint import read_blueprint
+    from robomill.report.experiment import evaluation_facts
+    from robomill.report.pages import write_page
+
+    page, scores = job.settings(ScoredPage), job.input("evaluate")
+    blueprint = replace(read_blueprint(job.input("model")).of(page.like), source_stats={})
+    write_page(
+        job.out,
+        "eval.html",
+        page=page,
+        blueprint=blueprint,
+        finished=read_manifest(scores).finished,
+        most_dropped=MOST_DROPPED,
+        **evaluation_facts(scores, blueprint),
     )

@@ -163,7 +163,7 @@ def _letters(prompt: str) -> str:
 
 
 def _earlier(job: Job, locks: ExitStack) -> "Iterator[Embeddings]":
-    from robomill.data.store.prompts import Embeddings
+    from robomill.data.store.prompts import Embeddings, encoding_of
 
     results = job.results
     if was_discarded(results, job.spec.id):  # a forced step must recompute everything
@@ -175,12 +175,8 @@ def _earlier(job: Job, locks: ExitStack) -> "Iterator[Embeddings]":
         with suppress(RobomillError):  # skipping a busy or damaged one only costs time
             locks.enter_context(lock(folder, shared=True, wait=False))
             results.verify(artifact)
-            if _encoding(read_manifest(folder).spec) == _encoding(job.spec):
+            if encoding_of(read_manifest(folder).spec) == encoding_of(job.spec):
                 yield Embeddings(folder)
-
-
-def _encoding(spec: Spec) -> tuple[object, ...]:
-    return spec.version, spec.inputs["encoder"], spec.config["length"]
 
 
 def _check_lengths(tokens: dict[str, int], length: int, overflow: str) -> None:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from robomill.artifacts.spec import Spec
 from robomill.data.store.packed import PackedArray, write_packed
 from robomill.data.store.staged import EPISODE, TASKS, Record, read_records
 from robomill.utils.errors import RobomillError, format_list
@@ -73,6 +74,11 @@ def write_embeddings(
     pq.write_table(table, folder / "prompts.parquet")
     first = next(embeddings)
     write_packed(folder / "embeddings.zarr", chain([first], embeddings), first.shape, DTYPE)
+
+
+def encoding_of(spec: Spec) -> tuple[object, ...]:
+    """Returns what two text_embeddings jobs must share to embed a prompt alike."""
+    return spec.version, spec.inputs["encoder"], spec.config["length"]
 
 
 class Embeddings:

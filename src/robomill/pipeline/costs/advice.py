@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from robomill.config.base import spelled
 from robomill.config.finetuning import LoraConfig
 from robomill.launch.gpu_card import GIB, Card
 from robomill.pipeline.costs.gpu_memory import MemoryEstimate, Training
@@ -32,7 +33,7 @@ def memory_advice(training: Training, card: Card, *, has_first_weights: bool) ->
 
     def line(changes: Changes) -> str:
         changes = _fewest(changes, fits, training)
-        words = " ".join(f"{key}={_spelled(value)}" for key, value in changes.items())
+        words = " ".join(f"{key}={spelled(value)}" for key, value in changes.items())
         return f"  {words}  ({peak(changes) / GIB:.1f} GiB)"
 
     savings = _savings(training)
@@ -115,10 +116,6 @@ def _changed(training: Training, changes: Changes) -> Training:
     resident = training.resident_bytes if keys.get("resident_frames", True) else 0
     config = replace(training.config, **keys)
     return replace(training, config=config, layout=layout, resident_bytes=resident)
-
-
-def _spelled(value: object) -> str:
-    return "null" if value is None else str(value).lower()
 
 
 def least_checkpoint_bytes(jobs: list[TrainingJob]) -> int:

@@ -229,14 +229,14 @@ class Estimate:
         peak, card, training = self._peaks[job], self._card, _with_frames(job, self._card)
         if not (peak and card and training):
             return None
-        state = MemoryEstimate(training).state
-        if training.resident_bytes > MOST_MEMORY * (card.bytes - state) > 0:
+        estimate = MemoryEstimate(training)
+        if training.resident_bytes > MOST_MEMORY * (card.bytes - estimate.state) > 0:
             return (
                 f"{job.name} holds {training.resident_bytes / GIB:.1f} GiB of frames on each GPU, "
                 f"over half of what is free on {card}. Set train.resident_frames=false."
             )
         # What `auto` fills does fit. So the question is whether its least does.
-        if fits_card(least := MemoryEstimate(training).peak().bytes, card):
+        if fits_card(least := estimate.peak().bytes, card):
             return None
         return _too_large(job, training, f"about {least / GIB:.1f}", card)
 
