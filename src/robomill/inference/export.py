@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
@@ -31,7 +32,9 @@ from robomill.config.export import (
     ExportSettings,
 )
 from robomill.config.model import BLUEPRINT, CODEC
+from robomill.inference.continuation import UnderWay
 from robomill.inference.model_lookup import StoredModel, find_model
+from robomill.inference.observations import as_numbers
 from robomill.inference.pipeline import folder_pipeline
 from robomill.inference.predictor import EpisodeMemory, Predictor
 from robomill.inference.prompts import EmbeddedPrompts, NewPrompts, Prompts
@@ -74,7 +77,14 @@ class LoadedModel:
             stacked[key] = np.stack([history[offset] for offset in history.offsets])
         return stacked
 
-    def predict(self, observation: Mapping[str, Any], *, seed: int = 0) -> dict[str, Any]:
+    def predict(
+        self,
+        observation: Mapping[str, Any],
+        *,
+        seed: int = 0,
+        under_way: ArrayLike | None = None,
+        delay: int = 0,
+    ) -> dict[str, Any]:
         """Returns the predicted actions, and frames by camera (T x H x W x 3, at training size).
 
         `observation` holds each camera's conditioning frames (uint8 RGB, T x H x W x 3), the action
@@ -85,8 +95,17 @@ class LoadedModel:
         Images may have any size in the recordings' aspect ratio, or be padded to another. The task
         may be left out if training had only one. Invalid input raises RobomillError. If pi0.5 acts
         on a `subtask` and the observation has none, it generates one. The result includes it.
+
+        If the robot moves on during the call, give the rest of the last chunk as `under_way`, and
+        as `delay` how many of those actions it will execute meanwhile. The new chunk repeats that
+        many and then continues them. Row 0 of both is for the step of the observation.
         """
-        return self._predictor.predict(observation, seed=seed, memory=self._memory)
+        if under_way is None and delay:
+            raise RobomillError(f"delay={delay} needs under_way: the actions that run meanwhile.")
+        running = None if under_way is None else UnderWay(as_numbers("under_way", under_way), delay)
+        return self._predictor.predict(
+            observation, seed=seed, memory=self._memory, under_way=running
+        )
 
     def predict_many(
         self, observations: Sequence[Mapping[str, Any]], seeds: Sequence[int]

@@ -12,7 +12,8 @@ from robomill.config.data import MAIN
 from robomill.config.export import RecordedTasks, Recordings
 from robomill.config.language import SUBTASK, TASK
 from robomill.data.language.prompt_builder import PromptFields
-from robomill.data.transforms.actions import Values
+from robomill.data.transforms.actions import ActionTransform, Values
+from robomill.inference.continuation import UnderWay, blended, checked_under_way
 from robomill.inference.ensemble import ensembled
 from robomill.inference.input_checks import InputChecks, recordings_in
 from robomill.inference.observations import Observation, ObservationProcessor, TrustedObservation
@@ -69,22 +70,35 @@ class Predictor:
         )
 
     def predict(
-        self, observation: Observation, *, seed: int = 0, memory: EpisodeMemory | None = None
+        self,
+        observation: Observation,
+        *,
+        seed: int = 0,
+        memory: EpisodeMemory | None = None,
+        under_way: UnderWay | None = None,
     ) -> dict[str, Any]:
         """Predicts for one observation, and updates its episode's `memory`."""
-        return self.predict_many([observation], [seed], [memory] if memory else ())[0]
+        memories, running = [memory] if memory else [], [under_way] if under_way else []
+        return self.predict_many([observation], [seed], memories, running)[0]
 
     def predict_many(
         self,
         observations: Sequence[Observation],
         seeds: Sequence[int],
         memories: Sequence[EpisodeMemory] = (),
+        under_way: Sequence[UnderWay] = (),
     ) -> list[dict[str, Any]]:
-        """Predicts in one batch. Without `memories`, each observation starts an episode."""
+        """Predicts in one batch. Without `memories`, each observation starts an episode.
+
+        With `under_way`, one for each observation, each chunk continues those actions. That takes
+        the place of temporal ensembling, so the answers are whole chunks, even if nothing is
+        under way yet.
+        """
         _require_paired(observations, seeds)
         observations = list(map(self.checked, observations))
         if not len(observations):
             return []
+        under_way = self._checked_under_way(under_way, len(observations))
         pipeline, batch = self.pipeline, self._batch(observations, seeds)
         cues: Sequence[PromptFields] = list(map(self._prompt_fields, observations))
         if pipeline.prompt_builder and pipeline.prompt_builder.needs_subtask:
@@ -99,15 +113,23 @@ class Predictor:
         for memory, tensor in zip(memories, outputs.pop("memory", ()), strict=False):
             memory.tensor = tensor
         generated = {key: values.cpu().numpy() for key, values in outputs.items()}
-        if pipeline.sampling.ensemble:
+        if under_way:
+            chunks = map(self._blended, generated["actions"], observations, under_way)
+            generated["actions"] = np.stack(list(chunks))
+            for memory in memories:
+                memory.chunks = []
+        elif pipeline.sampling.ensemble:
             episodes = memories or [EpisodeMemory() for _ in observations]
             steps = map(self._ensembled, generated["actions"], observations, episodes)
             generated["actions"] = np.stack(list(steps))
-        return [
+        answers = [
             self.processor.answer({key: values[at] for key, values in generated.items()}, seen)
             | ({SUBTASK: prompt_fields[SUBTASK]} if SUBTASK in prompt_fields else {})
             for at, (seen, prompt_fields) in enumerate(zip(observations, cues, strict=True))
         ]
+        for answer, (actions, delay) in zip(answers, under_way, strict=False):
+            answer[self._action_transform.config.column][:delay] = actions[:delay]
+        return answers
 
     def write(self, observation: Observation, branch: str) -> str:
         _require_paired([observation], [0])
@@ -124,11 +146,30 @@ class Predictor:
         task = {TASK: self.checks.task(_task(observation))} if self.prompts else {}
         return TrustedObservation(self.checks(observation), **task)
 
+    @property
+    def _action_transform(self) -> ActionTransform:
+        assert self.processor.action_transform
+        return self.processor.action_transform
+
+    def _checked_under_way(self, under_way: Sequence[UnderWay], count: int) -> list[UnderWay]:
+        if under_way and "actions" not in self.pipeline.generates:
+            raise RobomillError("under_way is for a policy, and this model predicts no actions.")
+        if under_way and len(under_way) != count:
+            raise RobomillError(
+                f"{count} observations need as many under_way, not {len(under_way)}."
+            )
+        return [checked_under_way(own, *self.processor.actions_shape) for own in under_way]
+
+    def _blended(
+        self, chunk: NDArray[np.float32], observation: Observation, under_way: UnderWay
+    ) -> NDArray[np.float32]:
+        return blended(chunk, under_way, self._action_transform, self.processor.anchor(observation))
+
     def _ensembled(
         self, chunk: NDArray[np.float32], observation: Observation, memory: EpisodeMemory
     ) -> NDArray[np.float32]:
-        config, transform = self.pipeline.sampling.ensemble, self.processor.action_transform
-        assert config and transform
+        config, transform = self.pipeline.sampling.ensemble, self._action_transform
+        assert config
         state = self.processor.anchor(observation)
         steps, memory.chunks = ensembled(chunk, memory.chunks, config, transform, state)
         return steps

@@ -1,0 +1,123 @@
+"""A new chunk continues the actions under way, in any units and any form of rotation."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support.families import Family, visuomotor_blueprint
+from support.parity import random_model
+
+from robomill.config.action_layout import ActionLayout, FittedRotation
+from robomill.config.diffusion import EnsembleConfig, SamplingConfig
+from robomill.config.model import ChannelStats
+from robomill.config.samples import ActionInput
+from robomill.inference.continuation import UnderWay, blended
+from robomill.inference.export import LoadedModel
+from robomill.inference.observations import TrustedObservation
+from robomill.inference.pipeline import InferencePipeline
+from robomill.inference.predictor import EpisodeMemory, Predictor
+from robomill.models.encoders.codec import Pixels
+from robomill.utils.errors import RobomillError
+
+STEPS = 6
+SEEN = TrustedObservation(state=np.array([40.0, -30.0]))
+OLD = np.array([[50.0, -20], [52, -21], [54, -22], [56, -23]])
+
+
+def stats_of(channels, rotations=None):
+    ranges = {
+        "min": -40,
+        "max": 60,
+        "q01": -40,
+        "q99": 60,
+        "mean": 1,
+        "std": 20.0,
+        "constant": False,
+    }
+    return ChannelStats(**{k: [v] * channels for k, v in ranges.items()}, rotations=rotations)
+
+
+def predictor_of(head="regression", channels=2, rotations=None, sampling=None, **actions):
+    usual = {"column": "action", "state": None, "anchors": None, "normalizer": "z_score"}
+    blueprint = visuomotor_blueprint(views=0, chunk=STEPS, head=head)
+    blueprint = replace(
+        blueprint,
+        samples=replace(blueprint.samples, actions=ActionInput(**usual | actions)),
+        action_stats=stats_of(channels, rotations),
+        state_stats=stats_of(2),
+    )
+    pipeline = InferencePipeline(
+        random_model(Family(blueprint, {}, [])).eval(),
+        Pixels(),
+        sampling or SamplingConfig(steps=3),
+        negative=None,
+        device=torch.device("cpu"),
+        bf16=False,
+    )
+    return Predictor(pipeline, None)
+
+
+@pytest.mark.parametrize("actions", [{}, {"state": "state"}, {"state": "state", "order": [1, 0]}])
+def test_blending_fades_from_the_old_chunk_to_the_new_in_the_robots_units(actions):
+    model = LoadedModel(predictor_of(**actions))
+    new = model.predict(SEEN)["action"]
+    found = model.predict(SEEN, under_way=OLD, delay=2)["action"]
+    np.testing.assert_array_equal(found[:2], OLD[:2])
+    expected = [(2 * OLD[2] + new[2]) / 3, (OLD[3] + 2 * new[3]) / 3, new[4], new[5]]
+    np.testing.assert_allclose(found[2:], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("center", [0.0, np.pi])
+def test_an_angle_is_blended_across_the_wrap_and_not_through_zero(center):
+    angle = FittedRotation(kind="angle", channels=[0], center=[center], home=[0.0])
+    transform = predictor_of(channels=1, rotations=[angle]).processor.action_transform
+    chunk = transform(np.full((2, 1), -3.0), None)
+    found = transform.restore(blended(chunk, UnderWay(np.array([[3.1]])), transform, None), None)
+    assert np.exp(1j * found[:, 0]) == pytest.approx(np.exp([1j * (np.pi + 0.05), -3j]), abs=1e-5)
+
+
+@pytest.mark.parametrize("head", ["regression", "flow"])
+def test_with_a_layout_the_actions_under_way_are_in_the_robots_own_channels(head):
+    model = predictor_of(head, channels=20, layout=ActionLayout(rotation="quaternion_xyzw"))
+    old = np.tile([1, 2, 3, 0.6, 0, 0, -0.8, 1], (4, 1))
+    found = model.predict(SEEN, under_way=UnderWay(old, 2))["action"]
+    np.testing.assert_array_equal(found[:2], old[:2])
+    np.testing.assert_allclose(np.linalg.norm(found[:, 3:7], axis=1), np.ones(STEPS))
+
+
+@pytest.mark.parametrize("head", ["regression", "flow"])
+def test_each_episode_of_a_batch_continues_its_own_actions(head):
+    model = predictor_of(head, state="state")
+    running = [UnderWay(OLD, 1), UnderWay(OLD[:0]), UnderWay(OLD[1:], 9), UnderWay([*OLD] * 3, 2)]
+    together = model.predict_many([SEEN] * 4, [7] * 4, under_way=running)
+    for answer, own in zip(together, running, strict=True):
+        alone = model.predict(SEEN, seed=7, under_way=own)["action"]
+        np.testing.assert_allclose(answer["action"], alone, atol=1e-3)
+    plain = model.predict(SEEN, seed=7)["action"]
+    np.testing.assert_allclose(together[1]["action"], plain, atol=1e-3)
+
+
+def test_continuing_takes_the_place_of_temporal_ensembling():
+    model = predictor_of(sampling=SamplingConfig(ensemble=EnsembleConfig(every=2)))
+    memory, running = EpisodeMemory(), UnderWay(OLD, 1)
+    assert len(model.predict(SEEN, memory=memory)["action"]) == 2
+    found = model.predict(SEEN, memory=memory, under_way=running)["action"]
+    np.testing.assert_array_equal(found, predictor_of().predict(SEEN, under_way=running)["action"])
+    assert not memory.chunks  # they would be for other steps by the next call
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"under_way": OLD[0]}, r"under_way is \(2,\), not \(steps, 2\)"),
+        ({"under_way": OLD * np.nan}, "not all values are finite"),
+        ({"under_way": "left"}, "no array of numbers"),
+        ({"under_way": OLD, "delay": -1}, "The delay -1 is no whole number"),
+        ({"under_way": OLD, "delay": 0.1}, "The delay 0.1 is no whole number"),
+        ({"delay": 2}, "delay=2 needs under_way"),
+    ],
+)
+def test_what_cannot_be_continued_is_refused(arguments, message):
+    with pytest.raises(RobomillError, match=message):
+        LoadedModel(predictor_of()).predict(SEEN, **arguments)
