@@ -56,6 +56,15 @@ def file_checksum(path: Path) -> str:
     return f"{value:08x}"
 
 
+def model_id(folder: Path) -> str:
+    """Returns the id of an export or checkpoint. A copy gets its name and its files' checksum."""
+    folder = folder.resolve()
+    if found := _IN_RESULTS.fullmatch(folder.as_posix()):
+        return found["id"]
+    listed = folder / CHECKSUMS
+    return f"{folder.name}-{file_checksum(listed)}" if listed.exists() else folder.name
+
+
 def require_checksum(path: Path, found: str, expected: str) -> None:
     """Raises a DamagedError for `path` unless the two checksums agree."""
     if found != expected:

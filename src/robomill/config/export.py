@@ -11,6 +11,7 @@ from robomill.config.data import Flip
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.language import PromptConfig
 from robomill.config.model import BLUEPRINT, CODEC
+from robomill.config.samples import SampleConfig
 from robomill.config.step_settings import HubFiles, LocalFiles, S3Files
 from robomill.utils.files import CHECKSUMS
 
@@ -119,6 +120,46 @@ class Recordings:
     cameras: dict[str, RecordedCamera] = field(default_factory=dict)
     actions: RecordedColumn | None = None
     state: RecordedColumn | None = None
+
+
+@section
+class TrialFormat:
+    """Says how a policy's trials are recorded, so that they mix with its training data.
+
+    A server can send it to a client as `plain(format)`, which `parse` reads back.
+    """
+
+    policy: str
+    """The id of the policy's export or checkpoint."""
+    fps: float | None
+    cameras: list[str]
+    action: str
+    state: str | None
+    """The columns' names. `state` is None if the policy reads none."""
+    state_parts: list[str] = field(default_factory=list)
+    """The columns that the state was joined from, in which an observation may give it."""
+    names: dict[str, list[str]] = field(default_factory=dict)
+    """The names of the channels of the `action` and of the `state`, where they have any."""
+    only_task: str | None = None
+    """The task of all training episodes, if they had the same one."""
+
+    @classmethod
+    def of(
+        cls, samples: SampleConfig, policy: str, fps: float | None, only_task: str | None = None
+    ) -> "TrialFormat":
+        """Returns the format of a policy with these samples."""
+        assert samples.actions
+        state = samples.state.column if samples.state else samples.actions.state
+        return cls(
+            policy=policy,
+            fps=fps,
+            cameras=samples.clip.cameras,
+            action=samples.actions.column,
+            state=state,
+            state_parts=samples.joined.get(state or "", []),
+            names=samples.names,
+            only_task=only_task,
+        )
 
 
 def is_hub_id(text: str) -> bool:

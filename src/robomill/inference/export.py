@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from robomill.artifacts.integrity import verify_checksums, write_checksums
+from robomill.artifacts.integrity import model_id, verify_checksums, write_checksums
 from robomill.artifacts.manifest import MANIFEST, RECEIPT
 from robomill.artifacts.results import Results
 from robomill.checkpoint.format import inference_weights
@@ -30,6 +30,7 @@ from robomill.config.export import (
     TOKENIZER,
     WEIGHTS,
     ExportSettings,
+    TrialFormat,
 )
 from robomill.config.model import BLUEPRINT, CODEC
 from robomill.inference.continuation import UnderWay
@@ -193,6 +194,7 @@ class ExportedModel(Predictor):
     ) -> None:
         self.settings = settings = model.settings
         folder, blueprint = model.folder, model.blueprint
+        self.id = model_id(folder)
         if not model.train:  # a checkpoint's tensors are verified as they are read
             verify_checksums(folder)
         if source not in (sources := [MAIN, *blueprint.samples.others]):
@@ -215,6 +217,12 @@ class ExportedModel(Predictor):
         )
         recordings = settings.recordings.get(source)
         super().__init__(pipeline, prompts, source, recordings, settings.tasks, strict=strict)
+
+    @property
+    def trial_format(self) -> TrialFormat:
+        """Tells a `Recorder` the names and the rate of this policy's training data."""
+        tasks = self.settings.tasks
+        return TrialFormat.of(self.processor.samples, self.id, self.fps, tasks and tasks.only)
 
 
 def open_export(

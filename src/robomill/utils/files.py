@@ -82,6 +82,19 @@ def write_bytes(path: Path, content: bytes, check: Callable[[], None] = lambda: 
 
 
 @contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a hidden path to write to, which then replaces `path`, or is deleted on an error."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = _unique_draft(path)
+    try:
+        yield draft
+        flush(draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextmanager
 def unless_read_only() -> Iterator[None]:
     """Ignores permission and read-only errors, for writes that only save later commands work."""
     try:

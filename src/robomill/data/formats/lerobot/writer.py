@@ -1,4 +1,4 @@
-"""Writes episodes as a LeRobot v3.0 dataset, with PNGs in the parquet files."""
+"""Writes episodes as a LeRobot v3.0 dataset, with the images in the Parquet files."""
 
 import io
 import itertools
@@ -14,10 +14,16 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from PIL import Image
 
+from robomill.utils.files import is_leftover, replacing, write_text
+
+VERSION = "v3.0"
 EPISODES_PER_FILE = 64
 FILES_PER_CHUNK = 1000
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 EPISODES_PATH = "meta/episodes/chunk-000/file-000.parquet"
+TASKS_PATH = "meta/tasks.parquet"
+STATS_PATH = "meta/stats.json"
+INFO_PATH = "meta/info.json"
 
 Episode = Mapping[str, NDArray[Any]]  # feature name -> [frames, ...]
 
@@ -54,6 +60,14 @@ class Stats:
             variance=(shares * (levels - mean[..., None]) ** 2).sum(-1),
         )
 
+    @classmethod
+    def of_row(cls, row: Mapping[str, Any], name: str) -> "Stats":
+        """Reads a feature's statistics from an episode's row in the episode table."""
+        low, high, mean, std, count = (
+            np.array(row[f"stats/{name}/{key}"]) for key in ("min", "max", "mean", "std", "count")
+        )
+        return cls(count.item(), low, high, mean, std**2)
+
     def pooled_with(self, other: "Stats") -> "Stats":
         """Returns the exact statistics of both sets of frames together."""
         num_frames = self.num_frames + other.num_frames
@@ -87,6 +101,10 @@ class ColumnSpec:
     names: tuple[str, ...] | None = None
 
 
+class JpegSpec(ColumnSpec):
+    """An image column that is stored as JPEG. LeRobot tells the kinds apart by their content."""
+
+
 INDEX_FEATURES = {
     "timestamp": ColumnSpec("float32"),
     "frame_index": ColumnSpec("int64"),
@@ -101,7 +119,10 @@ class LabeledEpisode(NamedTuple):
 
     id: int
     task: str
-    columns: Episode
+    columns: Episode | Iterable[Episode]
+    """All its rows, or consecutive pieces, of which only one is in memory at a time."""
+    attributes: Mapping[str, bool | int | str] | None = None
+    """Further columns of its row in the episode table. They are read after the last piece."""
 
 
 def write_dataset(
@@ -109,88 +130,160 @@ def write_dataset(
     episodes: Iterable[LabeledEpisode],
     *,
     features: Mapping[str, ColumnSpec],
-    fps: int,
-    robot_type: str,
+    fps: float,
+    robot_type: str | None,
 ) -> None:
     """Writes `episodes` to `folder`, with only one episode's frames in memory at a time.
 
     meta/info.json is written last, so a folder that has it is complete.
     """
-    _refuse_to_overwrite(folder)
-    features = {**features, **INDEX_FEATURES}
-    schema = _frame_schema(features)
-    catalog = _Catalog()
-
-    by_file = itertools.groupby(enumerate(episodes), lambda pair: pair[0] // EPISODES_PER_FILE)
-    for file_number, numbered_episodes in by_file:
-        chunk_index, file_index = divmod(file_number, FILES_PER_CHUNK)
-        path = folder / DATA_PATH.format(chunk_index=chunk_index, file_index=file_index)
-        with pq.ParquetWriter(_with_parents(path), schema) as data_file:
-            for _, episode in numbered_episodes:
-                task_index = catalog.tasks.setdefault(episode.task, len(catalog.tasks))
-                columns = _with_indices(episode, task_index, catalog.num_frames, fps)
-                arrays = [_to_arrow(columns[name], feature) for name, feature in features.items()]
-                data_file.write_table(pa.table(arrays, schema=schema))  # one row group
-                catalog.add(episode, _episode_stats(columns, features), chunk_index, file_index)
-
-    pq.write_table(pa.Table.from_pylist(catalog.rows), _with_parents(folder / EPISODES_PATH))
-    pq.write_table(_task_table(catalog.tasks), folder / "meta/tasks.parquet")
-    _write_json(folder / "meta/stats.json", {k: v.as_lists() for k, v in catalog.stats.items()})
-    _write_json(folder / "meta/info.json", _info(catalog, features, fps, robot_type))
-
-
-class _Catalog:
-    """Accumulates the episode table and the statistics of the episodes written so far."""
-
-    def __init__(self) -> None:
-        self.tasks: dict[str, int] = {}
-        self.num_frames = 0
-        self.rows: list[dict[str, Any]] = []
-        self.stats: dict[str, Stats] = {}
-
-    def add(
-        self, episode: LabeledEpisode, stats: Mapping[str, Stats], chunk_index: int, file_index: int
-    ) -> None:
-        length = stats["index"].num_frames
-        self.rows.append(
-            {
-                "episode_index": episode.id,
-                "tasks": [episode.task],
-                "length": length,
-                "data/chunk_index": chunk_index,
-                "data/file_index": file_index,
-                "dataset_from_index": self.num_frames,
-                "dataset_to_index": self.num_frames + length,
-                **{
-                    f"stats/{name}/{statistic}": values
-                    for name in stats
-                    for statistic, values in stats[name].as_lists().items()
-                },
-                "meta/episodes/chunk_index": 0,
-                "meta/episodes/file_index": 0,
-            }
-        )
-        self.num_frames += length
-        for name, new in stats.items():
-            self.stats[name] = self.stats[name].pooled_with(new) if name in self.stats else new
-
-
-def _refuse_to_overwrite(folder: Path) -> None:
-    # Empty folders are fine: Snakemake creates the parents of a rule's outputs.
-    if any(path.is_file() for part in ("data", "meta") for path in (folder / part).rglob("*")):
+    if holds_dataset(folder):
         raise FileExistsError(f"{folder} already holds a dataset: remove it or use another folder")
+    writer = DatasetWriter(folder, features, fps, robot_type)
+    by_file = itertools.groupby(enumerate(episodes), lambda pair: pair[0] // EPISODES_PER_FILE)
+    for _, numbered_episodes in by_file:
+        writer.write_file(episode for _, episode in numbered_episodes)
+    writer.write_metadata()
 
 
-def _with_indices(episode: LabeledEpisode, task_index: int, first_index: int, fps: int) -> Episode:
-    frame_index = np.arange(len(next(iter(episode.columns.values()))), dtype=np.int64)
-    return {
-        **episode.columns,
-        "timestamp": (frame_index / fps).astype(np.float32),
-        "frame_index": frame_index,
-        "episode_index": np.full_like(frame_index, episode.id),
-        "index": first_index + frame_index,
-        "task_index": np.full_like(frame_index, task_index),
-    }
+def holds_dataset(folder: Path) -> bool:
+    """Returns whether `folder` has any data or metadata. Snakemake may have made empty folders."""
+    paths = (path for part in ("data", "meta") for path in (folder / part).rglob("*"))
+    return any(path.is_file() and not is_leftover(path) for path in paths)
+
+
+class DatasetWriter:
+    """Adds data files to a dataset, and writes the metadata that lists their episodes.
+
+    Each file appears by a rename, and only after all that it refers to. So a kill at any moment
+    leaves the episodes of the last `write_metadata` readable.
+    """
+
+    def __init__(
+        self, folder: Path, features: Mapping[str, ColumnSpec], fps: float, robot_type: str | None
+    ) -> None:
+        self.rows: list[dict[str, Any]] = []
+        """The episode table."""
+        self._folder, self._fps, self._robot_type = folder, fps, robot_type
+        self._features = {**features, **INDEX_FEATURES}
+        self._tasks: dict[str, int] = {}
+        self._stats: dict[str, Stats] = {}
+
+    def resume(self) -> None:
+        """Takes over the episodes that a writer with the same features listed in the folder."""
+        for row in pq.read_table(self._folder / EPISODES_PATH).to_pylist():
+            self._list(row)
+
+    def write_file(self, episodes: Iterable[LabeledEpisode]) -> None:
+        """Writes the next data file. `write_metadata` then makes its episodes part of the data."""
+        chunk_index, file_index = divmod(self._num_files, FILES_PER_CHUNK)
+        path = self._folder / DATA_PATH.format(chunk_index=chunk_index, file_index=file_index)
+        with (
+            replacing(path) as draft,
+            pq.ParquetWriter(draft, _frame_schema(self._features)) as data_file,
+        ):
+            for episode in episodes:
+                stats = self._write_rows(data_file, episode)
+                self._list(self._row(episode, stats, chunk_index, file_index))
+
+    def write_metadata(self) -> None:
+        """Writes the tables and the statistics of all episodes so far, and then info.json."""
+        if self.rows:
+            tables = {
+                TASKS_PATH: _task_table(self._tasks),
+                EPISODES_PATH: pa.Table.from_pylist(self.rows),
+            }
+            for name, table in tables.items():
+                with replacing(self._folder / name) as draft:
+                    pq.write_table(table, draft)
+            self._write_json(STATS_PATH, {k: v.as_lists() for k, v in self._stats.items()})
+        self._write_json(INFO_PATH, self._info())
+
+    @property
+    def _num_frames(self) -> int:
+        return self.rows[-1]["dataset_to_index"] if self.rows else 0
+
+    @property
+    def _num_files(self) -> int:
+        if not self.rows:
+            return 0
+        last = self.rows[-1]
+        return int(last["data/chunk_index"] * FILES_PER_CHUNK + last["data/file_index"] + 1)
+
+    def _write_rows(self, data_file: pq.ParquetWriter, episode: LabeledEpisode) -> dict[str, Stats]:
+        """Writes each piece of an episode as a row group, and returns the episode's statistics."""
+        stats: dict[str, Stats] = {}
+        task_index, first = self._tasks.get(episode.task, len(self._tasks)), 0
+        pieces = [episode.columns] if isinstance(episode.columns, Mapping) else episode.columns
+        for piece in pieces:
+            frame_index = first + np.arange(len(next(iter(piece.values()))), dtype=np.int64)
+            columns = {
+                **piece,
+                "timestamp": (frame_index / self._fps).astype(np.float32),
+                "frame_index": frame_index,
+                "episode_index": np.full_like(frame_index, episode.id),
+                "index": self._num_frames + frame_index,
+                "task_index": np.full_like(frame_index, task_index),
+            }
+            arrays = [_to_arrow(columns[name], own, first) for name, own in self._features.items()]
+            data_file.write_table(pa.table(arrays, schema=data_file.schema))
+            stats = _pooled(stats, _episode_stats(columns, self._features))
+            first += len(frame_index)
+        return stats
+
+    def _row(
+        self, episode: LabeledEpisode, stats: Mapping[str, Stats], chunk_index: int, file_index: int
+    ) -> dict[str, Any]:
+        length = stats["index"].num_frames
+        return {
+            "episode_index": episode.id,
+            "tasks": [episode.task],
+            "length": length,
+            **(episode.attributes or {}),
+            "data/chunk_index": chunk_index,
+            "data/file_index": file_index,
+            "dataset_from_index": self._num_frames,
+            "dataset_to_index": self._num_frames + length,
+            **{
+                f"stats/{name}/{statistic}": values
+                for name in stats
+                for statistic, values in stats[name].as_lists().items()
+            },
+            "meta/episodes/chunk_index": 0,
+            "meta/episodes/file_index": 0,
+        }
+
+    def _list(self, row: dict[str, Any]) -> None:
+        self.rows.append(row)
+        self._tasks.setdefault(row["tasks"][0], len(self._tasks))
+        own = {name: Stats.of_row(row, name) for name in self._features}
+        self._stats = _pooled(self._stats, own)
+
+    def _info(self) -> dict[str, Any]:
+        ids = [row["episode_index"] for row in self.rows]
+        return {
+            "codebase_version": VERSION,
+            "fps": int(self._fps) if self._fps % 1 == 0 else self._fps,
+            "features": {name: vars(feature) for name, feature in self._features.items()},
+            "total_episodes": len(self.rows),
+            "total_frames": self._num_frames,
+            "total_tasks": len(self._tasks),
+            "chunks_size": FILES_PER_CHUNK,
+            # LeRobot's defaults. They only matter if it appends to the dataset.
+            "data_files_size_in_mb": 100,
+            "video_files_size_in_mb": 200,
+            "data_path": DATA_PATH,
+            "video_path": None,
+            "robot_type": self._robot_type,
+            "splits": {"train": f"{min(ids)}:{max(ids) + 1}"} if ids else {},
+        }
+
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> None:
+        write_text(self._folder / name, json.dumps(content, indent=4) + "\n")
+
+
+def _pooled(earlier: Mapping[str, Stats], later: Mapping[str, Stats]) -> dict[str, Stats]:
+    return {name: earlier[name].pooled_with(new) if earlier else new for name, new in later.items()}
 
 
 def _episode_stats(columns: Episode, features: Mapping[str, ColumnSpec]) -> dict[str, Stats]:
@@ -225,12 +318,14 @@ def _huggingface_type(feature: ColumnSpec) -> dict[str, Any]:
     return {"feature": scalar, "length": feature.shape[0], "_type": "List"}
 
 
-def _to_arrow(values: NDArray[Any], feature: ColumnSpec) -> pa.Array:
+def _to_arrow(values: NDArray[Any], feature: ColumnSpec, first_frame: int) -> pa.Array:
     cells: Sequence[Any]
     if feature.dtype == "image":
-        cells = [{"bytes": _png(v), "path": f"frame-{i:06d}.png"} for i, v in enumerate(values)]
+        suffix, encode = ("jpg", _jpeg) if isinstance(feature, JpegSpec) else ("png", _png)
+        numbered = enumerate(map(encode, values), first_frame)
+        cells = [{"bytes": own, "path": f"frame-{i:06d}.{suffix}"} for i, own in numbered]
     else:
-        cells = values.tolist()
+        cells = (values.reshape(-1) if feature.shape == (1,) else values).tolist()
     return pa.array(cells, _arrow_type(feature))
 
 
@@ -238,6 +333,12 @@ def _png(picture: NDArray[np.uint8]) -> bytes:
     buffer = io.BytesIO()
     # For rendered images the default level takes three times as long, and saves 6%.
     Image.fromarray(picture).save(buffer, format="PNG", compress_level=1)
+    return buffer.getvalue()
+
+
+def _jpeg(picture: NDArray[np.uint8]) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(picture).save(buffer, format="JPEG", quality=95)
     return buffer.getvalue()
 
 
@@ -265,36 +366,3 @@ def _task_table(tasks: Mapping[str, int]) -> pa.Table:
         },
         metadata={"pandas": json.dumps(layout)},
     )
-
-
-def _info(
-    catalog: _Catalog, features: Mapping[str, ColumnSpec], fps: int, robot_type: str
-) -> dict[str, Any]:
-    ids = [row["episode_index"] for row in catalog.rows]
-    return {
-        "codebase_version": "v3.0",
-        "fps": fps,
-        "features": {name: vars(feature) for name, feature in features.items()},
-        "total_episodes": len(catalog.rows),
-        "total_frames": catalog.num_frames,
-        "total_tasks": len(catalog.tasks),
-        "chunks_size": FILES_PER_CHUNK,
-        # LeRobot's defaults. They only matter if it appends to the dataset.
-        "data_files_size_in_mb": 100,
-        "video_files_size_in_mb": 200,
-        "data_path": DATA_PATH,
-        "video_path": None,
-        "robot_type": robot_type,
-        "splits": {"train": f"{min(ids)}:{max(ids) + 1}"},
-    }
-
-
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_text(json.dumps(content, indent=4) + "\n", encoding="utf-8")
-    partial.replace(path)
-
-
-def _with_parents(path: Path) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path
