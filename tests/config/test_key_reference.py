@@ -91,7 +91,8 @@ BASES = {
 # They are taken to be hashed.
 UNTRIED = re.compile(
     r".*\.(revision|overrides|where|control_cameras|NAME.normalizer|mirror.(action|state))$"
-    r"|dataset.*\.(source|format|fps)$|size|train.epochs|filter.(balance|require)|export.diffusers"
+    r"|dataset.*\.(source|format|fps)$|size|train.epochs|filter.(balance|require)"
+    r"|export.(diffusers|lerobot)"
     r"|init.(weights|normalizer)|dream.(cameras|judge)|rollouts.options|language.recipe"
     r"|sampling.(generates|given_views)|model.(type|views|tiling|rays|expert.init|losses.text)$"
     r"|dataset.*\.(videos|video_order|caption_\w+|mixed_rates)$|dataset.*_rotations|init.same_files"

@@ -24,12 +24,15 @@ SET_PROMPTS = "validation_prompts"
 TOKENIZER = "tokenizer"
 CARD = "README.md"
 DIFFUSERS = "diffusers"
+LEROBOT = "lerobot"
+LEROBOT_CONFIG = "config.json"
+"""The file by which LeRobot's `--policy.path` finds out what kind of policy a folder holds."""
 TRAINED_ON = "trained_on.parquet"
 CAMERAS = "cameras.json"
 """The file in which preflight keeps its `Cameras`."""
 LOADED = (SETTINGS, BLUEPRINT, WEIGHTS, CODEC, PROMPTS, NEGATIVE, SET_PROMPTS, TOKENIZER, CHECKSUMS)
 """The files and folders that `robomill.load` reads, if they are there."""
-CONTENTS = (*LOADED, CARD, DIFFUSERS, TRAINED_ON)
+CONTENTS = (*LOADED, CARD, DIFFUSERS, LEROBOT, LEROBOT_CONFIG, TRAINED_ON)
 
 _WORD = r"\w(?:[\w.-]{0,94}\w)?"
 PinnedFiles = HubFiles | S3Files | LocalFiles
@@ -178,6 +181,8 @@ class ExportConfig:
     """Whether that repository is private."""
     diffusers: bool = False
     """Also write the model in diffusers' format."""
+    lerobot: bool = False
+    """Also write pi0.5 in LeRobot's layout, with its normalizer and tokenizer."""
 
     def __post_init__(self) -> None:
         if self.hub is not None and not is_hub_id(self.hub):

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import read_progress
 from robomill.artifacts.spec import Spec
-from robomill.config.base import Tolerance, derived, parse, section, user_key
+from robomill.config.base import Tolerance, added, derived, parse, section, user_key
+from robomill.config.data import MAIN
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.export import (
     CARD,
+    LEROBOT_CONFIG,
     NEGATIVE,
     PROMPTS,
     SET_PROMPTS,
@@ -25,8 +27,9 @@ from robomill.config.export import (
 from robomill.config.language import PromptConfig
 from robomill.config.model import CODEC
 from robomill.config.step_settings import SOURCE_FACTS, HubFiles
+from robomill.inference.lerobot_layout import DataFacts, require_lerobot_layout
 from robomill.steps import Step
-from robomill.utils.files import read_json, write_text
+from robomill.utils.files import read_json, write_json, write_text
 
 if TYPE_CHECKING:
     from robomill.pipeline.graph import Graph
@@ -46,6 +49,7 @@ class Settings:
     start: Annotated[StartingWeights | None, derived("the start that the card names (init)")]
     recorded: RecordedSources
     tolerance: Tolerance
+    lerobot: Annotated[bool, user_key("export.lerobot")] = added(False)
 
 
 class ExportStep(Step):
@@ -62,6 +66,8 @@ class ExportStep(Step):
         config, scores = graph.config, graph.inputs("evaluate", "rollouts")
         if config.export.diffusers:
             config.model.check_diffusers(config.text.length)
+        if config.export.lerobot:
+            require_lerobot_layout(config, graph.samples, _data_facts(graph))
         settings = Settings(
             sampling=config.sampling,
             captions=config.captions.prompts,
@@ -71,6 +77,7 @@ class ExportStep(Step):
             start=_start(graph.steps.specs, graph["train"][0]),
             recorded=graph.recorded,
             tolerance=config.normalizer.tolerance,
+            lerobot=config.export.lerobot,
         )
         inputs = graph.inference_inputs | scores | graph.inputs("captions")
         inputs["validation_prompts"] = graph["text_embeddings-validation"]
@@ -136,6 +143,13 @@ class ExportStep(Step):
         # An export that does not load must not look finished.
         model = open_export(job.out, device="cpu")
         record = _training_record(job, settings, checkpoint)
+        execute = (record.rollouts or {}).get("execute")
+        if "actions" in model.pipeline.generates:
+            write_json(job.out / LEROBOT_CONFIG, {"type": "robomill", "n_action_steps": execute})
+        if settings.lerobot:
+            from robomill.inference.lerobot_export import write_lerobot
+
+            write_lerobot(job.out, exported, execute)
         write_text(job.out / CARD, model_card(model, record, has_diffusers=has_diffusers))
 
     def preview(self, job: Job, preview: "Preview") -> None:
@@ -162,6 +176,18 @@ def _training_record(job: Job, settings: Settings, checkpoint: Path) -> "Trainin
         resampled=read_resampled(job.input("evaluate")),
         selection=evaluation.get("selection", ()),
         rollouts=read_json(rollouts / "metrics.json") if rollouts else None,
+    )
+
+
+def _data_facts(graph: "Graph") -> DataFacts:
+    source, found = graph.config.dataset.sources[MAIN], graph.probe.read_by_model(MAIN)
+    declared = {"action": source.action_rotations, "state": source.state_rotations}
+    return DataFacts(
+        flip=graph.recorded[MAIN].flip,
+        rotating=[
+            role for role, own in declared.items() if (role in found if own is None else own)
+        ],
+        widths={role: len(names) for role, names in graph.channel_names(MAIN).items()},
     )
 
 

@@ -210,6 +210,11 @@ class Normalizer:
         """Maps normalized values back to their original units."""
         return self.checked(values) * self._radius + self._centre
 
+    @property
+    def affine(self) -> tuple[Values, Values]:
+        """Returns the value that maps to 0, and the distance that maps to 1 (0 for a constant)."""
+        return self._centre, self._radius
+
     def checked(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         """Returns the values, or raises if they have another number of channels."""
         if values.shape[-1:] != self._centre.shape:
