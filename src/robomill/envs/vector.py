@@ -20,6 +20,7 @@ from robomill.envs.episode import EpisodeKey, Observed, RolloutEpisode
 from robomill.envs.interpreter import Interpreter
 from robomill.envs.messages import send
 from robomill.envs.suite import EpisodeQueue
+from robomill.envs.tape import Taping
 from robomill.utils.errors import RobomillError, format_list
 
 PolicyFunction = Callable[[list[Observed], list[int]], Values]
@@ -202,6 +203,11 @@ class VectorEnv:
             chunks = self._plan(policy, views, replans) if views else {}
             replans.update(view.key for view in views.values())
         return [ended[key] for key in keys]
+
+    def tape(self, taping: Taping | None) -> None:
+        """Has the workers save each later episode step by step, or with None no longer."""
+        for worker in self._workers:
+            worker.call("tape", taping)
 
     def replay(
         self,

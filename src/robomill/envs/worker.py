@@ -18,6 +18,7 @@ from robomill.envs.base import Environment, Picture, Values, find_adapter
 from robomill.envs.episode import EpisodeKey, EpisodeRunner, Observed, RolloutEpisode, copied_view
 from robomill.envs.messages import send
 from robomill.envs.suite import chosen_tasks
+from robomill.envs.tape import Tape, Taping
 from robomill.utils.errors import ConfigError, RobomillError
 
 SHARED_BY_TASKS = ("action_channels", "fps")
@@ -31,6 +32,7 @@ class EnvWorker:
         self._tasks: dict[int, str] = {}
         self._plays: dict[int, EpisodeRunner] = {}
         self._facts: dict[str, Any] = {}
+        self._taping: Taping | None = None
 
     def open(
         self,
@@ -74,8 +76,17 @@ class EnvWorker:
             if not (limit := self._max_steps or environment.max_steps):
                 whose = f" for {key.task}" if key.task else ""
                 raise ConfigError(f"{self._name} has no time limit{whose}. Set rollouts.max_steps.")
+            if self._taping:
+                environment = Tape(environment, key, self._taping)
             self._plays[number] = EpisodeRunner(environment, key, stop_after or limit, offsets)
+        for play in (self._plays[number] for number in chunks):
+            if play.is_over and isinstance(play.environment, Tape):
+                play.environment.save()
         return {number: self._plays[number].report() for number in [*chunks, *starts]}
+
+    def tape(self, taping: Taping | None) -> None:
+        """Has the episodes that start from now on saved step by step, or with None no longer."""
+        self._taping = taping
 
     def film(self, number: int, actions: Values) -> Picture:
         """Executes the actions, and returns a video frame of the result."""
