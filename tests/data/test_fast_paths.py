@@ -17,6 +17,7 @@ from support.parity import random_model
 
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.samples import CodecShape
+from robomill.inference.compiling import compiled
 from robomill.inference.cuda_graphs import CudaGraphCache, recording
 from robomill.inference.pipeline import trained_model
 from robomill.launch.device import best_device
@@ -24,7 +25,6 @@ from robomill.models.encoders import wan_vae
 from robomill.models.encoders.codec import LinearCodec
 from robomill.models.layers import attention
 from robomill.models.layers.embeddings import text_of, without_zeros
-from robomill.training.compile import compiled
 from robomill.utils.errors import ConfigError
 
 BACKBONES = {
@@ -129,7 +129,8 @@ def test_weights_that_are_rounded_once_give_the_bits_of_autocast(name):
 @pytest.mark.parametrize("save", [pretrained.save_wan_vae, pretrained.save_wan22_vae])
 def test_the_wan_encoder_is_diffusers_however_many_frames_a_pass_takes(save, tmp_path, monkeypatch):
     vae = pretrained.randomise(AutoencoderKLWan.from_pretrained(save(tmp_path)))
-    encoder, pixels = wan_vae.WanEncoder(vae.requires_grad_(False)), torch.randn(13, 16, 32, 3)
+    encoder = wan_vae.ChannelsLastVae(vae.requires_grad_(False)).encode
+    pixels = torch.randn(13, 16, 32, 3)
     expected = vae.encode(pixels[None].movedim(-1, 1)).latent_dist.mean[0].movedim(0, -1)
     for frames in (1, 8, 12):
         monkeypatch.setattr(wan_vae, "PIXELS_AT_ONCE", frames * 16 * 32)
@@ -140,14 +141,32 @@ def test_the_wan_encoder_is_diffusers_however_many_frames_a_pass_takes(save, tmp
 
 
 @pytest.mark.slow
-def test_the_compiled_wan_encoder_is_the_plain_one(tmp_path, monkeypatch):
+def test_the_compiled_wan_vae_is_the_plain_one(tmp_path, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # so that it is put back
     vae = pretrained.randomise(AutoencoderKLWan.from_pretrained(pretrained.save_wan_vae(tmp_path)))
-    encoder = wan_vae.WanEncoder(vae.requires_grad_(False).to(best_device()))
+    fast = wan_vae.ChannelsLastVae(vae.requires_grad_(False).to(best_device()))
     pixels = torch.randn(5, 16, 32, 3, device=best_device())
-    expected = encoder(pixels)
-    encoder.compile(compiled)
-    assert distance(encoder(pixels), expected) < (5e-3 if pixels.is_cuda else 1e-5)  # for TF32
+    latents, tolerance = fast.encode(pixels), 5e-3 if pixels.is_cuda else 1e-5  # for TF32
+    decoded = fast.decode(latents)
+    fast.compile(compiled)
+    assert distance(fast.encode(pixels), latents) < tolerance
+    assert distance(fast.decode(latents), decoded) < tolerance
+
+
+@pytest.mark.parametrize("save", [pretrained.save_wan_vae, pretrained.save_wan22_vae])
+def test_the_wan_decoder_is_diffusers_however_many_frames_a_pass_takes(save, tmp_path, monkeypatch):
+    vae = pretrained.randomise(AutoencoderKLWan.from_pretrained(save(tmp_path)))
+    fast = wan_vae.ChannelsLastVae(vae.requires_grad_(False))
+    side = 16 // vae.spatial_compression_ratio
+    latents = torch.randn(4, side, 2 * side, vae.config.z_dim)
+    expected = vae.decode(latents[None].movedim(-1, 1)).sample[0].movedim(0, -1)
+    assert (expected.abs() < 1).float().mean() > 0.3  # the others are clamped
+    for groups in (1, 2, 3):
+        monkeypatch.setattr(wan_vae, "PIXELS_AT_ONCE", groups * 8 * 16 * 32)
+        assert distance(fast.decode(latents).clamp(-1, 1), expected) < 1e-5
+    assert distance(fast.decode(latents[:1]).clamp(-1, 1), expected[:1]) < 1e-5
+    with torch.autocast("cpu", torch.bfloat16):
+        assert 1e-4 < distance(fast.decode(latents[:2]).clamp(-1, 1), expected[:5]) < 0.05
 
 
 def test_the_linear_codec_stays_in_fp32_under_autocast():
@@ -156,7 +175,8 @@ def test_the_linear_codec_stays_in_fp32_under_autocast():
     codec = LinearCodec.fit(shape, [video])[0]
     with torch.autocast("cpu", torch.bfloat16):
         found = codec.encode(video)
-    assert torch.equal(found, codec.encode(video))
+        decoded = codec.decode(found)
+    assert torch.equal(found, codec.encode(video)) and torch.equal(decoded, codec.decode(found))
 
 
 @pytest.fixture

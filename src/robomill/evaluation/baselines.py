@@ -22,7 +22,7 @@ def controls(pipeline: InferencePipeline, batch: Batch, other: Batch | None) -> 
     codec             the truth, encoded and decoded
     """
     guesses: dict[str, Batch] = {}
-    roles, codec = pipeline.roles, pipeline.codec
+    roles = pipeline.roles
     pictures = {
         key: batch[key][:, :, : pipeline.frames].to(pipeline.device)
         for key in pipeline.generates
@@ -38,7 +38,7 @@ def controls(pipeline: InferencePipeline, batch: Batch, other: Batch | None) -> 
     if other and (values := {k: other[k] for k in pipeline.generates if k not in PICTURES}):
         guesses["other_clip"] = values
     if pictures:
-        guesses["codec"] = {key: codec.decode(codec.encode(v)) for key, v in pictures.items()}
+        guesses["codec"] = {key: pipeline.reconstructed(v) for key, v in pictures.items()}
     return guesses
 
 

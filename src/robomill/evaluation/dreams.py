@@ -1,5 +1,6 @@
 """Runs a policy in a world model, with a judge that reads the generated images."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -101,6 +102,8 @@ class DreamEnv:
             channels, config.max_steps, None, self._begin([0], 0, [0])[0].history[0]
         )
         self._require_anchors(len(blueprint.action_stats.mean))
+        steps = self._autoregressive.new_frames * self._clip.window.frame_step
+        model.pipeline.expect(len(starts) * math.ceil((config.max_steps or 1) / steps))
 
     def play(
         self,

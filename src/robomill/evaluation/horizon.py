@@ -59,6 +59,8 @@ class LongClips:
     def score(self, count: int, filmed: int, batch_size: int) -> tuple[dict[str, Any], list[Scene]]:
         """Returns per-frame metrics over `count` evenly spread clips, and `filmed` scenes."""
         draws, given = fixed_draws(self._clips.spread(count)), self._window.given
+        windows = -(-self._frames // (self._window.frames - given))
+        self._pipeline.expect(len(draws) * (2 * windows - 1))  # `model` and `restarted`
         shown = {draws[place] for place in spread(len(draws), filmed)}
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, self._frames).double())
         films: dict[SampleIndex, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
@@ -93,7 +95,7 @@ class LongClips:
         repeat_last       the last conditioning frame of the clip
         codec             the truth, encoded and decoded
         """
-        pipeline, codec, given = self._pipeline, self._pipeline.codec, self._window.given
+        pipeline, given = self._pipeline, self._window.given
         new, pasts = self._window.frames - given, Videos()
         takes_actions = "actions" in pipeline.roles and pipeline.roles["actions"].given
         for number, first in enumerate(range(0, self._frames, new)):
@@ -112,7 +114,7 @@ class LongClips:
                 videos[maker] = pipeline(fed)["video"]
                 pasts[maker] = videos[maker][:, :, new:]
             videos["restarted"] = pipeline(batch)["video"] if number else videos["model"]
-            videos |= {"repeat_last": still, "codec": codec.decode(codec.encode(truth))}
+            videos |= {"repeat_last": still, "codec": pipeline.reconstructed(truth)}
             end = given + min(new, self._frames - first)
             yield first, {maker: video[:, :, :end] for maker, video in videos.items()}
 

@@ -52,6 +52,7 @@ def score(
         lambda: MetricAccumulator(pipeline.roles, metrics, lpips)
     )
     needs_other = len(draws) > 1 and ("actions" in pipeline.roles or "rays" in pipeline.generates)
+    pipeline.expect(len(draws) * (1 + needs_other))  # a baseline may run the model again
     lots = zip(batched(draws, batch_size), batched(deranged(draws), batch_size), strict=True)
     namings: list[SubtaskPrediction] = []
     by_episode = EpisodeScores()

@@ -135,6 +135,7 @@ def load(
     text_encoder: str | os.PathLike[str] | None = None,
     strict: bool = True,
     results: str | os.PathLike[str] = DEFAULT_RESULTS,
+    compile: bool = False,
 ) -> LoadedModel:
     """Loads the model in an export folder, or in a Hub repository (owner/name) at `revision`.
 
@@ -143,18 +144,20 @@ def load(
     After training on a mixture, `dataset` names the source whose keys and units to use.
     A new prompt needs the text encoder of training. `text_encoder` names a folder that holds it.
     With `strict=False`, images and values that are unlike the recordings are not refused.
+    With `compile`, the first prediction compiles a world model or pi0.5, and later ones are faster.
     """
-    return LoadedModel(
-        open_export(
-            export,
-            revision=revision,
-            device=device,
-            dataset=dataset,
-            text_encoder=text_encoder,
-            strict=strict,
-            results=results,
-        )
+    model = open_export(
+        export,
+        revision=revision,
+        device=device,
+        dataset=dataset,
+        text_encoder=text_encoder,
+        strict=strict,
+        results=results,
     )
+    if compile:
+        model.pipeline.compile()
+    return LoadedModel(model)
 
 
 def write_export(

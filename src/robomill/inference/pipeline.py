@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from robomill.artifacts.run import PROGRESS
@@ -18,6 +19,7 @@ from robomill.config.model import Blueprint
 from robomill.data.language.prompt_builder import PromptBuilder, PromptFields
 from robomill.data.store.prompts import Embeddings
 from robomill.data.transforms.sample import TRAINING_ONLY
+from robomill.inference.compiling import compiled
 from robomill.inference.cuda_graphs import CudaGraphCache
 from robomill.models.base import Batch, Model, Policy, Role, linear_weights, require_fit
 from robomill.models.build import build_on_meta
@@ -27,6 +29,8 @@ from robomill.utils.errors import RobomillError
 
 if TYPE_CHECKING:
     from robomill.data.inputs import PreparedInputs
+
+COMPILE_SECONDS = 30  # what compiling must save, to be worth its own time with an empty cache
 
 
 class InferencePipeline:
@@ -67,7 +71,7 @@ class InferencePipeline:
         """The memory with which a policy starts an episode, if it keeps any."""
         self._model = model
         self._bf16 = bf16
-        self._seen = {key: self.sees(key).to(device) for key in self.roles}
+        self._seen = {key: self._encoded_part(key).to(device) for key in self.roles}
         can_replay = model.can_replay and device.type == "cuda" and self.generates == ["actions"]
         self._replays = CudaGraphCache() if replays and can_replay else None
         self._negative = torch.zeros(())
@@ -78,6 +82,29 @@ class InferencePipeline:
         """Returns the mask of a stream's views and frames that reach the model."""
         given = self.roles[key].given
         return torch.ones_like(given) if key == "video" and "noise" in self.from_target else given
+
+    def compile(self) -> None:
+        """Has the next prediction compile the model, which makes all later ones faster.
+
+        Their results then differ from uncompiled ones by rounding.
+        """
+        self._model.speed_up(compiled)
+        if PICTURES.keys() & self.generates:
+            self.codec.speed_up(compiled)
+
+    def expect(self, samples: int) -> None:
+        """Compiles if that pays on a GPU over this many samples. One sample is never compiled.
+
+        The choice follows from sizes and not from a clock, so that a job's result is reproducible.
+        """
+        saved = samples * self._model.seconds_saved_by_compiling(self.sampling)
+        if self.device.type == "cuda" and samples > 1 and saved > COMPILE_SECONDS:
+            self.compile()
+
+    def reconstructed(self, video: Tensor) -> Tensor:
+        """Returns frames after a round trip through the codec, in the precision of predictions."""
+        with self._autocast():
+            return self.codec.decode(self.codec.encode(video.to(self.device)))
 
     @torch.no_grad()
     def __call__(self, batch: Batch, cues: Sequence[PromptFields] = ()) -> Batch:
@@ -100,9 +127,10 @@ class InferencePipeline:
             if not values.isfinite().all():
                 raise RobomillError("The model predicted values that are not finite.")
             if key in PICTURES:
-                role = self.roles[key]
-                values = self._only(role.generated, key, self.codec.decode(values))
-                values += self._only(role.given, key, batch[key])
+                role, count = self.roles[key], batch[key].shape[2]
+                with self._autocast():
+                    values = self._only(role.generated, key, self.codec.decode(values))
+                values[:, :, :count] += self._only(role.given[:, :count], key, batch[key])
             found[key] = values
         return found | ({} if first is None else {"memory": outputs["memory"]})
 
@@ -128,9 +156,16 @@ class InferencePipeline:
             for text, prompt_fields in zip(written, cues, strict=True)
         ]
 
+    def _encoded_part(self, key: str) -> Tensor:
+        """Returns `sees(key)` for the frames to encode. A causal codec needs no later ones."""
+        seen = self.sees(key)
+        if key not in PICTURES or not self._model.reads_only_given:
+            return seen
+        return seen[:, : max(seen.any(0).nonzero().flatten().tolist(), default=0) + 1]
+
     def _on_device(self, batch: Batch) -> Batch:
-        if "video" in batch:
-            batch = batch | {"video": batch["video"][:, :, : self.frames]}
+        pictures = PICTURES.keys() & self._seen.keys()
+        batch = batch | {key: batch[key][:, :, : self._seen[key].shape[1]] for key in pictures}
         return {k: values.to(self.device) for k, values in batch.items() if k not in TRAINING_ONLY}
 
     def _outputs(self, batch: Batch) -> Batch:
@@ -140,7 +175,12 @@ class InferencePipeline:
     def _inputs(self, batch: Batch) -> Batch:
         """Encodes the inputs with all else zeroed, so no model can see what it is scored on."""
         seen = batch | {key: self._only(mask, key, batch[key]) for key, mask in self._seen.items()}
-        return self.codec.encode_batch(seen)
+        inputs, shape = self.codec.encode_batch(seen), self.blueprint.samples.clip.codec
+        for key in PICTURES.keys() & self._seen.keys():
+            latents, wanted = inputs[PICTURES[key]], self.roles[key].given.shape[1]
+            if skipped := shape.latent_frames(wanted) - latents.shape[3]:
+                inputs[PICTURES[key]] = F.pad(latents, (0, 0, 0, 0, 0, skipped))
+        return inputs
 
     def _autocast(self) -> torch.autocast:
         """Disables autocast's cache, which would hold a second copy of all weights."""

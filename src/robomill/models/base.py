@@ -6,9 +6,9 @@ docs/extending.md shows how to add a model.
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +50,8 @@ acts           (B,) bool, beside tokens: whether the sample's actions are learne
 
 Until the codec has encoded them, frames are `video` and `control_video`: uint8 (B, V, T, H, W, 3).
 """
+Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
+"""Returns a compiled version of a function, as `torch.compile` does."""
 
 
 class Role(NamedTuple):
@@ -106,6 +108,11 @@ class Model(nn.Module, ABC):
 
     can_replay: ClassVar[bool] = False
     """Set this if `predict` copies nothing to or from the host, so a CUDA graph can capture it."""
+    reads_only_given: ClassVar[bool] = False
+    """Set this if `predict` ignores the latents after the last conditioning frame.
+
+    They are then zeros, and no time is spent on encoding blank frames.
+    """
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
@@ -165,6 +172,13 @@ class Model(nn.Module, ABC):
         The batch is still on the CPU, so reading its values does not wait for the GPU.
         """
         return batch
+
+    def speed_up(self, compiler: Compiler) -> None:
+        """Compiles the parts of `predict` that gain from it. By default, none is compiled."""
+
+    def seconds_saved_by_compiling(self, sampling: SamplingConfig) -> float:
+        """Estimates what `speed_up` saves on each predicted sample, on a current GPU."""
+        return 0
 
     def write(self, batch: Batch, end: int, most: int) -> Tensor:
         """Generates up to `most` token ids after each prompt, stopping at the token `end`.

@@ -49,7 +49,7 @@ class Settings:
 class DreamStep(Step):
     """Runs the policy in a world model, from the first frames of the dataset's episodes."""
 
-    version = 2
+    version = 3
     settings = Settings
     is_target = True
     runs_on = "gpu"

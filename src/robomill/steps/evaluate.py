@@ -58,7 +58,7 @@ class EvaluateStep(Step):
     `robomill eval`, it scores all episodes and stores the predictions.
     """
 
-    version = 5
+    version = 6
     settings = Settings
     is_target = True
     runs_on = "gpu"

@@ -36,7 +36,7 @@ class Settings:
 class HorizonStep(Step):
     """Rolls a world model out autoregressively along recorded clips, and scores each frame."""
 
-    version = 2
+    version = 3
     settings = Settings
     is_target = True
     runs_on = "gpu"

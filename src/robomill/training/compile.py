@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, nn
 
 from robomill.artifacts.spec import digest
+from robomill.inference.compiling import OPTIONS, compiled
 from robomill.inference.cuda_graphs import recording
 from robomill.models.base import Batch
 from robomill.training.blocks import Shapes, buffers_restored, cut_off, shapes_in, tensors_in
@@ -29,14 +30,9 @@ from robomill.utils.files import write_bytes
 
 log = logging.getLogger(__name__)
 
-# From torch 2.10 on, these fused sums can leave the gradient of a modulation unwritten:
-# https://github.com/pytorch/pytorch/issues/193061
-OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 # A sum over tokens gets several tilings timed, since the first guess can be four times slower.
 TUNED: dict[str, Any] = OPTIONS | {"max_autotune_pointwise": True}
 TUNED_FROM = 2**24  # weights of a block; with fewer, the timing takes longer than it saves
-# All kinds of block, levels of recompute and shapes count together. Past it, none is compiled.
-MOST_VARIANTS = 256
 # Fractions of a gradient's own norm, and of the largest one's. Rounding to bf16 gives about 0.01.
 OWN_TOLERANCE, SHARED_TOLERANCE = 0.5, 0.01
 # As small as the gradient of a mean over millions of values. Stray memory that a faulty kernel
@@ -45,15 +41,6 @@ SCALE = 2**-24
 MEMBER = "artifacts"
 Figures = dict[str, Tensor]
 WARM_UP = 2  # real steps, in which kernels are compiled and the optimizer creates its state
-
-
-def compiled(function: Callable[..., Any], options: dict[str, Any] = OPTIONS) -> Callable[..., Any]:
-    """Returns `function` compiled for static shapes. It also sets Dynamo's global options."""
-    torch._dynamo.config.recompile_limit = MOST_VARIANTS
-    # Under DDP, Dynamo would cut a block at each 25 MB of weights, so that gradients are sent
-    # early. They are anyway, between blocks, and a cut stops fusion.
-    torch._dynamo.config.optimize_ddp = False
-    return torch.compile(function, dynamic=False, options=options)
 
 
 def compile_block(block: nn.Module) -> None:

@@ -19,12 +19,13 @@ from robomill.data.inputs import PreparedInputs
 from robomill.data.loader import training_batches
 from robomill.data.sampler import StepSampler, shares_of
 from robomill.distributed import DistributedContext, local
+from robomill.inference.compiling import compiled
 from robomill.launch.heartbeat import Heartbeat
 from robomill.launch.signals import CAUSE_OF_SIGNAL
 from robomill.launch.slurm import own_job
 from robomill.models.base import Batch
 from robomill.training.blocks import beat_in_passes, recompute
-from robomill.training.compile import CompileCache, compile_block, compiled
+from robomill.training.compile import CompileCache, compile_block
 from robomill.training.failures import NotFiniteError
 from robomill.training.finetuning import own_parameters, summary
 from robomill.training.loggers import MetricsLogger, VideoLogger

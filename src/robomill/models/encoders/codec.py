@@ -1,8 +1,7 @@
 """Defines the interface of a video codec, and the codecs that need no download."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +10,11 @@ from torch import Tensor, nn
 
 from robomill.config.model import FITTED_CODEC
 from robomill.config.samples import ClipConfig, CodecShape
+from robomill.models.base import Compiler
 from robomill.utils.errors import RobomillError
 
 PICTURES = {"video": "latents", "control_video": "control"}
 """Maps a batch's keys for frames to the keys of their latents."""
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 FAINTEST = 1e-6  # relative to the first channel's variance, so whitening cannot amplify rounding
 
 
@@ -43,13 +42,16 @@ class Codec(nn.Module):
 
     @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        """Decodes latents (..., C, t, h, w) to uint8 frames (..., T, H, W, 3)."""
+        """Decodes latents (..., C, t, h, w) to uint8 frames (..., T, H, W, 3).
+
+        A codec that gains speed from autocast follows it.
+        """
         pixels = self._decode(latents.reshape(-1, *latents.shape[-4:]).float())
         video = ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
         return video.reshape(*latents.shape[:-4], *video.shape[1:])
 
     def speed_up(self, compiler: Compiler) -> None:
-        """Compiles the parts that gain from it, for training that encodes at every step."""
+        """Compiles the parts that gain from it, for a job that converts many clips."""
 
     def save(self, folder: Path) -> None:
         """Writes what was fitted to the data. A published codec writes nothing."""
@@ -171,7 +173,8 @@ class LinearCodec(Codec):
 
     def _decode(self, latents: Tensor) -> Tensor:
         steps, side = self.shape.time_stride, self.shape.space_stride
-        patches = (latents.movedim(1, -1) * self.scale) @ self.basis.T + self.mean
+        with torch.autocast(latents.device.type, enabled=False):
+            patches = (latents.movedim(1, -1) * self.scale) @ self.basis.T + self.mean
         n, t, h, w, _ = patches.shape
         pixels = patches.view(n, t, h, w, steps, side, side, 3).permute(0, 1, 4, 2, 5, 3, 6, 7)
         pixels = pixels.reshape(n, t * steps, h * side, w * side, 3)

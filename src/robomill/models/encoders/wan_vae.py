@@ -1,9 +1,9 @@
-"""The Wan VAE, which Cosmos-Predict2 shares, with an encoder that is optimized for a GPU.
+"""The Wan VAE, which Cosmos-Predict2 shares, run in a way that is optimized for a GPU.
 
-diffusers encodes four frames at a time with the channels first, and pads a copy before each
+diffusers converts four frames at a time with the channels first, and pads a copy before each
 convolution. Here the channels come last, as tensor cores prefer, and a pass takes as many frames as
 fit. The first frame uses only the last tap of each kernel, since everything before it is zero. All
-of the encoder's tensors are (T, H, W, C).
+tensors between the layers are (T, H, W, C).
 """
 
 from collections.abc import Callable
@@ -18,7 +18,9 @@ from torch import Tensor, nn
 
 from robomill.config.encoders import PIXELS_AT_ONCE, STEM, wan22_config
 from robomill.config.step_settings import MODEL_CONFIG
-from robomill.models.encoders.codec import Codec, Compiler
+from robomill.models.base import Compiler
+from robomill.models.encoders.codec import Codec
+from robomill.models.layers.precision import as_autocast
 from robomill.models.weight_files import read_weights, renamed, require_loadable
 from robomill.utils.errors import RobomillError, format_list
 from robomill.utils.files import read_json
@@ -59,6 +61,7 @@ WIDTHS = {"base_dim": "encoder.conv1.weight", "decoder_base_dim": "decoder.head.
 TIME_STRIDE = 4
 TAPS = 3  # a kernel's length in time
 EPS = 1e-26  # the published norm divides by no less than 1e-12
+ALIGNED = 8  # tensor cores take channels in eights
 
 
 class WanVae(Codec):
@@ -70,12 +73,12 @@ class WanVae(Codec):
     def __init__(self, folder: Path) -> None:
         super().__init__()
         self.vae = _load(folder).eval().requires_grad_(False)
-        self._encoder = WanEncoder(self.vae)
+        self._fast = ChannelsLastVae(self.vae)
         self.mean = nn.Buffer(torch.tensor(self.vae.config.latents_mean).view(-1, 1, 1, 1))
         self.std = nn.Buffer(torch.tensor(self.vae.config.latents_std).view(-1, 1, 1, 1))
 
     def speed_up(self, compiler: Compiler) -> None:
-        self._encoder.compile(compiler)
+        self._fast.compile(compiler)
 
     def encode(self, video: Tensor) -> Tensor:
         return _clip_by_clip(super().encode, video)
@@ -84,10 +87,10 @@ class WanVae(Codec):
         return _clip_by_clip(super().decode, latents)
 
     def _encode(self, pixels: Tensor) -> Tensor:
-        return (self._encoder(pixels[0]).movedim(-1, 0)[None] - self.mean) / self.std
+        return (self._fast.encode(pixels[0]).movedim(-1, 0)[None] - self.mean) / self.std
 
     def _decode(self, latents: Tensor) -> Tensor:
-        return self.vae.decode(latents * self.std + self.mean).sample.movedim(1, -1)
+        return self._fast.decode(_last(latents * self.std + self.mean))[None]
 
 
 def _clip_by_clip(convert: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:
@@ -136,8 +139,11 @@ def _load(folder: Path) -> Any:
     return vae
 
 
-class WanEncoder:
-    """Runs the encoder of diffusers' `AutoencoderKLWan` channels-last, on one clip."""
+class ChannelsLastVae:
+    """Runs the layers of diffusers' `AutoencoderKLWan` channels-last, on one clip.
+
+    Under autocast it computes in that precision throughout.
+    """
 
     def __init__(self, vae: Any) -> None:
         self.vae = vae
@@ -151,11 +157,9 @@ class WanEncoder:
         self.activate, self.add = compiler(_activate), compiler(_add)
         torch.backends.cudnn.benchmark = True
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """Returns the posterior means. Under autocast it computes in that precision throughout."""
-        kind = pixels.device.type
-        if torch.is_autocast_enabled(kind):
-            pixels = pixels.to(torch.get_autocast_dtype(kind))
+    def encode(self, pixels: Tensor) -> Tensor:
+        """Returns the posterior means."""
+        pixels = as_autocast(pixels)
         groups = max(PIXELS_AT_ONCE // (TIME_STRIDE * pixels[0, ..., 0].numel()), 1)
         pixels = _last(wan.patchify(_first(pixels), self.vae.config.patch_size or 1))
         later = pixels[1:].split(groups * TIME_STRIDE) if len(pixels) > 1 else ()
@@ -163,17 +167,28 @@ class WanEncoder:
         moments = torch.cat([clip.encode(frames) for frames in (pixels[:1], *later)])
         return moments[..., : self.vae.config.z_dim].float()
 
+    def decode(self, latents: Tensor) -> Tensor:
+        """Returns the pixels, which may lie beyond [-1, 1]."""
+        frame = latents[0, ..., 0].numel() * self.vae.spatial_compression_ratio**2
+        # The decoder's widest tensor has twice the channels of the encoder's.
+        groups = max(PIXELS_AT_ONCE // (2 * TIME_STRIDE * frame), 1)
+        first, later = as_autocast(latents).tensor_split([1])
+        pieces = later.tensor_split(-(-len(later) // groups)) if len(later) else ()
+        clip = _Clip(self, has_later=bool(pieces))
+        pixels = torch.cat([clip.decode(piece) for piece in (first, *pieces)])
+        return _last(wan.unpatchify(_first(pixels), self.vae.config.patch_size or 1))
+
 
 class _Clip:
-    """Encodes one clip in pieces: the first frame, and then whole groups of frames."""
+    """Encodes or decodes one clip in pieces: the first frame, and then whole groups of frames."""
 
-    def __init__(self, encoder: WanEncoder, *, has_later: bool) -> None:
-        self._encoder = encoder
+    def __init__(self, owner: ChannelsLastVae, *, has_later: bool) -> None:
+        self._owner = owner
         self._has_later = has_later
         self._past: dict[nn.Module, Tensor] = {}  # each convolution's last inputs
 
     def encode(self, x: Tensor) -> Tensor:
-        vae = self._encoder.vae
+        vae = self._owner.vae
         layers, middle = vae.encoder, vae.encoder.mid_block
         x = self._entered(layers.conv_in, x)
         for layer in [*layers.down_blocks, middle.resnets[0], *middle.attentions]:
@@ -182,8 +197,18 @@ class _Clip:
         x = _biased(layers.conv_out, self._normed(layers.norm_out, layers.conv_out, x))
         return _pointwise(vae.quant_conv, x)
 
+    def decode(self, x: Tensor) -> Tensor:
+        vae = self._owner.vae
+        layers, middle, out = vae.decoder, vae.decoder.mid_block, vae.decoder.conv_out
+        x = self._entered(layers.conv_in, _pointwise(vae.post_quant_conv, x))
+        for layer in [middle.resnets[0], *middle.attentions, middle.resnets[1], *layers.up_blocks]:
+            x = self._through(layer, x)
+        weight = F.pad(out.weight.movedim(0, -1), (0, -len(out.weight) % ALIGNED)).movedim(-1, 0)
+        x = self._causal(out, self._activated(layers.norm_out, out, x), weight)
+        return x[..., : len(out.weight)] + out.bias
+
     def _entered(self, conv: Any, pixels: Tensor) -> Tensor:
-        extra = -pixels.shape[-1] % 8  # channels; tensor cores take them in eights
+        extra = -pixels.shape[-1] % ALIGNED
         pixels = F.pad(pixels, (0, extra))
         room = self._room(conv, pixels)
         room[-len(pixels) :] = pixels
@@ -198,22 +223,37 @@ class _Clip:
                 x = self._normed(layer.norm1, layer.conv1, x)
                 x = self._normed(layer.norm2, layer.conv2, x, layer.conv1.bias)
                 assert layer.conv2.bias is not None
-                return self._encoder.add(_rows(x), layer.conv2.bias.data, _rows(kept)).view_as(x)
+                return self._owner.add(_rows(x), layer.conv2.bias.data, _rows(kept)).view_as(x)
             case wan.WanResample():
-                return self._smaller(layer, x)
+                resample = self._larger if layer.mode.startswith("up") else self._smaller
+                return resample(layer, x)
             case wan.WanResidualDownBlock():
                 kept = _last(layer.avg_shortcut(_first(x)))
                 for part in filter(None, [*layer.resnets, layer.downsampler]):
                     x = self._through(part, x)
                 return x.add_(kept)
+            case wan.WanUpBlock():
+                for part in [*layer.resnets, *(layer.upsamplers or [])]:
+                    x = self._through(part, x)
+                return x
+            case wan.WanResidualUpBlock():
+                kept, is_first = x, layer.upsampler not in self._past
+                for part in filter(None, [*layer.resnets, layer.upsampler]):
+                    x = self._through(part, x)
+                if layer.avg_shortcut is None:
+                    return x
+                return x.add_(_last(layer.avg_shortcut(_first(kept), first_chunk=is_first)))
         return _last(layer(_first(x))).to(x.dtype)  # attention within each frame
 
     def _normed(self, norm: Any, conv: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Adds the previous `bias`, normalizes, activates, and applies `conv` without its bias."""
+        return self._causal(conv, self._activated(norm, conv, x, bias), conv.weight)
+
+    def _activated(self, norm: Any, conv: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         room, gain = self._room(conv, x), norm.gamma.flatten()
         bias = torch.zeros_like(gain) if bias is None else bias.data
-        self._encoder.activate(_rows(x), bias, gain, _rows(room[-len(x) :]))
-        return self._causal(conv, room, conv.weight)
+        self._owner.activate(_rows(x), bias, gain, _rows(room[-len(x) :]))
+        return room
 
     def _room(self, conv: nn.Module, x: Tensor) -> Tensor:
         """Allocates a convolution's input: its cached frames, then space for frames like `x`."""
@@ -240,6 +280,20 @@ class _Clip:
             return x
         conv = layer.time_conv
         return _biased(conv, _conv3d(torch.cat([past, x]), conv.weight, stride=(2, 1, 1)))
+
+    def _larger(self, layer: Any, x: Tensor) -> Tensor:
+        """Doubles the height, the width and, in some layers, all frames but the first."""
+        _, height, width, channels = x.shape
+        if layer in self._past:
+            room, conv = torch.cat([self._past[layer], x]), layer.time_conv
+            self._past[layer] = room[1 - TAPS :].clone()
+            x = _biased(conv, _conv3d(room, conv.weight))
+        elif layer.mode == "upsample3d":
+            self._past[layer] = x.new_zeros(TAPS - 1, height, width, channels)
+        # One copy both interleaves the new frames and repeats each pixel.
+        x = x.view(len(x), height, 1, width, 1, -1, channels).movedim(-2, 1)
+        x = x.expand(-1, -1, -1, 2, -1, 2, -1).reshape(-1, 2 * height, 2 * width, channels)
+        return _biased(layer.resample[1], _conv2d(x, layer.resample[1].weight, padding=1))
 
 
 def _activate(x: Tensor, bias: Tensor, gain: Tensor, out: Tensor) -> None:

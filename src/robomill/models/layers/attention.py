@@ -166,7 +166,7 @@ def _attend_in_parts(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Te
     parts = max(q.shape[1] // (QUERIES_TO_A_KEY * k.shape[1]), 1)
     while q.shape[1] % parts:
         parts -= 1
-    if parts == 1:
+    if parts == 1 or not torch.is_grad_enabled():
         return attend(q, k, v, bias)
     k, v = k.repeat_interleave(parts, 0), v.repeat_interleave(parts, 0)
     bias = None if bias is None else bias.repeat_interleave(parts, 0)

@@ -103,13 +103,15 @@ def without_zeros(text: Tensor, step: int) -> dict[str, Tensor]:
     tokens have the same key and value, so one can stand for all if it is weighted by their count.
     """
     samples, length, _ = text.shape
-    # Through NumPy, since torch is slow at float16 on a CPU.
-    is_used = torch.from_numpy(text.view(torch.uint8).numpy().any((0, 2)))
+    if text.is_cpu:  # through NumPy, since torch is slow at float16 there
+        is_used = torch.from_numpy(text.contiguous().view(torch.uint8).numpy().any((0, 2)))
+    else:
+        is_used = text.any((0, 2)).cpu()
     longest = int((is_used * torch.arange(1, length + 1)).max())
     kept = (longest // step + 1) * step
     if kept >= length:
         return {}
-    counts = torch.ones(samples, kept)
+    counts = torch.ones(samples, kept, device=text.device)
     counts[:, -1] += length - kept
     return {"text": text[:, :kept], "text_counts": counts}
 

@@ -25,6 +25,7 @@ from robomill.models.layers.blocks import (
     mlp,
 )
 from robomill.models.layers.embeddings import Text, rotation_3d
+from robomill.models.layers.precision import as_autocast
 from robomill.models.video.config import VideoModelConfig
 
 WAN, COSMOS = (WanTime, WanBlock, WanHead), (CosmosTime, CosmosBlock, CosmosHead)
@@ -140,8 +141,7 @@ class Transformer(nn.Module):
             split=split,
             text_bias=None if text is None else text.bias,
         )
-        if not config.fp32_stream and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+        x = x if config.fp32_stream else as_autocast(x)
         for block in self.blocks:
             x = block(x, around)
         x = x.float()

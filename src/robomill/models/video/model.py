@@ -6,6 +6,7 @@ parts the model is conditioned on, and which it generates.
 Shapes: B samples, V views, C channels, and T x H x W latents.
 """
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -16,7 +17,7 @@ from torch.distributed import ProcessGroup
 
 from robomill.config.diffusion import SamplingConfig, Task
 from robomill.config.samples import ClipConfig
-from robomill.models.base import Batch, Published, Question, Role
+from robomill.models.base import Batch, Compiler, Published, Question, Role
 from robomill.models.diffusion import draws
 from robomill.models.diffusion.draws import structured_noise
 from robomill.models.diffusion.flow import (
@@ -33,10 +34,16 @@ from robomill.models.video.network import BATCH_KEYS, Conditions, VideoNetwork, 
 from robomill.models.video.state_dict_adapter import adapt_state_dict, read_checkpoint
 
 TASKS: tuple[str, ...] = get_args(Task)
+TEXT_STEP = 128  # tokens; most prompts then have one length, for which the blocks compile once
+# For each value that passes through a block. On an H100, compiling took a step of Cosmos 2B on
+# 7,920 tokens from 143 ms to 86 ms.
+SECONDS_SAVED = 1.25e-10
 
 
 class WorldModel(VideoNetwork):
     """Trains and samples `VideoNetwork` by flow matching. Each training sample draws its tasks."""
+
+    reads_only_given = True
 
     @property
     def blocks(self) -> Sequence[nn.Module]:
@@ -52,6 +59,15 @@ class WorldModel(VideoNetwork):
 
     def with_less_padding(self, batch: Batch, multiple: int) -> Batch:
         return batch | without_zeros(batch["text"], multiple) if "text" in batch else batch
+
+    def speed_up(self, compiler: Compiler) -> None:
+        for block in self.blocks:
+            block.forward = compiler(block.forward)
+
+    def seconds_saved_by_compiling(self, sampling: SamplingConfig) -> float:
+        tokens = len(self.clip.cameras) * len(self.frames) * math.prod(self.grid)
+        passes = sampling.steps * (1 if sampling.guidance == 1 else 2)
+        return SECONDS_SAVED * tokens * self.config.width * self.config.layers * passes
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         config, flow, seeds = self.config, self.flow, batch["seed"]
@@ -116,12 +132,13 @@ class WorldModel(VideoNetwork):
         cutoffs = None
         if structure := self.config.structured_noise:
             cutoffs = ones * (structure.mean_cutoff if sampling.cutoff is None else sampling.cutoff)
+        text, negative = (_trimmed(batch.get(key)) for key in ("text", "negative_text"))
 
         def guess(noisy: Streams, level: float) -> Streams:
             levels = (level * ones).view(-1, 1, 1).expand_as(conditions.roles["video"].given)
-            outputs = self.denoise(noisy, levels, conditions, text_of(batch))
+            outputs = self.denoise(noisy, levels, conditions, text)
             if sampling.guidance != 1:
-                against = self.denoise(noisy, levels, conditions, Text(batch["negative_text"]))
+                against = self.denoise(noisy, levels, conditions, negative)
                 outputs = {n: against[n].lerp(outputs[n], sampling.guidance) for n in outputs}
             return {n: denoised(outputs[n], noisy[n], level, flow) for n in outputs}
 
@@ -181,6 +198,14 @@ class WorldModel(VideoNetwork):
             return torch.where(role.generated, found, known) / self.config.actions.scale
         found = torch.cat([known[:, :, :, : self.frames.start], found], dim=3)
         return torch.where(spread(name, role.generated), found, known)
+
+
+def _trimmed(text: Tensor | None) -> Text | None:
+    """Returns a prompt with one weighted token in place of most of its padding."""
+    if text is None:
+        return None
+    tokens, bias = text_of({"text": text} | without_zeros(text, TEXT_STEP)) or Text(text)
+    return Text(tokens.contiguous().float(), bias)  # alike for both prompts, to compile once
 
 
 def _reordered(views: Tensor, order: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ class WorldActionModel(Policy):
     """
 
     can_replay = True
+    reads_only_given = True
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)

@@ -1,0 +1,97 @@
+"""A world model's shortcuts at inference give what the long way does."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.families import COSMOS, Family, random_batch, video_blueprint
+from support.parity import random_model
+from support.worlds import random_world
+
+from robomill.config.diffusion import SamplingConfig
+from robomill.inference import pipeline as pipelines
+from robomill.models.base import build_model
+from robomill.models.video import model as video
+
+GUIDED = SamplingConfig(steps=2, guidance=3)
+
+
+def guided_world(**keys):
+    """Returns a model, and a batch whose prompts are mostly padding."""
+    blueprint = video_blueprint(**keys)
+    batch = random_batch(blueprint, 2)
+    batch["text"] = F.pad(batch["text"], (0, 0, 0, 507)).half()
+    batch["negative_text"] = torch.zeros(()).expand_as(batch["text"])
+    return random_model(Family(blueprint, batch, [])).eval().requires_grad_(False), batch
+
+
+@pytest.mark.parametrize(
+    ("keys", "encoded"),
+    [
+        ({}, [1]),
+        ({"given": 5, "views": 2}, [5]),
+        ({"given_as": "channels", "residual": True}, [1]),
+        ({"control": "cameras", "tasks": {"forecast": 1}}, [1, 9]),
+        ({"structured_noise": {"channels": 2}}, [9]),
+    ],
+)
+def test_frames_after_the_given_ones_are_not_encoded(keys, encoded, monkeypatch):
+    short = random_world(frames=9, **keys).pipeline
+    monkeypatch.setattr(video.WorldModel, "reads_only_given", False)
+    whole = random_world(frames=9, **keys).pipeline
+    clips = torch.randint(256, (2, 2, keys.get("views", 1), 9, 16, 16, 3), dtype=torch.uint8)
+    batch = {"seed": torch.arange(2), "actions": torch.randn(2, 8, 2), "video": clips[0]}
+    batch |= {"control_video": clips[1]} if "control" in keys else {}
+    encode, lengths = short.codec.encode, []
+    short.codec.encode = lambda frames: lengths.append(frames.shape[2]) or encode(frames)
+    assert (short(batch)["video"].int() - whole(batch)["video"]).abs().max() <= 1
+    assert lengths == encoded
+
+
+@pytest.mark.parametrize("keys", [COSMOS, {}])
+def test_prompts_are_sampled_without_most_of_their_padding(keys, monkeypatch):
+    (model, batch), lengths = guided_world(**keys), set()
+    model.blocks[0].register_forward_pre_hook(lambda _, args: lengths.add(args[1].text.shape[1]))
+    found = model.predict(batch, GUIDED)
+    assert lengths == {video.TEXT_STEP}
+    monkeypatch.setattr(video, "TEXT_STEP", 512)
+    torch.testing.assert_close(found, model.predict(batch, GUIDED), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [COSMOS | {"fp32_stream": False}, {}])
+def test_all_blocks_steps_and_prompts_share_one_compiled_graph(keys):
+    (model, batch), graphs = guided_world(**keys), []
+    compiler = partial(
+        torch.compile, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True
+    )
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        expected = model.predict(batch, GUIDED)
+        for _ in range(2):  # as the pipelines of two evaluation sets do
+            model.speed_up(compiler)
+            torch.testing.assert_close(model.predict(batch, GUIDED), expected)
+        batch["text"][:, :90] = 1
+        model.predict(batch, GUIDED)
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize(
+    ("device", "steps", "samples", "compiles"),
+    [
+        ("cuda", 35, 32, True),
+        ("cuda", 35, 4, False),
+        ("cuda", 5, 32, False),
+        ("cuda", 10_000, 1, False),
+        ("cpu", 35, 32, False),
+    ],
+)
+def test_only_much_work_on_a_gpu_is_compiled(device, steps, samples, compiles, monkeypatch):
+    pipeline, functions = random_world().pipeline, []
+    droid = {"width": 2048, "layers": 28, "views": 3, "frames": 41, "size": (192, 320)}
+    with torch.device("meta"):
+        pipeline._model = build_model(video_blueprint(**COSMOS, **droid))
+    pipeline.device, pipeline.sampling = torch.device(device), SamplingConfig(steps=steps)
+    monkeypatch.setattr(pipelines, "compiled", functions.append)
+    pipeline.expect(samples)
+    assert len(functions) == (28 if compiles else 0)
