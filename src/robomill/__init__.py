@@ -1,7 +1,7 @@
 """From raw robot recordings to a trained, evaluated video world model.
 
-The interface is `open_dataset`, `training_dataset`, `load`, `SNAKEFILE` and `robomill.plugins`.
-All else is internal.
+The interface is `open_dataset`, `training_dataset`, `load`, `connect`, `control`, `SNAKEFILE` and
+`robomill.plugins`. All else is internal.
 """
 
 from importlib import import_module
@@ -12,14 +12,16 @@ from robomill.utils.errors import RobomillError
 if TYPE_CHECKING:
     from robomill.config.compose import SNAKEFILE
     from robomill.data.source import open_dataset
+    from robomill.inference.client import connect
     from robomill.inference.export import load
     from robomill.pipeline.training_dataset import training_dataset
 
-__all__ = ["SNAKEFILE", "RobomillError", "load", "open_dataset", "training_dataset"]
+__all__ = ["SNAKEFILE", "RobomillError", "connect", "load", "open_dataset", "training_dataset"]
 
 # Imported on first use, since every job imports this package and few need torch or a reader.
 _HOMES = {
     "SNAKEFILE": "robomill.config.compose",
+    "connect": "robomill.inference.client",
     "load": "robomill.inference.export",
     "open_dataset": "robomill.data.source",
     "training_dataset": "robomill.pipeline.training_dataset",

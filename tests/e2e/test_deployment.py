@@ -95,7 +95,7 @@ def compare(scored, project, model, robot):
         request = {"images": {"top": picture.transpose(2, 0, 1)}, "x": state[:1], "y": state[1]}
         served = robot.infer(request | {"prompt": episode.task, "seed": seed})
         np.testing.assert_array_equal(loaded["action"], actions, strict=True)
-        np.testing.assert_array_equal(served["actions"], actions, strict=True)
+        np.testing.assert_array_equal(served["limited"]["asked"], actions, strict=True)
         assert served.get("subtask") == loaded.get("subtask") == subtask
         assert episode.task in robot.metadata["prompts"]
     return request

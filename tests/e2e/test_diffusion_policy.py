@@ -61,7 +61,9 @@ def test_it_is_trained_rolled_out_exported_and_served(tmp_path, monkeypatch):
     with subprocess.Popen(command, stdout=subprocess.PIPE, **options) as server:
         try:
             with Robot(int(server.stdout.readline().rpartition(":")[2])) as robot:
-                np.testing.assert_equal(robot.infer(request | {"seed": 3})["actions"], expected)
+                np.testing.assert_equal(
+                    robot.infer(request | {"seed": 3})["limited"]["asked"], expected
+                )
         finally:
             server.terminate()
     del sys.modules["diffusion_policy"], sys.modules["diffusion_policy.network"]

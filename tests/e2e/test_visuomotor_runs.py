@@ -105,7 +105,10 @@ def test_a_pretrained_encoder_is_trained_rolled_out_and_served_with_ensembling(t
     answers = [model.predict(observation)["action"] for observation in (first, second)]
     assert answers[1].shape == (4, 2) and not np.allclose(answers[1], alone)
 
-    served, memory = ServedPolicy(open_export(project.latest / "export")), EpisodeMemory()
+    served, memory = (
+        ServedPolicy(open_export(project.latest / "export"), limits=None),
+        EpisodeMemory(),
+    )
     assert served.metadata["action_horizon"] == 4 and served.metadata["needs_reset"]
     for observation, expected in zip((first, second), answers, strict=True):
         np.testing.assert_equal(served.answer(observation, memory)["actions"], expected)

@@ -363,8 +363,10 @@ def test_the_server_must_be_told_how_a_client_orients_images_if_training_flipped
     sent = {"none": upright, "vertical": recorded, "horizontal": recorded[::-1, ::-1]}
     for flip, image in sent.items():
         request = {CAMERA: image.transpose(2, 0, 1)} | rest
-        np.testing.assert_equal(ServedPolicy(model, flip=flip).answer(request)["actions"], expected)
-        reply = ServedPolicy(model).answer(request | {"flip": flip})
+        np.testing.assert_equal(
+            ServedPolicy(model, flip=flip, limits=None).answer(request)["actions"], expected
+        )
+        reply = ServedPolicy(model, limits=None).answer(request | {"flip": flip})
         np.testing.assert_equal(reply["actions"], expected)
     with pytest.raises(RobomillError, match="flip 180 is none of"):
         ServedPolicy(model).answer(request | {"flip": 180})

@@ -48,7 +48,7 @@ def test_a_robots_own_keys_give_the_models_actions(model, port, capsys):
     with Robot(port) as robot:
         first, second = (robot.infer(REQUEST | {"seed": seed}) for seed in (7, np.int32(7)))
     for reply in (first, second):
-        np.testing.assert_equal(reply["actions"], expected[ACTION])
+        np.testing.assert_equal(reply["limited"]["asked"], expected[ACTION])
     assert list(first["server_timing"]) == ["infer_ms"]
     assert second["server_timing"]["prev_total_ms"] > first["server_timing"]["infer_ms"] > 0
     assert capsys.readouterr().out.count("does not read: prompt.") == 1
@@ -65,7 +65,7 @@ def test_noise_differs_between_requests_and_a_reply_names_its_seed(port):
     with Robot(port) as robot:
         one, other = robot.infer(REQUEST), robot.infer(REQUEST)
         again = robot.infer(REQUEST | {"seed": one["seed"]})
-    assert (one["actions"] != other["actions"]).all()
+    assert (one["limited"]["asked"] != other["limited"]["asked"]).all()
     np.testing.assert_equal(again["actions"], one["actions"])
 
 
@@ -79,7 +79,9 @@ def test_a_joined_column_is_taken_whole_or_in_parts():
         (["grip=hand"], {"arm": 0.25, "grip": -0.5, STATE: [9, 9]}),
         ([f"all={STATE}"], {"all": [0.25, -0.5], "arm": 9, "hand": 9}),
     ]:
-        reply = ServedPolicy(model, keys).answer({"camera 0": FRONT, "seed": 0} | entries)
+        reply = ServedPolicy(model, keys, limits=None).answer(
+            {"camera 0": FRONT, "seed": 0} | entries
+        )
         np.testing.assert_equal(reply["actions"], expected)
     with pytest.raises(RobomillError, match=r"has no 'state'.*--key CLIENT_KEY=state"):
         ServedPolicy(model).answer({"camera 0": FRONT})
@@ -145,23 +147,23 @@ def test_a_large_request_is_refused_by_its_header_alone(port):
 def test_the_model_has_one_thread_and_holds_up_no_ping_or_health_check(model, monkeypatch):
     threads, is_busy, may_end, predict = [], threading.Event(), threading.Event(), model.predict
 
-    def held(observation, seed=0, memory=None):
+    def held(observation, seed=0, **others):
         threads.append(threading.get_ident())
         if seed == 1:
             is_busy.set()
             assert may_end.wait(60)
             raise MemoryError("a secret path")
-        return predict(observation, seed=seed)
+        return predict(observation, seed=seed, **others)
 
     monkeypatch.setattr(model, "predict", held)
     with listening(ServedPolicy(model, KEYS)) as port, Robot(port) as robot:
-        assert len(threads) == 2
+        assert len(threads) == 4
         robot.send(REQUEST | {"seed": 1})
         assert is_busy.wait(60)
         with Robot(port) as other:
             other.send(REQUEST)
             assert robot.socket.ping().wait(60) and other.socket.ping().wait(60)
-            assert (health(port), len(threads)) == (200, 3)
+            assert (health(port), len(threads)) == (200, 5)
             may_end.set()
             with pytest.raises(
                 RefusalError, match=r"^The server failed with MemoryError. See its log.$"

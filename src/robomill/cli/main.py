@@ -210,6 +210,17 @@ def serve(
     max_mib: Annotated[
         int, typer.Option(min=1, max=4096, metavar="N", help="The largest request.")
     ] = 64,
+    limits: Annotated[
+        bool, typer.Option(help="Keep actions near the recordings' range and speed.")
+    ] = True,
+    range_margin: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Of a channel's range, allowed beyond it. Default 0.1."),
+    ] = None,
+    speed_factor: Annotated[
+        float | None,
+        typer.Option(metavar="TIMES", help="Of the highest recorded speed. Default 1.5."),
+    ] = None,
     revision: Revision = None,
     device: Device = None,
     dataset: Dataset = None,
@@ -223,9 +234,11 @@ def serve(
     """
     from robomill.cli.exports import ChosenExport
     from robomill.cli.serve import serve_export
+    from robomill.config.limits import chosen_limits
 
     chosen = ChosenExport(export, revision, device, dataset, text_encoder, module, strict, where)
-    serve_export(chosen, host, port, key or [], prompt, max_mib, flip)
+    margins = chosen_limits(limits, range_margin, speed_factor)
+    serve_export(chosen, host, port, key or [], prompt, max_mib, flip, margins)
 
 
 @app.command()

@@ -10,10 +10,11 @@ from ipaddress import ip_address
 
 from robomill.cli.exports import ChosenExport
 from robomill.config.data import Flip
+from robomill.config.limits import LimitsConfig
+from robomill.inference.protocol import KEY_VARIABLE
 from robomill.utils.errors import RobomillError
 from robomill.utils.log import log_to
 
-KEY_VARIABLE = "ROBOMILL_API_KEY"
 log = logging.getLogger(__name__)
 
 
@@ -25,6 +26,7 @@ def serve_export(
     prompt: str | None,
     most_mib: int,
     flip: Flip | None,
+    limits: LimitsConfig | None,
 ) -> None:
     """Loads an export, and serves it over a websocket until SIGINT or SIGTERM."""
     key = api_key()
@@ -35,10 +37,12 @@ def serve_export(
         from robomill.inference.server import serving
 
         model, fps = export.open()
-        policy = ServedPolicy(model, keys, prompt, fps, flip)
+        policy = ServedPolicy(model, keys, prompt, fps, flip, limits)
         server = serving(policy, place, key=key, most_bytes=most_mib * 2**20)
         address, port = place.getsockname()[:2]
         if warning := exposure(address, key):
+            log.warning(warning)
+        for warning in policy.warnings:
             log.warning(warning)
         if question := policy.flip_question:
             log.warning("Requests without a flip will be refused. %s", question)

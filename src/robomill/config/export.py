@@ -10,6 +10,7 @@ from robomill.config.base import REPEATED, Fps, added, derived, section, unhashe
 from robomill.config.data import Flip
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.language import PromptConfig
+from robomill.config.limits import RecordedMotion
 from robomill.config.model import BLUEPRINT, CODEC
 from robomill.config.samples import SampleConfig
 from robomill.config.step_settings import HubFiles, LocalFiles, S3Files
@@ -126,6 +127,17 @@ class Recordings:
 
 
 @section
+class LimitStatistics:
+    """Holds what the limits on one source's actions are made from."""
+
+    motion: RecordedMotion
+    state: str | None = None
+    """The column that the motion's anchors refer to. The model may not read it."""
+    state_range: RecordedColumn | None = None
+    """Its range, by which a state in other units is refused before it moves a target."""
+
+
+@section
 class TrialFormat:
     """Says how a policy's trials are recorded, so that they mix with its training data.
 
@@ -224,6 +236,10 @@ class ExportSettings:
     tasks: RecordedTasks | None = None
     step: int | None = None
     """The training step of the weights."""
+    limits: dict[str, LimitStatistics] = added({})
+    """By source, for a policy. Older exports have none."""
+    action_errors: dict[str, float] = added({})
+    """The `actions_mse` of the model and its baselines on the first validation set, if known."""
 
 
 @section

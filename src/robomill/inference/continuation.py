@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from robomill.data.transforms.actions import ActionTransform, Values
 from robomill.data.transforms.two_arm_layout import lay_out
-from robomill.inference.observations import as_numbers
 from robomill.utils.errors import RobomillError
+from robomill.utils.numbers import as_numbers
 
 
 class UnderWay(NamedTuple):

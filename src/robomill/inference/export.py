@@ -30,12 +30,12 @@ from robomill.config.export import (
     TOKENIZER,
     WEIGHTS,
     ExportSettings,
+    LimitStatistics,
     TrialFormat,
 )
 from robomill.config.model import BLUEPRINT, CODEC
 from robomill.inference.continuation import UnderWay
 from robomill.inference.model_lookup import StoredModel, find_model
-from robomill.inference.observations import as_numbers
 from robomill.inference.pipeline import folder_pipeline
 from robomill.inference.predictor import EpisodeMemory, Predictor
 from robomill.inference.prompts import EmbeddedPrompts, NewPrompts, Prompts
@@ -43,6 +43,7 @@ from robomill.launch.device import best_device
 from robomill.utils.errors import RobomillError, raise_if_machine_fault, suggest
 from robomill.utils.files import read_json, write_json
 from robomill.utils.history import History
+from robomill.utils.numbers import as_numbers
 
 PLACE_KEYS = {"_name_or_path", "name_or_path", "special_tokens_map_file", "tokenizer_file"}
 """The config keys in which diffusers and transformers record local paths."""
@@ -203,6 +204,7 @@ class ExportedModel(Predictor):
         if source not in (sources := [MAIN, *blueprint.samples.others]):
             raise RobomillError(f"{folder} knows no dataset {source!r}. {suggest(source, sources)}")
         self.fps = settings.fps.get(source)
+        self._stored, self._source = model, source
         if text_encoder and not settings.text:
             raise RobomillError(f"text_encoder={text_encoder}: {folder} uses none. Leave it out.")
         prompts: Prompts | None = None
@@ -220,6 +222,15 @@ class ExportedModel(Predictor):
         )
         recordings = settings.recordings.get(source)
         super().__init__(pipeline, prompts, source, recordings, settings.tasks, strict=strict)
+
+    def limit_statistics(self) -> LimitStatistics | None:
+        """Returns the export's statistics for the limits, or measures those of a checkpoint."""
+        model, found = self._stored, self.settings.limits
+        if not found and model.rows and model.train:
+            from robomill.inference.recordings import measure_limits  # late, as it needs pyarrow
+
+            found = measure_limits(*model.rows, model.blueprint, model.train.augment.mirror)
+        return found.get(self._source)
 
     @property
     def trial_format(self) -> TrialFormat:

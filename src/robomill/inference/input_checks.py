@@ -33,8 +33,9 @@ from robomill.inference.image_checks import (
     similarity,
     view_fault,
 )
-from robomill.inference.observations import Input, Observation, as_numbers
+from robomill.inference.observations import Input, Observation
 from robomill.utils.errors import RobomillError, format_list
+from robomill.utils.numbers import as_numbers
 
 SMALLEST_SIDE = 8  # pixels
 MOST_ENLARGEMENT = 8
@@ -77,7 +78,7 @@ class InputChecks:
         strict: bool = True,
     ) -> None:
         """`rotations` lists the rotation channels known in training, for `actions` and `state`."""
-        self.recordings, self.tasks, self._strict = recordings, tasks, strict
+        self.recordings, self.tasks, self.strict = recordings, tasks, strict
         self._samples, self._inputs = samples, inputs
         self._rotations = {
             key: rotations_of(column, (rotations or {}).get(entry.kind, []))
@@ -127,7 +128,7 @@ class InputChecks:
         """Returns the part of a camera's images to resize, which leaves out a client's bars."""
         size, recorded = self._samples.clip.frames, self.recordings.cameras.get(camera)
         shape, probes = _shape(clip), clip[:: max(1, len(clip) // 2)]
-        if self._strict:
+        if self.strict:
             _require_detail(camera, shape, size, recorded)
         if not recorded:
             return WHOLE
@@ -139,7 +140,7 @@ class InputChecks:
         if not are_edges:  # they are mostly black, so bars cannot be told from them
             trained_box = _padded_as_trained(probes, size, recorded)
             client_box = None if trained_box else _inside_bars(probes, recorded, is_usable)
-        if self._strict:
+        if self.strict:
             if not (content := trained_box or client_box or (WHOLE if is_usable else None)):
                 key = EDGES.format(camera=camera) if are_edges else camera
                 raise _other_aspect(key, shape, size, recorded)
@@ -149,12 +150,12 @@ class InputChecks:
 
     def _images(self, camera: str, clip: Clip, observation: Observation) -> Clip:
         recorded = self.recordings.cameras.get(camera)
-        if self._strict:
+        if self.strict:
             _require_lit(camera, clip, recorded)
         box = self.content_box(camera, clip)
         if box != WHOLE:
             _require_unpadded_calibration(camera, _shape(clip), observation)
-        if self._strict and recorded and recorded.view:
+        if self.strict and recorded and recorded.view:
             first, mirrored = describe(clip[0, *box]), self.recordings.mirrored
             if fault := view_fault(first, recorded.view, mirrored=mirrored):
                 raise UnlikeRecordingsError(
@@ -185,7 +186,7 @@ class InputChecks:
         low, high = np.array([recorded.min, recorded.max])
         rotations = self._rotations[key] if np.isfinite(rows).all() else []
         written = into_range(rows, low, high, rotations)
-        if self._strict:
+        if self.strict:
             require_in_range(key, written, recorded)
         if np.array_equal(written, rows):
             return {}

@@ -81,6 +81,8 @@ class StoredModel:
     """The folders of those `PARTS` that it has."""
     train: TrainConfig | None = None
     """A checkpoint's training keys. None for an export."""
+    rows: tuple[list[Path], Path] | None = None
+    """The stage and filter artifacts of a checkpoint's training, if its results still have them."""
 
     def part(self, name: str) -> Path:
         """Returns the folder of one of `PARTS`. An export's reader reports it if it is missing."""
@@ -184,13 +186,18 @@ def _checkpoint(folder: Path, results: Results) -> StoredModel:
         raise damaged(folder / SPEC, error) from None
     blueprint, step = read_blueprint(folder), read_progress(folder).step
     own = {CODEC: folder / CODEC} if blueprint.samples.clip.codec.kind == "linear" else {}
+    run = _Training(folder, spec, results)
+    shards, kept = run.folders("stage"), run.folders("filter")
+    rows = (shards, kept[0]) if shards and kept else None
     if exports := _readers(results, "export", own_folder(spec.id)):
         export = results.folder(exports[0][0])
-        model = exported_model(export, replace(read_settings(export), step=step))
-        return replace(model, folder=folder, parts=model.parts | own, train=train)
-    run = _Training(folder, spec, results)
+        settings = read_settings(export)
+        errors = settings.action_errors if settings.step == step else {}
+        model = exported_model(export, replace(settings, step=step, action_errors=errors))
+        return replace(model, folder=folder, parts=model.parts | own, train=train, rows=rows)
     settings = run.settings(blueprint, train, step)
-    return StoredModel(folder, blueprint, settings, run.parts(blueprint, settings) | own, train)
+    parts = run.parts(blueprint, settings) | own
+    return StoredModel(folder, blueprint, settings, parts, train, rows)
 
 
 class _Training:

@@ -15,6 +15,7 @@ from robomill.data.transforms.sample import SampleTransform
 from robomill.data.transforms.two_arm_layout import lay_out, robots_own
 from robomill.inference.pipeline import InferencePipeline
 from robomill.utils.errors import RobomillError, format_list
+from robomill.utils.numbers import as_numbers
 
 Observation = Mapping[str, Any]
 Sample = dict[str, NDArray[Any]]
@@ -48,6 +49,8 @@ class ObservationProcessor:
 
     def __init__(self, pipeline: InferencePipeline, source: str) -> None:
         blueprint = pipeline.blueprint.of(source)
+        self.blueprint = blueprint
+        """The blueprint, with this source's names and statistics."""
         self.samples = blueprint.samples
         """The sample config, with this source's camera and column names."""
         self._pipeline = pipeline
@@ -282,19 +285,6 @@ def _history_hint(offsets: Sequence[int]) -> str:
         f" The model reads the steps {list(offsets)}, where 0 is the present one. Before an "
         "episode's start, repeat its first step."
     )
-
-
-def as_numbers(key: str, value: Any) -> Values:
-    """Converts real numbers to float64. numpy would also convert dates, text and complex ones."""
-    try:
-        array = np.asarray(value)
-        if array.dtype == object:  # as in a pandas row with mixed column types
-            array = np.asarray(array.tolist())
-    except (ValueError, TypeError):
-        raise RobomillError(f"{key} is no array of numbers.") from None
-    if array.dtype.kind not in "biuf":
-        raise RobomillError(f"{key} is no array of numbers: it has the dtype {array.dtype}.")
-    return array.astype(np.float64)
 
 
 def _numbers(observation: Observation, key: str) -> Values:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from robomill.utils.errors import RobomillError
+from robomill.utils.numbers import as_numbers
 
+PROMPT, SEED, FLIP, RESET = "prompt", "seed", "flip", "reset"
+UNDER_WAY, DELAY, PREVIOUS_ACTION, RATE = "under_way", "delay", "previous_action", "rate"
+RESERVED = {SEED, FLIP, RESET, UNDER_WAY, DELAY, PREVIOUS_ACTION, RATE}
+"""The keys of a request that are no part of the observation."""
+KEY_VARIABLE = "ROBOMILL_API_KEY"
 ARRAY, SCALAR = b"__ndarray__", b"__npgeneric__"
 # A byte of msgpack can become a Python object, so the size limit alone does not bound the work.
 MOST_VALUES = 2**16
@@ -60,6 +66,32 @@ def unpack(message: bytes | str) -> dict[str, Any]:
             raise RobomillError(f"The request has {key!r} twice, once in a nested map.")
         entries[key] = value
     return entries
+
+
+def unpack_reply(message: bytes) -> dict[str, Any]:
+    """Returns the entries of a server's message. Its arrays are writable copies."""
+
+    def decoded(entries: dict[Any, Any]) -> Any:
+        return _array("An array", entries).copy() if ARRAY in entries else entries
+
+    try:
+        reply = msgpack.unpackb(message, object_hook=decoded)
+    except ValueError as error:
+        raise RobomillError(f"The server's message is no valid msgpack: {error!s:.200}") from None
+    if not isinstance(reply, dict):
+        raise RobomillError("The server's message is no map.")
+    return reply
+
+
+def read_column(
+    request: Mapping[str, Any], ways: Sequence[Sequence[str]], *, has_past: bool = False
+) -> NDArray[np.float64] | None:
+    """Returns a column's present row, from the first list of keys that the request has all of."""
+    for keys in ways:
+        if all(key in request for key in keys):
+            parts = (as_numbers(key, request[key]) for key in keys)
+            return np.hstack([(part[-1] if has_past else part).ravel() for part in parts])
+    return None
 
 
 def _flattened(entries: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -112,5 +144,7 @@ def _dtype(key: str, packed: dict[Any, Any]) -> np.dtype[Any]:
     raise RobomillError(f"{key} has the dtype {name[:40]!r}. Send real numbers or text.")
 
 
-def _packed_array(array: NDArray[Any]) -> dict[bytes, Any]:
+def _packed_array(value: Any) -> dict[bytes, Any]:
+    if (array := np.asarray(value)).dtype.hasobject:
+        raise RobomillError(f"A {type(value).__name__} cannot be sent. Send numbers or text.")
     return {ARRAY: True, b"data": array.tobytes(), b"dtype": array.dtype.str, b"shape": array.shape}

@@ -1,10 +1,11 @@
-"""Measures the recordings that a model was trained on, so that its inputs can be checked."""
+"""Measures a model's training data, to check its inputs and limit its actions."""
 
 import io
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,22 +13,28 @@ from PIL import Image
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.manifest import read_manifest
+from robomill.config.augment import MirrorConfig
 from robomill.config.base import parse
+from robomill.config.data import NormalizerConfig
 from robomill.config.export import (
     CAMERAS,
     Cameras,
+    LimitStatistics,
     RecordedCamera,
     RecordedColumn,
     RecordedSource,
     Recordings,
 )
+from robomill.config.model import Blueprint
 from robomill.config.samples import SampleConfig
 from robomill.data.episode import Picture
 from robomill.data.episode_view import viewed
 from robomill.data.inputs import staged_shard
+from robomill.data.rotations import declaration
 from robomill.data.store.staged import Staged
 from robomill.data.store.verdicts import episodes_of
 from robomill.data.transforms.actions import own_channels
+from robomill.data.transforms.mirror import reflect
 from robomill.data.windows import spread
 from robomill.inference.image_checks import (
     Descriptor,
@@ -37,9 +44,11 @@ from robomill.inference.image_checks import (
     typical_view,
 )
 from robomill.inference.input_checks import is_blank
+from robomill.inference.motion import Rows, measure_motion
 from robomill.utils.files import read_json
 
 SAMPLED_EPISODES = 48
+MOTION_EPISODES = 200  # that tell what the channels mean; the extremes are of all
 SAMPLED_FRAMES = 3  # per episode
 BLANK_SHARE = 0.4  # more than the share of first frames, which may be black as a camera starts
 
@@ -87,6 +96,56 @@ def measure_recordings(
             state=columns.get("state"),
         )
     return found
+
+
+def measure_limits(
+    shards: Sequence[Path], filtered: Path, blueprint: Blueprint, mirror: MirrorConfig | None
+) -> dict[str, LimitStatistics]:
+    """Measures the motion in each source's training rows, from the stage and filter artifacts."""
+    staged, kept = Staged(shards), episodes_of(filtered, "train")
+    return {
+        name: _limit_statistics(staged, {e: kept[e] for e in episodes}, blueprint.of(name), mirror)
+        for name, episodes in staged.by_source(sorted(kept)).items()
+    }
+
+
+def _limit_statistics(
+    staged: Staged, kept: dict[int, range], blueprint: Blueprint, mirror: MirrorConfig | None
+) -> LimitStatistics:
+    episodes, config, names = list(kept), blueprint.samples.actions, blueprint.samples.names
+    assert config and blueprint.action_stats
+    shard = staged_shard(staged.shards[staged.places[episodes[0]].shard])
+    staged_as = dict(zip(shard.streams.staged_columns, shard.staged_as, strict=True))
+    state = shard.streams.state
+
+    def read(chosen: Sequence[int]) -> Iterator[Rows]:
+        states = staged.each_column(staged_as[state], chosen) if state else None
+        for episode, actions in staged.each_column(staged_as[config.column], chosen):
+            rows = slice(kept[episode].start, kept[episode].stop)
+            yield actions[rows], next(states)[1][rows] if states else None
+
+    def seen_in_training() -> Iterator[Rows]:
+        for actions, states in read(episodes):
+            yield actions, states
+            if mirror and mirror.action:
+                yield reflect(actions, mirror.action, "action", config.order), None
+
+    sample = list(read([episodes[at] for at in spread(len(episodes), MOTION_EPISODES)]))
+    declared, known = None, []
+    if not config.layout:  # whose anchors and rotations may be of other channels
+        declared = (config.anchors or list(range(sample[0][0].shape[1]))) if config.state else None
+        known = list(map(declaration, blueprint.action_stats.rotations or []))
+    state_names = names.get("state", [])
+    motion = measure_motion(
+        sample, seen_in_training(), names.get("action", []), state_names, declared, known
+    )
+    if not (state and (followed := sorted({a for a in motion.anchors if a is not None}))):
+        return LimitStatistics(motion=motion)
+    rows = staged.each_column(staged_as[state], episodes)
+    ranges = _ranges(rows, kept, followed, NormalizerConfig().tolerance)
+    return LimitStatistics(
+        motion=motion, state=state, state_range=replace(ranges, names=state_names)
+    )
 
 
 def measure_cameras(job: Job) -> Cameras:

@@ -1,5 +1,6 @@
 """Converts a robot's request, which uses the client's keys, into a call of the model."""
 
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,18 +8,40 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from robomill.config.base import plain
 from robomill.config.data import Flip
+from robomill.config.export import LimitStatistics
 from robomill.config.language import SUBTASK, TASK
+from robomill.config.limits import DEFAULT_LIMITS, LimitsConfig
 from robomill.data.episode_view import FLIPPED_AXES, combined_flip
-from robomill.inference.observations import Input, TrustedObservation, as_numbers
+from robomill.data.rotations import Values, into_range
+from robomill.inference.continuation import UnderWay
+from robomill.inference.export import ExportedModel
+from robomill.inference.input_checks import require_in_range, rotations_of
+from robomill.inference.limits import ActionLimits
+from robomill.inference.motion import motion_in
+from robomill.inference.observations import Input, TrustedObservation
 from robomill.inference.predictor import EpisodeMemory, Predictor
+from robomill.inference.protocol import (
+    DELAY,
+    FLIP,
+    PREVIOUS_ACTION,
+    PROMPT,
+    RATE,
+    RESERVED,
+    RESET,
+    SEED,
+    UNDER_WAY,
+    read_column,
+)
 from robomill.utils.errors import RobomillError, format_list, suggest
+from robomill.utils.numbers import as_numbers
 
-PROMPT, SEED, FLIP, RESET = "prompt", "seed", "flip", "reset"
 PICTURES = ("camera", "control")
 MOST_PROMPTS = 100  # that the metadata lists
 MOST_TEXT_LENGTH = 2**14
 PLAIN_CAMERA = [1, 1, *np.eye(3).flat, *np.eye(4).flat]
+BASELINES = {"hold_still": "holding still", "mean_action": "always giving the mean action"}
 Request = Mapping[str, Any]
 
 
@@ -32,6 +55,7 @@ class ServedPolicy:
         prompt: str | None = None,
         fps: float | None = None,
         flip: Flip | None = None,
+        limits: LimitsConfig | None = DEFAULT_LIMITS,
     ) -> None:
         """`keys` holds `--key` values. `prompt` and `flip` are defaults for requests."""
         pipeline = model.pipeline
@@ -44,7 +68,8 @@ class ServedPolicy:
         if prompt is not None and not model.prompts:
             raise RobomillError("This model reads no text. Leave out --prompt.")
         self._model, self._prompt, self._fps = model, prompt, fps
-        self._flip = flip
+        self._flip, self._limits = flip, limits
+        self._export = model if isinstance(model, ExportedModel) else None
         self._inputs, samples = model.processor.inputs, model.processor.samples
         assert samples.actions
         self._column = samples.actions.column
@@ -53,6 +78,12 @@ class ServedPolicy:
         self._kinds = {
             name: own.kind for key, own in self._inputs.items() for name in (key, *self._parts[key])
         }
+        self._statistics = (self._export and self._export.limit_statistics()) or LimitStatistics(
+            motion=motion_in(model.processor.blueprint, model.checks.recordings.actions),
+            state=samples.actions.state,
+        )
+        if state := self._statistics.state:  # the limits may read a state that the model does not
+            self._kinds |= dict.fromkeys([state, *samples.joined.get(state, [])], "state")
         self._texts = [TASK] if model.prompts else []
         if samples.language:
             branches = samples.language.recipe.branches.values() if samples.language.recipe else []
@@ -76,6 +107,7 @@ class ServedPolicy:
                     else own.shape,
                 }
                 | ({"offsets": list(own.offsets)} if own.offsets else {})
+                | ({"ways": self._ways(key)} if self._parts[key] else {})
                 | self._recorded(key)
                 for key, own in self._inputs.items()
             },
@@ -87,13 +119,38 @@ class ServedPolicy:
             "needs_prompt": bool(tasks and tasks.only is None and not self._prompt),
             "prompts": model.prompts.tasks[:MOST_PROMPTS] if model.prompts else [],
             "action_horizon": sampling.answered_steps(steps),
+            "chunk_steps": steps,
             "action_dim": channels,
             "action_names": (actions and actions.names) or None,
             "action_min": actions and actions.min,
             "action_max": actions and actions.max,
             "fps": self._fps,
             "needs_reset": model.pipeline.first_memory is not None or bool(sampling.ensemble),
+            "limits": plain(self._limits),
+            "motion": plain(self._statistics.motion),
+            "state_keys": self._ways(state) if (state := self._statistics.state) else [],
+            "warnings": self.warnings,
+            "trials": plain(self._export.trial_format) if self._export else None,
         }
+
+    @property
+    def warnings(self) -> list[str]:
+        """Says what a user should know before this policy moves a robot."""
+        errors = self._export.settings.action_errors if self._export else {}
+        found = [
+            f"This model lost to {what} when it was evaluated: its squared action error is "
+            f"{errors['model']:.3g}, against {errors[baseline]:.3g}. It may need more training or "
+            "more data."
+            for baseline, what in BASELINES.items()
+            if baseline in errors and errors[baseline] <= errors["model"]
+        ]
+        if not errors:
+            found.append("This model has no stored score, so it may be worse than holding still.")
+        if not self._limits:
+            return [*found, "The limits are off: actions are sent as the model gives them."]
+        recorded = self._model.checks.recordings.actions
+        limits = ActionLimits(self._statistics.motion, self._limits)
+        return found + limits.gaps(recorded.names if recorded else ())
 
     @property
     def flip_question(self) -> str | None:
@@ -111,13 +168,18 @@ class ServedPolicy:
         )
 
     def warm_up(self) -> None:
-        """Predicts twice on dummy input, since a CUDA graph is captured at the second call."""
-        observation = {key: _stand_in(own) for key, own in self._inputs.items()}
+        """Predicts on dummy input, without and with actions under way.
+
+        It does each twice, since a CUDA graph is captured at the second call.
+        """
+        stand_ins = {key: _stand_in(own) for key, own in self._inputs.items()}
+        observation = TrustedObservation(stand_ins | {TASK: self._prompt})
         for _ in range(2):
-            self._model.predict(TrustedObservation(observation | {TASK: self._prompt}))
+            chunk = self._model.predict(observation)[self._column]
+            self._model.predict(observation, under_way=UnderWay(chunk, 1))
 
     def answer(self, request: Request, memory: EpisodeMemory | None = None) -> dict[str, Any]:
-        """Returns the actions, any subtask, and the seed, which is random if none was sent.
+        """Returns the actions, what was limited, any subtask, and the seed, by default a new one.
 
         `memory` is that of the client's episode. A request with `reset` starts a new one.
         """
@@ -129,19 +191,70 @@ class ServedPolicy:
         seed = secrets.randbits(53) if seed is None else _scalar(seed)  # a double holds 53 bits
         if type(seed) is not int:
             raise RobomillError(f"The seed is {type(seed).__name__}, not a whole number.")
-        found = self._model.predict(self._observation(request), seed=seed, memory=memory)
+        found = self._model.predict(
+            self._observation(request), seed=seed, memory=memory, under_way=_under_way(request)
+        )
         subtask = {SUBTASK: found[SUBTASK]} if SUBTASK in found else {}
-        return {"actions": found[self._column], SEED: seed} | subtask
+        return self._limited(found[self._column], request) | {SEED: seed} | subtask
 
     def remarks(self, request: Request) -> list[str]:
         """Returns warnings about a valid request: keys that are not read, or a missing prompt."""
         read = {key for name in (*self._kinds, *self._texts) for key in self._keys(name, request)}
-        unread = [key for key in request if key not in read | {SEED, FLIP, RESET}]
+        unread = [key for key in request if key not in read | RESERVED]
         remarks = [f"The model does not read: {format_list(unread)}."] if unread else []
         if self._model.prompts and not (task := self._task(request)):
             default = self._model.checks.task(task) or self._model.prompts.config.default
             remarks.append(f"With no prompt, it gets {default!r}.")
+        state = self._statistics.state
+        if self._limits and state and self._state(request) is None:
+            remarks.append(
+                f"Without {state}, only the range limits a chunk's first action. Send it, or serve "
+                f"with --key CLIENT_KEY={state}."
+            )
         return remarks
+
+    def _limited(self, asked: Values, request: Request) -> dict[str, Any]:
+        """Returns a reply's actions. Its arrays all have a row a step, as openpi's broker needs."""
+        if not self._limits:
+            return {"actions": asked}
+        rate = _scalar(request.get(RATE))
+        if rate is not None and not (type(rate) in (int, float) and 0 < rate < math.inf):
+            raise RobomillError(f"The rate {rate!r:.40} is no number of steps a second above 0.")
+        speedup = rate / self._fps if rate and self._fps else 1
+        limits = ActionLimits(self._statistics.motion, self._limits, speedup)
+        found = limits(asked, self._state(request), request.get(PREVIOUS_ACTION))
+        limited = {"range": found.range, "speed": found.speed, "asked": asked}
+        return {"actions": found.actions, "limited": limited}
+
+    def _state(self, request: Request) -> Values | None:
+        """Returns the state that the limits start from, and checks it if the model has not."""
+        key, recorded = self._statistics.state, self._statistics.state_range
+        if not key:
+            return None
+        has_past = key in self._inputs and bool(self._inputs[key].offsets)
+        row = read_column(request, self._ways(key), has_past=has_past)
+        if row is None or not recorded or key in self._inputs:
+            return row
+        if len(row) <= max(recorded.checked, default=0):
+            raise RobomillError(
+                f"{key} has {len(row)} channels, and the recordings have {len(recorded.min)}."
+            )
+        if not np.isfinite(row[recorded.checked]).all():
+            raise RobomillError(f"{key}: not all values are finite.")
+        if self._model.checks.strict:
+            low, high = np.array([recorded.min, recorded.max])
+            require_in_range(
+                key, into_range(row[None], low, high, rotations_of(recorded, [])), recorded
+            )
+        return row
+
+    def _ways(self, column: str) -> list[list[str]]:
+        """Returns each list of the client's keys that may give a column, the preferred first."""
+        parts = self._model.processor.samples.joined.get(column, [])
+        in_parts = [key for part in parts for key in self._renamed.get(part, [part])]
+        if column in self._renamed or not parts:
+            return [self._renamed.get(column, [column])]
+        return [in_parts] if self._renamed.keys() & set(parts) else [[column], in_parts]
 
     def _recorded(self, key: str) -> dict[str, Any]:
         """Returns what the recordings tell of an input: its shapes or names, and its range."""
@@ -239,6 +352,13 @@ class ServedPolicy:
             return text.decode() if isinstance(text, bytes) else text
         except UnicodeDecodeError:
             raise RobomillError(f"{key} is not UTF-8.") from None
+
+
+def _under_way(request: Request) -> UnderWay | None:
+    actions, delay = request.get(UNDER_WAY), _scalar(request.get(DELAY, 0))
+    if actions is None and delay:
+        raise RobomillError(f"A {DELAY} needs {UNDER_WAY}: the actions that run meanwhile.")
+    return None if actions is None else UnderWay(actions, delay)
 
 
 def _scalar(value: Any) -> Any:

@@ -36,7 +36,7 @@ async def serving(
 ) -> AsyncIterator[None]:
     """Serves the policy on the bound socket `place` while the context is open.
 
-    It listens only once the model is warmed up. Until then, openpi's client retries.
+    It listens only once the model is warmed up. Until then, a connection is refused.
     """
     with ThreadPoolExecutor(1, "model") as worker:
         await asyncio.get_running_loop().run_in_executor(worker, policy.warm_up)

@@ -1,5 +1,6 @@
 """The export step."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -55,7 +56,7 @@ class Settings:
 class ExportStep(Step):
     """Writes the trained model as a self-contained folder."""
 
-    version = 3
+    version = 4
     settings = Settings
     is_target = True
     runs_on = "model"
@@ -102,13 +103,15 @@ class ExportStep(Step):
         from robomill.data.store.prompts import Captions
         from robomill.evaluation.checkpoints import chosen_checkpoint
         from robomill.inference.export import open_export, write_export
-        from robomill.inference.recordings import measure_recordings
+        from robomill.inference.recordings import measure_limits, measure_recordings
         from robomill.inference.tasks import measure_tasks
         from robomill.report.model_card import model_card
 
         settings = job.settings(Settings)
         checkpoint = chosen_checkpoint(job)
-        samples, train = read_blueprint(checkpoint).samples, read_config(checkpoint)
+        blueprint, train = read_blueprint(checkpoint), read_config(checkpoint)
+        samples, mirror = blueprint.samples, train.augment.mirror
+        errors = _action_errors(job)
         captions, tasks = Captions(job.inputs("captions")), None
         if job.has("captions"):
             tasks = measure_tasks(settings.captions, captions, job.input("filter"))
@@ -120,9 +123,13 @@ class ExportStep(Step):
             precision=train.precision,
             prompts=sorted(captions.prompts) if samples.language else [],
             text=settings.text,
-            recordings=measure_recordings(job, samples, mirrored=bool(train.augment.mirror)),
+            recordings=measure_recordings(job, samples, mirrored=bool(mirror)),
             tasks=tasks,
             step=read_progress(checkpoint).step,
+            limits=measure_limits(job.inputs("stage"), job.input("filter"), blueprint, mirror)
+            if samples.actions and blueprint.model.capabilities(settings.sampling).acts
+            else {},
+            action_errors=errors,
         )
         folders = {
             CODEC: PreparedInputs.of(job).codec_folder(samples.clip.codec, checkpoint),
@@ -154,6 +161,15 @@ class ExportStep(Step):
 
     def preview(self, job: Job, preview: "Preview") -> None:
         preview.list_tensors()
+
+
+def _action_errors(job: Job) -> dict[str, float]:
+    """Returns the action error of the model and its baselines, or nothing if it is no policy."""
+    sets = read_json(job.input("evaluate") / "metrics.json")["sets"].values()
+    errors = next((own["actions_mse"] for own in sets if "actions_mse" in own), {})
+    return {
+        maker: sys.float_info.max if error is None else error for maker, error in errors.items()
+    }
 
 
 def _training_record(job: Job, settings: Settings, checkpoint: Path) -> "TrainingRecord":

@@ -1,0 +1,36 @@
+"""Gives a model in this process the interface of a connection to a server."""
+
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+from robomill.config.limits import DEFAULT_LIMITS, LimitsConfig
+from robomill.inference.export import ExportedModel, LoadedModel
+from robomill.inference.predictor import EpisodeMemory
+from robomill.inference.served_policy import ServedPolicy
+
+# A call that an earlier episode gave up on may still be running, and a model takes one at a time.
+_TURN = threading.Lock()
+
+
+class LocalPolicy:
+    """Has the `metadata` and `infer` of a `PolicyClient`, and answers as a server would."""
+
+    def __init__(self, model: LoadedModel, limits: LimitsConfig | None = DEFAULT_LIMITS) -> None:
+        predictor = model._predictor
+        fps = predictor.fps if isinstance(predictor, ExportedModel) else None
+        self._served, self._memory = (
+            ServedPolicy(predictor, fps=fps, limits=limits),
+            EpisodeMemory(),
+        )
+        self.metadata = self._served.metadata
+
+    def warm_up(self) -> None:
+        """Makes the slow first calls. Call it on the thread that will call `infer`."""
+        with _TURN:
+            self._served.warm_up()
+
+    def infer(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the reply to a request, whose keys are not nested."""
+        with _TURN:
+            return self._served.answer(request, self._memory)
