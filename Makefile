@@ -40,6 +40,6 @@ $(INSTALLED): pyproject.toml $(wildcard envs/*.txt)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "robomill needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --requirement envs/requirements.txt
-	$(BIN)/pip install --quiet --no-deps --requirement envs/no-deps.txt --editable .
+	$(BIN)/pip install --quiet --no-deps --requirement envs/no-deps.txt --requirement envs/no-deps-tests.txt --editable .
 	@$(BIN)/python -m compileall -q src # or, where Python may not write bytecode, every job does
 	@touch $@

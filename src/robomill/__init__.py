@@ -13,15 +13,25 @@ if TYPE_CHECKING:
     from robomill.config.compose import SNAKEFILE
     from robomill.data.source import open_dataset
     from robomill.inference.client import connect
+    from robomill.inference.control import control
     from robomill.inference.export import load
     from robomill.pipeline.training_dataset import training_dataset
 
-__all__ = ["SNAKEFILE", "RobomillError", "connect", "load", "open_dataset", "training_dataset"]
+__all__ = [
+    "SNAKEFILE",
+    "RobomillError",
+    "connect",
+    "control",
+    "load",
+    "open_dataset",
+    "training_dataset",
+]
 
 # Imported on first use, since every job imports this package and few need torch or a reader.
 _HOMES = {
     "SNAKEFILE": "robomill.config.compose",
     "connect": "robomill.inference.client",
+    "control": "robomill.inference.control",
     "load": "robomill.inference.export",
     "open_dataset": "robomill.data.source",
     "training_dataset": "robomill.pipeline.training_dataset",

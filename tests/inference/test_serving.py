@@ -7,6 +7,8 @@ from http.client import HTTPConnection
 import msgpack
 import numpy as np
 import pytest
+from openpi_client.action_chunk_broker import ActionChunkBroker
+from openpi_client.websocket_client_policy import WebsocketClientPolicy
 from support.robots import LIMIT, RefusalError, Robot, listening, packed
 from support.worlds import ACTION, STATE, pictures, random_world
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
@@ -120,6 +122,10 @@ BAD_REQUESTS = {
     "cannot be joined from joints": REQUEST | {"joints": np.zeros((2, 2))},
     "state has 3 channels, and the model reads 2": REQUEST | {"joints": [1, 2]},
     "not all values are finite": REQUEST | {"gripper": float("nan")},
+    "delay needs under_way": REQUEST | {"delay": 2},
+    r"under_way is \(3,\)": REQUEST | {"under_way": [1, 2, 3]},
+    "previous_action must be 2 finite": REQUEST | {"previous_action": [0, float("nan")]},
+    "rate 'fast' is no number": REQUEST | {"rate": "fast"},
     "seed is float": REQUEST | {"seed": 0.5},
     "no whole number of 64 bits": REQUEST | {"seed": 2**63},
 }
@@ -231,3 +237,29 @@ def test_a_world_model_a_taken_port_and_an_empty_key_are_refused(port, monkeypat
 def test_only_an_open_address_with_no_key_is_warned_of():
     assert KEY_VARIABLE in exposure("0.0.0.0", None)
     assert not any([exposure("0.0.0.0", "key"), exposure("127.0.0.1", None), exposure("::1", None)])
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:openpi_client")
+def test_openpis_own_client_and_its_broker_are_served(model):
+    observation = {"camera 0": FRONT, "camera 1": WRIST, STATE: [0.25, -0.5]}
+    expected = ServedPolicy(model).answer(observation | {"seed": 7})
+    with listening(ServedPolicy(model, KEYS, fps=15), key="sesame") as port:
+        client = WebsocketClientPolicy("127.0.0.1", port, api_key="sesame")
+        assert client.get_server_metadata()["action_horizon"] == 4
+        np.testing.assert_equal(client.infer(REQUEST | {"seed": 7})["actions"], expected["actions"])
+        broker = ActionChunkBroker(client, action_horizon=3)
+        for row in (0, 1, 2, 0):
+            step = broker.infer(REQUEST | {"seed": 7})
+            np.testing.assert_equal(step["actions"], expected["actions"][row])
+            np.testing.assert_equal(step["limited"]["speed"], expected["limited"]["speed"][row])
+        with pytest.raises(RuntimeError, match="has no 'observation/image'"):
+            client.infer({"front": FRONT})
+
+
+def test_a_reply_continues_the_actions_under_way_and_says_what_was_limited(port):
+    under_way = np.array([[0.3, -0.4], [9, -0.3], [0.5, -0.2]])
+    with Robot(port) as robot:
+        reply = robot.infer(REQUEST | {"under_way": under_way, "delay": 2})
+    np.testing.assert_equal(reply["limited"]["asked"][:2], under_way[:2])
+    assert reply["actions"][:2].tolist() == [[0.3, -0.4], [pytest.approx(1.75), -0.3]]
+    assert reply["limited"]["speed"][:2].tolist() == [[False, False], [True, False]]

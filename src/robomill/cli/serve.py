@@ -42,7 +42,7 @@ def serve_export(
         address, port = place.getsockname()[:2]
         if warning := exposure(address, key):
             log.warning(warning)
-        for warning in policy.warnings:
+        for warning in policy.warnings + policy.limit_gaps:
             log.warning(warning)
         if question := policy.flip_question:
             log.warning("Requests without a flip will be refused. %s", question)

@@ -90,7 +90,7 @@ class ActionLimits:
             before, measured = found.actions[at], np.where(self._has_step, np.nan, measured)
         return found
 
-    def gaps(self, names: Sequence[str] = ()) -> list[str]:
+    def gaps(self, names: Sequence[str] | None = None) -> list[str]:
         """Returns a sentence for each kind of limit that the statistics do not allow."""
         motion, found = self.motion, []
 

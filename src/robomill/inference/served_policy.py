@@ -3,6 +3,7 @@
 import math
 import secrets
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from robomill.config.base import plain
 from robomill.config.data import Flip
-from robomill.config.export import LimitStatistics
+from robomill.config.export import LimitStatistics, TrialFormat
 from robomill.config.language import SUBTASK, TASK
 from robomill.config.limits import DEFAULT_LIMITS, LimitsConfig
 from robomill.data.episode_view import FLIPPED_AXES, combined_flip
@@ -116,6 +117,7 @@ class ServedPolicy:
             "flip": self._flip,
             "needs_flip": self.flip_question is not None,
             "reads_prompt": bool(model.prompts),
+            "prompt_key": self._renamed.get(TASK, [PROMPT])[0],
             "needs_prompt": bool(tasks and tasks.only is None and not self._prompt),
             "prompts": model.prompts.tasks[:MOST_PROMPTS] if model.prompts else [],
             "action_horizon": sampling.answered_steps(steps),
@@ -130,12 +132,17 @@ class ServedPolicy:
             "motion": plain(self._statistics.motion),
             "state_keys": self._ways(state) if (state := self._statistics.state) else [],
             "warnings": self.warnings,
-            "trials": plain(self._export.trial_format) if self._export else None,
+            "trials": plain(self._trial_format),
         }
 
     @property
+    def _trial_format(self) -> TrialFormat | None:
+        trials = self._export.trial_format if self._export else None
+        return trials and replace(trials, only_task=self._prompt or trials.only_task)
+
+    @property
     def warnings(self) -> list[str]:
-        """Says what a user should know before this policy moves a robot."""
+        """Says whether the model lost to a baseline that needs no model, or was never scored."""
         errors = self._export.settings.action_errors if self._export else {}
         found = [
             f"This model lost to {what} when it was evaluated: its squared action error is "
@@ -144,13 +151,18 @@ class ServedPolicy:
             for baseline, what in BASELINES.items()
             if baseline in errors and errors[baseline] <= errors["model"]
         ]
-        if not errors:
-            found.append("This model has no stored score, so it may be worse than holding still.")
+        unscored = "This model has no stored score, so it may be worse than holding still."
+        return found if errors else [unscored]
+
+    @property
+    def limit_gaps(self) -> list[str]:
+        """Says what the limits do not cover."""
         if not self._limits:
-            return [*found, "The limits are off: actions are sent as the model gives them."]
+            return ["The limits are off: actions are sent as the model gives them."]
         recorded = self._model.checks.recordings.actions
-        limits = ActionLimits(self._statistics.motion, self._limits)
-        return found + limits.gaps(recorded.names if recorded else ())
+        return ActionLimits(self._statistics.motion, self._limits).gaps(
+            recorded.names if recorded else None
+        )
 
     @property
     def flip_question(self) -> str | None:

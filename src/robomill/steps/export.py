@@ -166,7 +166,9 @@ class ExportStep(Step):
 def _action_errors(job: Job) -> dict[str, float]:
     """Returns the action error of the model and its baselines, or nothing if it is no policy."""
     sets = read_json(job.input("evaluate") / "metrics.json")["sets"].values()
-    errors = next((own["actions_mse"] for own in sets if "actions_mse" in own), {})
+    errors: dict[str, float | None] = next(
+        (own["actions_mse"] for own in sets if "actions_mse" in own), {}
+    )
     return {
         maker: sys.float_info.max if error is None else error for maker, error in errors.items()
     }
