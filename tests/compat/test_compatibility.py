@@ -170,6 +170,6 @@ def test_a_stored_export_predicts_what_it_did(name, tmp_path):
 )
 def test_a_newer_format_is_not_taken_for_damage(project, name, read):
     path = (project.latest / "train" / name).resolve()
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2, "new": 1}))
-    with pytest.raises(RobomillError, match=r"has format 2, from a .* Upgrade robomill\.$"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 9, "new": 1}))
+    with pytest.raises(RobomillError, match=r"has format 9, from a .* Upgrade robomill\.$"):
         read(path.parent)

@@ -53,6 +53,9 @@ ADAPTED = {
     "HSDP, frozen, full recompute": {"way": "frozen", "shard_size": 2, "recompute": "full"},
     "FSDP in bf16, only adapters": {"way": "only adapters", "shard_size": 4, "precision": "bf16"},
 }
+ADAPTED["FSDP in bf16, frozen in bf16"] = ADAPTED["FSDP in bf16, only adapters"] | {
+    "frozen_precision": "bf16"
+}
 TIMEOUT = timedelta(minutes=20)  # a rank may wait for another to compile
 GROUPS = {}
 

@@ -173,11 +173,8 @@ class Project:
         """The bytes of all that a resumed run depends on."""
         checkpoint = self.latest / "train/checkpoint"
         files = {path.name: path.read_bytes() for path in checkpoint.glob("*.safetensors")}
-        assert {name.partition("-")[0].partition(".")[0] for name in files} == {
-            "model",
-            "ema",
-            "optimizer",
-        }
+        kinds = {name.partition("-")[0].partition(".")[0] for name in files}
+        assert kinds - {"frozen"} == {"model", "ema", "optimizer"}
         return files
 
 

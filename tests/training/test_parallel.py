@@ -50,7 +50,7 @@ def assert_resumes_and_merges(folder, family):
         {path.name: path.read_bytes() for path in (folder / name).glob("*.safetensors")}
         for name in ("2", "resumed")
     )
-    assert len(ours) == 6 and ours == resumed
+    assert len(ours) == 8 and ours == resumed
     assert_frozen_kept(family, folder / "0", folder / "2")
     merged = merged_model(family, folder / "2").loss(family.batch)
     for rank in range(4):

@@ -155,13 +155,16 @@ def verify_files(folder: Path, *, content: bool) -> None:
 
 
 def bytes_in(folder: Path) -> int:
-    """Adds up the sizes of the files in a folder. Links are not followed."""
-    total = 0
+    """Adds up the sizes of a folder's files. Hard links count once, and no symlink is followed."""
+    return sum(dict(_sizes_by_inode(folder)).values())
+
+
+def _sizes_by_inode(folder: Path) -> Iterator[tuple[int, int]]:
     with suppress(OSError), os.scandir(folder) as entries:  # it is gone, or not ours to read
         for entry in entries:
             with suppress(FileNotFoundError):  # a running job has just pruned it
                 if not entry.is_dir():
-                    total += entry.stat(follow_symlinks=False).st_size
+                    status = entry.stat(follow_symlinks=False)
+                    yield status.st_ino, status.st_size
                 elif not entry.is_symlink():
-                    total += bytes_in(Path(entry))
-    return total
+                    yield from _sizes_by_inode(Path(entry))

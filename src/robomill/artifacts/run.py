@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from math import inf
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Final, Literal, get_args
 
 from robomill.artifacts.integrity import damaged, mended_by, verify_checksums
 from robomill.artifacts.locks import lockable_in
@@ -30,9 +30,11 @@ CHECKPOINTS = "checkpoints"
 CHECKPOINT = "checkpoint"
 """A target's link to its checkpoint."""
 CHECKPOINT_FILE = re.compile(
-    r"(model|ema|optimizer)(-\d+-of-\d+)?\.safetensors|codec(/codec\.safetensors)?"
+    r"(model|ema|optimizer|frozen)(-\d+-of-\d+)?\.safetensors|codec(/codec\.safetensors)?"
     r"|(blueprint|checksums|progress|spec)\.json|trained_on\.parquet"
 )
+WITH_FROZEN: Final = 2
+"""The format of a checkpoint whose frozen weights have files of their own."""
 RECORD = "attempt.json"
 BLOCK = 4096  # bytes of a log that are read at first, from its end
 OwnError = Literal["out of memory", "not finite", "bad data", "error", "killed", "hung"]
@@ -48,7 +50,7 @@ _RECORDS = json.JSONDecoder(parse_constant=lambda _: None)
 class Progress:
     """Records a checkpoint's step, which also determines the position in the data."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 1
     step: int
     steps_per_epoch: int
     parameters: int

@@ -1,19 +1,21 @@
 """Reads a checkpoint's files, which hold no pickles and are usable without the data's caches.
 
-Weights, EMA and optimizer state are each one safetensors file, or one for each rank that held a
-shard. A tensor is then its rows in those files, joined in order.
+The weights that learn, their EMA, the optimizer's state and the frozen weights are each one
+safetensors file, or one for each rank that held a shard. A tensor is then its rows in those files,
+joined in order.
 """
 
 from collections import defaultdict
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from robomill.artifacts.integrity import damaged, verify_checksums
-from robomill.artifacts.run import SPEC, read_progress
+from robomill.artifacts.run import SPEC, WITH_FROZEN, read_progress
 from robomill.config.base import parse
 from robomill.config.training import TrainConfig
 from robomill.distributed import Pieces, joined
@@ -21,11 +23,11 @@ from robomill.models.lora import merged
 from robomill.utils.errors import ConfigError, RobomillError, format_list
 from robomill.utils.files import read_json
 
-MODEL, EMA, OPTIMIZER = "model", "ema", "optimizer"
+MODEL, EMA, OPTIMIZER, FROZEN = "model", "ema", "optimizer", "frozen"
 
 
 def tensor_file(kind: str, shard: int = 0, shards: int = 1) -> str:
-    """Returns the file name of one shard, counted from 0, of MODEL, EMA or OPTIMIZER."""
+    """Returns the file name of one shard, counted from 0, of MODEL, EMA, OPTIMIZER or FROZEN."""
     return kind + (f"-{shard + 1:05d}-of-{shards:05d}" if shards > 1 else "") + ".safetensors"
 
 
@@ -45,6 +47,12 @@ def read_tensors(checkpoint: Path, kind: str) -> dict[str, Pieces]:
     return dict(pieces)
 
 
+def read_weights(checkpoint: Path, kind: str) -> dict[str, Pieces]:
+    """Maps the MODEL or EMA tensors together with the frozen ones, which complete them."""
+    has_frozen = read_progress(checkpoint).format == WITH_FROZEN
+    return (read_tensors(checkpoint, FROZEN) if has_frozen else {}) | read_tensors(checkpoint, kind)
+
+
 def inference_weights(checkpoint: Path) -> dict[str, Tensor]:
     """Returns the EMA weights, or the live ones if the run kept no EMA."""
     return whole_weights(checkpoint, MODEL if read_config(checkpoint).ema is None else EMA)
@@ -52,14 +60,16 @@ def inference_weights(checkpoint: Path) -> dict[str, Tensor]:
 
 def whole_weights(checkpoint: Path, kind: str) -> dict[str, Tensor]:
     """Returns the MODEL or EMA weights with shards joined and adapters merged. NaN is an error."""
-    weights = {name: joined(pieces) for name, pieces in read_tensors(checkpoint, kind).items()}
+    weights = {name: joined(pieces) for name, pieces in read_weights(checkpoint, kind).items()}
     if diverged := [name for name, weight in weights.items() if weight.isnan().any()]:
         raise RobomillError(
             f"{checkpoint} is of a training that diverged: {format_list(diverged, 3)} hold NaN. "
             "Train again with a lower train.lr."
         )
-    lora = read_config(checkpoint).lora
-    return merged(weights, lora) if lora else weights
+    config = read_config(checkpoint)
+    if config.frozen_precision == "bf16":  # in which merging would lose an adapter's small changes
+        weights |= {name: w.float() for name, w in weights.items() if w.dtype == torch.bfloat16}
+    return merged(weights, config.lora) if config.lora else weights
 
 
 def read_config(checkpoint: Path) -> TrainConfig:

@@ -2,27 +2,30 @@
 
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import torch
 import torch.distributed as dist
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from robomill.artifacts.integrity import file_checksum, write_checksums
 from robomill.artifacts.locks import require_locks
-from robomill.artifacts.run import PROGRESS, SPEC, Progress
+from robomill.artifacts.run import PROGRESS, SPEC, WITH_FROZEN, Progress
 from robomill.artifacts.spec import Spec
-from robomill.checkpoint.format import tensor_file
+from robomill.checkpoint.format import FROZEN, tensor_file
 from robomill.config.base import plain
 from robomill.config.model import BLUEPRINT, CODEC, Blueprint
 from robomill.data.curation.held_out import TrainedOn
 from robomill.distributed import DistributedContext, is_sharded, local
 from robomill.models.encoders.codec import Codec
 from robomill.utils.errors import RobomillError
-from robomill.utils.files import flush, fresh_draft, publish, write_json
+from robomill.utils.files import flush, fresh_draft, publish, share, write_json
 
 if TYPE_CHECKING:
     from robomill.training.state import TrainState
@@ -54,7 +57,10 @@ class AsyncCheckpointer:
     def save(self, folder: Path, progress: Progress) -> None:
         """Waits for the previous save, copies the state to host memory, and starts writing it."""
         self.finish()
-        self._writing = self._thread.submit(self._write, folder, progress, self._copy())
+        by_kind = self._train_state.tensors()
+        if FROZEN in by_kind:
+            progress = replace(progress, format=WITH_FROZEN)
+        self._writing = self._thread.submit(self._write, folder, progress, self._copy(by_kind))
 
     def check(self) -> None:
         """Raises if the last save has failed, without waiting for it."""
@@ -72,12 +78,12 @@ class AsyncCheckpointer:
         if self._writing:
             wait([self._writing], seconds)
 
-    def _copy(self) -> Files:
+    def _copy(self, by_kind: Files) -> Files:
         rank, shards = self._world.rank, self._world.layout.shard_size
         if rank >= shards:
             return {}
 
-        @cache  # what two files hold under one name, such as a frozen weight, is copied once
+        @cache  # what two files hold under one name, such as a buffer, is copied once
         def on_host(name: str, tensor: Tensor) -> Tensor:
             return local(tensor).to("cpu", copy=True).contiguous()
 
@@ -87,7 +93,7 @@ class AsyncCheckpointer:
                 for name, tensor in tensors.items()
                 if is_sharded(tensor) or rank == 0
             }
-            for kind, tensors in self._train_state.tensors().items()
+            for kind, tensors in by_kind.items()
         }
 
     def _write(self, folder: Path, progress: Progress, files: Files) -> None:
@@ -104,7 +110,8 @@ class AsyncCheckpointer:
             while files:
                 name, tensors = files.popitem()
                 draft.mkdir(exist_ok=True)  # NFS may remember that it was not there
-                save_file(tensors, draft / name)
+                if not (name.startswith(FROZEN) and _link_earlier(tensors, draft / name)):
+                    save_file(tensors, draft / name)
                 checksums[name] = file_checksum(draft / name)  # while it is in the page cache
                 flush(draft / name)
             checksums = self._gather(checksums)  # which a rank that has failed never reaches
@@ -132,6 +139,25 @@ class AsyncCheckpointer:
             dist.broadcast_object_list(drafts, 0, self._group)
         assert drafts[0]
         return drafts[0]
+
+
+def _link_earlier(tensors: dict[str, Tensor], path: Path) -> bool:
+    """Hard-links `path` to its namesake in the run's latest checkpoint, if that holds `tensors`.
+
+    So frozen weights are stored once, and yet every checkpoint stands alone. The values are
+    compared, since the file may be damaged, and a model may change a weight without a gradient.
+    """
+    files = path.parents[1].glob(f"step-*/{path.name}")
+    # The file is linked first, so that pruning cannot take it away meanwhile.
+    with suppress(OSError, SafetensorError, ValueError):  # or there is none
+        share(max(files, key=lambda file: file.stat().st_mtime_ns), path)
+        stored = load_file(path)
+        if stored.keys() == tensors.keys() and all(
+            torch.equal(stored[name], tensor) for name, tensor in tensors.items()
+        ):
+            return True
+    path.unlink(missing_ok=True)
+    return False
 
 
 def write_metadata(

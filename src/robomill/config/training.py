@@ -131,6 +131,9 @@ class TrainConfig(TrainLength, FinetuningConfig):
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     precision: Literal["bf16", "fp32"] = "bf16"
     """`bf16` is autocast over fp32 weights."""
+    frozen_precision: Literal["fp32", "bf16"] = added("fp32")
+    """`bf16` halves the memory of the blocks' frozen linear layers, such as those under LoRA's
+    adapters. Checkpoints and exports then have the rounded values."""
 
     # Execution keys, which are not part of the run's id.
     device: Literal["auto", "cpu", "cuda"] = unhashed("auto")
@@ -172,6 +175,11 @@ class TrainConfig(TrainLength, FinetuningConfig):
             raise ValueError(
                 f"train.ema={self.ema}: with train.ema_kind=power it is a width above 0 and up "
                 f"to {WIDEST_EMA}, such as 0.1."
+            )
+        if self.frozen_precision == "bf16" and self.precision == "fp32":
+            raise ValueError(
+                "train.frozen_precision=bf16 needs autocast, which train.precision=fp32 turns "
+                "off. Set train.precision=bf16."
             )
 
 

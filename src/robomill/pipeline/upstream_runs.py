@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Literal
@@ -251,6 +252,7 @@ def _weights(key: str, model: Pretrained, averaging: Averaging | None, lister: L
             f"{key}.source={model.source} has no {averaging or 'model'} weights, only "
             f"{format_list(names)}. With train.ema=null a run keeps only the live ones."
         )
+    tensors += [name for name in names if fnmatch(name, "frozen*.safetensors")]
     return _present(key, model, [PROGRESS, SPEC], names) + tensors + files
 
 

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 
 from robomill.config.finetuning import FinetuningConfig, LoraConfig
-from robomill.models.base import Model, Origin, weights_matching
+from robomill.models.base import Model, Origin, linear_weights, weights_matching
 from robomill.models.lora import adapters, attach, linear_layers, own_weight
 from robomill.utils.errors import ConfigError, format_list
 
@@ -28,6 +29,12 @@ def adapt(model: Model, config: FinetuningConfig) -> dict[str, float]:
     if config.lora:
         _add_lora(model, config.lora)
     return _rate_scales(model, config.lr_scales)
+
+
+def hold_frozen_in_bf16(model: Model) -> None:
+    """Makes the blocks' frozen linear layers bf16, as autocast would at every call."""
+    for weight in linear_weights(model.blocks) - _learning(model):
+        weight.data = weight.data.to(torch.bfloat16)  # in place, so that tied weights stay tied
 
 
 def summary(model: Model, origins: Iterable[Origin] = ()) -> str:

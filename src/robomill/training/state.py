@@ -14,9 +14,11 @@ from robomill.artifacts.spec import Spec
 from robomill.checkpoint.blueprint import read_blueprint
 from robomill.checkpoint.format import (
     EMA,
+    FROZEN,
     MODEL,
     OPTIMIZER,
     read_tensors,
+    read_weights,
     tensor_file,
 )
 from robomill.checkpoint.save import write_metadata
@@ -36,7 +38,7 @@ from robomill.models.encoders.loading import clip_codec, load_codec
 from robomill.models.lora import first_adapters
 from robomill.training.blocks import recompute
 from robomill.training.compile import GraphedStep
-from robomill.training.finetuning import adapt, own_parameters
+from robomill.training.finetuning import adapt, hold_frozen_in_bf16, own_parameters
 from robomill.training.optim import Ema, build_adamw, lr_factor
 from robomill.training.parallel import Parallel
 from robomill.utils.errors import ConfigError
@@ -69,6 +71,8 @@ class TrainState:
         in_graph = config.cuda_graph and self.device.type == "cuda"
         self.model = build_on_meta(blueprint)
         rate_scales = adapt(self.model, config)
+        if config.frozen_precision == "bf16":
+            hold_frozen_in_bf16(self.model)
         for block in self.model.blocks if config.recompute != "auto" else []:  # auto is tuned later
             recompute(block, config.recompute, in_graph=in_graph)
         self.parallel = Parallel(self.model, world, unsharded, bf16=config.precision == "bf16")
@@ -92,10 +96,10 @@ class TrainState:
 
     def resume(self, checkpoint: Path) -> None:
         """Loads the weights, EMA and optimizer state of a checkpoint with any number of shards."""
-        self._load_weights(read_tensors(checkpoint, MODEL), checkpoint)
+        self._load_weights(read_weights(checkpoint, MODEL), checkpoint)
         if self.ema:
-            averaged = self.model.state_dict() | self.ema.by_every_name()
-            _fill_all(averaged, read_tensors(checkpoint, EMA), checkpoint)
+            averages, stored = self.ema.by_every_name(), read_tensors(checkpoint, EMA)
+            _fill_all(averages, {n: stored[n] for n in averages if n in stored}, checkpoint)
         weights = dict(self.model.named_parameters())
         for path, pieces in read_tensors(checkpoint, OPTIMIZER).items():
             name, key = path.split("/")
@@ -107,18 +111,17 @@ class TrainState:
             self.optimizer.state[weight][key] = buffer
 
     def tensors(self) -> dict[str, dict[str, Tensor]]:
-        """Returns a checkpoint's tensors by file.
-
-        The EMA's file also holds the buffers and the frozen weights, so that it loads by itself.
-        """
+        """Returns a checkpoint's tensors by file. The EMA's file repeats the buffers."""
         moments = {
             f"{name}/{key}": value
             for name, weight in self.model.named_parameters()
             for key, value in self.optimizer.state.get(weight, {}).items()
         }
         live = self.model.state_dict()
+        named = self.model.named_parameters(remove_duplicate=False)
+        frozen = {name: live.pop(name) for name, weight in named if not weight.requires_grad}
         averaged = {EMA: live | self.ema.by_every_name()} if self.ema else {}
-        return {MODEL: live, OPTIMIZER: moments} | averaged
+        return {MODEL: live, OPTIMIZER: moments} | averaged | ({FROZEN: frozen} if frozen else {})
 
     def losses(self, batch: Batch, module: nn.Module | None = None) -> dict[str, Tensor]:
         """Encodes a batch and returns its losses, from `module` if given, else from the model."""

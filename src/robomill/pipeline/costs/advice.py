@@ -125,7 +125,7 @@ def least_checkpoint_bytes(jobs: list[TrainingJob]) -> int:
 
 def checkpoint_advice(jobs: list[TrainingJob], room: float) -> str | None:
     """Returns the overrides that keep the most checkpoints within `room` bytes, if any do."""
-    least = least_checkpoint_bytes(jobs)
+    least, room = least_checkpoint_bytes(jobs), room - sum(job.frozen_bytes for job in jobs)
     if not 0 < least <= room:
         return None
     most = int(2 * room // least) - 1

@@ -118,7 +118,9 @@ class Estimate:
             return
         if job.steps != 0 and (count := job.new_checkpoints(job.kept)):
             size = format_gb(job.weights.checkpoint_bytes / GB)
-            yield f"adds {count:,} checkpoint{'s' * (count > 1)} of {size}."
+            frozen = f", and {format_gb(job.frozen_bytes / GB)} of frozen weights once"
+            added = f"{count:,} checkpoint{'s' * (count > 1)} of {size}"
+            yield f"adds {added}{frozen if job.frozen_bytes else ''}."
         if peak := self._peaks.get(job):
             yield _assumptions(job, peak, self._card)
 
@@ -347,6 +349,7 @@ def _too_full(disk: Disk, amount: str, options: list[str | None], jobs: list[Tra
     if any(options):
         lines += ["They fit with any of these:", *(f"  {own}" for own in options if own)]
     elif least := least_checkpoint_bytes(jobs):
+        least += sum(job.frozen_bytes for job in jobs)
         lines.append(f"With checkpoints.keep_last=1, training needs {format_gb(least / GB)}.")
     lines.append("results=DIR chooses another disk, and `robomill gc` frees space on this one.")
     return "\n".join(lines)

@@ -208,16 +208,17 @@ def _stages(training: Training) -> list[_Stage]:
     stages, has_backward = [], False
     for part in training.footprint.parts:
         sharded = set(part.weights) - whole if shards > 1 else set()
-        shares = {name: FP32 / (shards if name in sharded else 1) for name in part.weights}
-        gradients = sum(weights.trained(name) * share for name, share in shares.items())
+        shares = {name: 1 / (shards if name in sharded else 1) for name in part.weights}
+        gradients = sum(FP32 * weights.trained(name) * share for name, share in shares.items())
         has_backward = has_backward or gradients > 0
         # FSDP gathers a block's weights in bf16 already.
         is_cast = training.sizes.value_bytes == BF16 and not (part.is_block and sharded)
-        cast = (w.size for w in part.weights.values() if len(w.shape) > 1 and w.kind != "table")
+        in_fp32 = (weight for name, weight in part.weights.items() if name not in weights.in_bf16)
+        cast = (w.size for w in in_fp32 if len(w.shape) > 1 and w.kind != "table")
         stages.append(
             _Stage(
                 part,
-                stored=sum(weights.stored(name) * share for name, share in shares.items()),
+                stored=sum(weights.stored_bytes(name) * share for name, share in shares.items()),
                 gradients=gradients,
                 gathered=FP32 * sum(map(weights.stored, sharded)),
                 casts=BF16 * sum(cast) * is_cast,

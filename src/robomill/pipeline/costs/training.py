@@ -90,7 +90,13 @@ class TrainingJob:
         if not self.weights:
             return None
         count = self.new_checkpoints(self.kept)
-        return None if count is None else count * self.weights.checkpoint_bytes
+        return None if count is None else count * self.weights.checkpoint_bytes + self.frozen_bytes
+
+    @property
+    def frozen_bytes(self) -> int:
+        """What the frozen weights add to the results, if this job is the first to store them."""
+        is_first = self.steps != 0 and not (self._saved or self._shorter)
+        return self.weights.frozen_bytes if self.weights and is_first else 0
 
     @property
     def kept(self) -> Candidates:

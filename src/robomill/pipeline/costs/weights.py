@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from robomill.config.finetuning import LoraConfig, names_matching
-from robomill.config.footprint import FP32, Footprint, InputSizes
+from robomill.config.footprint import BF16, FP32, Footprint, InputSizes
 from robomill.config.model import ModelConfig
 from robomill.config.training import TrainConfig
 
@@ -29,6 +29,11 @@ class Weights:
         """The number of values in each adapter, by the name of the weight that it adapts."""
         if train.lora:
             self._add_lora(footprint, train.lora)
+        self.in_bf16: set[str] = set()
+        """The names of the frozen matrices that `train.frozen_precision` halves."""
+        if train.frozen_precision == "bf16":
+            frozen = _in_blocks(footprint) - self.learning
+            self.in_bf16 = {name for name in frozen if weights[name].kind == "linear"}
 
     def stored(self, name: str) -> int:
         """Returns the number of values in a weight and its adapter."""
@@ -38,6 +43,10 @@ class Weights:
         """Returns how many of those have a gradient."""
         return self._weights[name].size if name in self.learning else self.adapters.get(name, 0)
 
+    def stored_bytes(self, name: str) -> int:
+        """Returns the size of a weight and its adapter."""
+        return FP32 * self.stored(name) - BF16 * self._weights[name].size * (name in self.in_bf16)
+
     @property
     def model_bytes(self) -> int:
         """The size of the weights without adapters, as an export holds them."""
@@ -45,9 +54,13 @@ class Weights:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """The size of a checkpoint's tensors. The EMA's file repeats the frozen weights."""
-        stored, trained = (sum(map(count, self._weights)) for count in (self.stored, self.trained))
-        return FP32 * (stored * (1 + self._has_ema) + MOMENTS * trained)
+        """What each checkpoint adds: the weights that learn, their EMA and AdamW's moments."""
+        return FP32 * sum(map(self.trained, self._weights)) * (1 + self._has_ema + MOMENTS)
+
+    @property
+    def frozen_bytes(self) -> int:
+        """The size of the frozen weights, which all checkpoints of a run share."""
+        return sum(self.stored_bytes(name) - FP32 * self.trained(name) for name in self._weights)
 
     def _add_lora(self, footprint: Footprint, lora: LoraConfig) -> None:
         weights = self._weights
@@ -55,7 +68,7 @@ class Weights:
         def of_kind(kind: str, names: Iterable[str]) -> set[str]:
             return {name for name in names if weights[name].kind == kind}
 
-        in_blocks = {name for part in footprint.parts if part.is_block for name in part.weights}
+        in_blocks = _in_blocks(footprint)
         full = names_matching(self.learning, lora.full or [])
         suitable = of_kind("linear", self.learning - full)
         targets = names_matching(suitable, lora.targets) if lora.targets else suitable & in_blocks
@@ -64,3 +77,7 @@ class Weights:
             full = self.learning - in_blocks - targets - biases - of_kind("table", weights)
         self.learning = full
         self.adapters = {name: lora.rank * sum(weights[name].shape) for name in targets}
+
+
+def _in_blocks(footprint: Footprint) -> set[str]:
+    return {name for part in footprint.parts if part.is_block for name in part.weights}
