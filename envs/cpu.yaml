@@ -41,6 +41,7 @@ dependencies:
       - simplejpeg==1.9.0
       - tensorboard==2.22.0
       - tokenizers==0.23.3
+      - torchao==0.18.0
       - transformers==5.27.1
       - wandb==0.32.0
       - zarr==3.1.6

@@ -42,6 +42,7 @@ dependencies:
       - tensorboard==2.22.0
       - tokenizers==0.23.3
       - torch==2.13.0
+      - torchao==0.18.0
       - transformers==5.27.1
       - wandb==0.32.0
       - zarr==3.1.6

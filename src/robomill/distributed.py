@@ -113,6 +113,17 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def zero_rows(like: Tensor, row: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    """Returns zeros with as many rows as `like`, sharded as its are, each of the shape `row`."""
+    own = local(like).new_zeros(len(local(like)), *row, dtype=dtype)
+    if not isinstance(like, DTensor):
+        return own
+    whole = torch.empty(len(like), *row, device="meta")
+    return DTensor.from_local(
+        own, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
+    )
+
+
 def shape_of(pieces: Pieces) -> tuple[int, ...]:
     """Returns the shape of the whole tensor, without reading its values."""
     first = pieces[0]

@@ -59,7 +59,7 @@ def training_of(words, text_tokens=None):
     config, blueprint = recipe(words)
     language = blueprint.samples.language
     tokens = text_tokens or (language.tokens if language else config.text.length)
-    sizes = sizes_of(blueprint, tokens, BF16 if config.train.precision == "bf16" else FP32)
+    sizes = sizes_of(blueprint, tokens, BF16 if config.train.autocast == "bf16" else FP32)
     return Training(
         config.model.footprint(sizes),
         sizes,

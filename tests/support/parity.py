@@ -31,6 +31,7 @@ from robomill.utils.errors import ConfigError
 from robomill.utils.files import write_text
 from robomill.utils.startup import collect_garbage_rarely
 from support.adapted import KINDS, keys_for, save, take_steps
+from support.compact import COMPACT, WIDE
 from support.families import FAMILIES, ODD, SAMPLES, SPEAKS
 
 LAYOUTS = {
@@ -168,9 +169,9 @@ def measure(family, way=None, **layout):
     }
 
 
-def train_and_resume(family, folder):
+def train_and_resume(family, folder, keys):
     """Leaves the checkpoints `0`, `2`, and `resumed`, which is that of step 2 by way of `1`."""
-    keys = keys_for(family, "LoRA") | {"shard_size": 2, "unsharded": family is ODD, "lr": 0.01}
+    keys = keys | {"shard_size": 2, "unsharded": family is ODD, "lr": 0.01}
     train_state, world = begin(family, **keys)
     batch = {key: values[world.rank :: world.size] for key, values in family.batch.items()}
     save(train_state, world, folder / "0")
@@ -198,7 +199,7 @@ def run_layouts(folder, rank):
     if rank == 0:  # whole weights wait for no other rank
         write(random_model(FAMILIES[SPEAKS]), 0)
     for kind, family in KINDS.items():
-        train_and_resume(family, folder / kind)
+        train_and_resume(family, folder / kind, keys_for(family, "LoRA"))
         for layout, keys in ADAPTED.items() if family is not ODD else []:
             keep(f"{kind} {layout}", measure(family, **keys))
     for size in (1, 2, 4):
@@ -263,6 +264,7 @@ CASES = {
     "layouts": run_layouts,
     "compiled": run_compiled,
     "family": run_family,
+    "compact": lambda folder, rank: train_and_resume(WIDE["Wan"], folder, COMPACT),
     "collectives": count_collectives,
     "silence": run_silence,
 }

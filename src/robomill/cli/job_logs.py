@@ -14,7 +14,8 @@ STOPPED = re.compile(r"Stopped \S+\. |Training stopped: ")
 ROUTINE = re.compile(
     r"\w+: (Built \S+ in |Slurm job \d+ on |[\d,]+ of [\d,]+ parameters learn\.$|\s*$)"
     r"|fetch: Recorded \d+ of |(fetch|descriptions): Episode \d+: "
-    r"|preflight: \d+ checks passed;|text_embeddings: \d+ prompts, "
+    r"|preflight: (\d+ checks passed;|[\d,]+ linear layers train in FP8)"
+    r"|text_embeddings: \d+ prompts, "
 )
 """Matches `STEP: LINE` if the line only shows progress. Any other may be a warning."""
 CAUSE = re.compile(r"Error: |Traceback \(most recent call last\)|Fatal Python error")

@@ -86,6 +86,14 @@ def lay_out(resources: ResourcesConfig, parallel: ParallelConfig, train: TrainCo
             "train.cuda_graph=true keeps a step's memory for good, so train.micro_batch=auto "
             "would leave none for validation. Give a number."
         )
+    if train.offload_ema and (train.cuda_graph or layout.shard_size > 1):
+        other = "train.cuda_graph=true" if train.cuda_graph else "parallel.shard_size above 1"
+        raise ValueError(f"train.offload_ema=true does not work with {other}. Set it to false.")
+    if train.precision == "fp8" and gpus and not train.compile:
+        raise ValueError(
+            "train.precision=fp8 is slower than bf16 unless its casts are compiled. Set "
+            "train.compile=true."
+        )
     micro_batch = train.micro_batch if isinstance(train.micro_batch, int) else None
     if train.batch_size % (layout.readers * (micro_batch or 1)):
         raise ValueError(

@@ -1,5 +1,7 @@
 """Keys for training, checkpoints and monitoring."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import field
 from typing import Annotated, Literal
 
@@ -14,6 +16,17 @@ from robomill.utils.errors import ConfigError
 MOST_MEMORY = 0.5  # of the free memory, for train.resident_frames; training needs the rest
 MOST_AUTO_BYTES = 3 * 2**30  # for train.resident_frames=auto
 WIDEST_EMA = 0.28  # about that of a plain mean over the whole run
+OFFLOADED_AT_ONCE = 2**25  # values of the EMA, for train.offload_ema
+FEWEST_IN_8_BITS = 4096  # values of a matrix, as in torchao and bitsandbytes
+MOMENT_BLOCKS = (256, 128, *range(64, 2049))  # in the order of preference
+
+
+def moment_block(shape: Sequence[int]) -> int | None:
+    """Returns how many values of a row share a scale in 8-bit moments, or None to keep fp32."""
+    if len(shape) < 2 or math.prod(shape) < FEWEST_IN_8_BITS:
+        return None
+    row = math.prod(shape[1:])
+    return next((block for block in MOMENT_BLOCKS if row % block == 0), None)
 
 
 @section
@@ -110,6 +123,9 @@ class TrainConfig(TrainLength, FinetuningConfig):
 
     lr: PositiveFloat
     """AdamW's learning rate."""
+    optimizer: Literal["adamw", "adamw_8bit"] = added("adamw")
+    """`adamw_8bit` keeps the two moments of each large matrix in 8 bits, which saves 6 bytes a
+    weight. It needs the `torchao` extra."""
     schedule: ScheduleConfig = field(default_factory=ScheduleConfig)
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """The decay of AdamW's two moments."""
@@ -129,8 +145,12 @@ class TrainConfig(TrainLength, FinetuningConfig):
     """What replaces a dropped prompt: the empty prompt's embedding, or zeros. Without text dropout
     only guidance reads it, and changing it causes no retraining."""
     augment: AugmentConfig = field(default_factory=AugmentConfig)
-    precision: Literal["bf16", "fp32"] = "bf16"
-    """`bf16` is autocast over fp32 weights."""
+    precision: Literal["bf16", "fp32", "fp8"] = "bf16"
+    """`bf16` is autocast over fp32 weights. `fp8` also runs the matrix products of the blocks in
+    FP8 while training. It needs the `torchao` extra, `train.compile`, and an Ada, Hopper or later
+    GPU."""
+    fp8_skip: list[Name] = added([])
+    """Patterns for further layers that stay in bf16 with `train.precision=fp8`."""
     frozen_precision: Literal["fp32", "bf16"] = added("fp32")
     """`bf16` halves the memory of the blocks' frozen linear layers, such as those under LoRA's
     adapters. Checkpoints and exports then have the rounded values."""
@@ -148,6 +168,9 @@ class TrainConfig(TrainLength, FinetuningConfig):
     many activations as fit."""
     gpu_memory: Annotated[float, Field(gt=0, le=1)] = unhashed(0.95)
     """The fraction of GPU memory that `train.micro_batch=auto` and `train.recompute=auto` fill."""
+    offload_ema: bool = unhashed(False)
+    """Keep the EMA in host memory, which saves 4 bytes a weight on the GPU. It is updated beside
+    the next step, to the same values. It does nothing on a CPU."""
     workers: NonNegativeInt = unhashed(4)
     """Dataloader workers per rank."""
     prefetch: PositiveInt = unhashed(2)
@@ -181,6 +204,28 @@ class TrainConfig(TrainLength, FinetuningConfig):
                 "train.frozen_precision=bf16 needs autocast, which train.precision=fp32 turns "
                 "off. Set train.precision=bf16."
             )
+        if self.precision == "fp8" and self.lora:
+            raise ValueError(
+                "train.precision=fp8 does not work with train.lora. Set train.precision=bf16."
+            )
+        if self.fp8_skip and self.precision != "fp8":
+            raise ValueError("train.fp8_skip acts only with train.precision=fp8.")
+
+    @property
+    def autocast(self) -> Literal["bf16", "fp32"]:
+        """The precision of autocast, in which validation and inference run too."""
+        return "fp32" if self.precision == "fp32" else "bf16"
+
+    @property
+    def torchao_keys(self) -> list[str]:
+        """The overrides that need torchao."""
+        keys = ["train.precision=fp8"] * (self.precision == "fp8")
+        return keys + ["train.optimizer=adamw_8bit"] * (self.optimizer == "adamw_8bit")
+
+    def moment_bytes(self, shape: Sequence[int]) -> float:
+        """Returns the size of AdamW's two moments for each value of a weight of this shape."""
+        block = moment_block(shape) if self.optimizer == "adamw_8bit" else None
+        return 2 * (1 + 4 / block if block else 4)
 
 
 @section

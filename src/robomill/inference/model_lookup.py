@@ -252,7 +252,7 @@ class _Training:
             has_negative=sampling.guidance != 1 and not reads_zeros,
             fps=dict.fromkeys(blueprint.samples.others, None if is_mixed else config["fps"])
             | {MAIN: config["fps"]},
-            precision=train.precision,
+            precision=train.autocast,
             text=text,
             recordings={
                 name: replace(

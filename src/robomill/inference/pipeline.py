@@ -249,7 +249,7 @@ def checkpoint_pipeline(
     """
     codec = inputs.codec_folder(read_blueprint(checkpoint).samples.clip.codec, checkpoint)
     return partial(
-        folder_pipeline(checkpoint, codec, device, precision or read_config(checkpoint).precision),
+        folder_pipeline(checkpoint, codec, device, precision or read_config(checkpoint).autocast),
         negative=inputs.negative,
         tokenizer=inputs.tokenizer,
     )

@@ -120,7 +120,7 @@ class ExportStep(Step):
             captions=settings.captions,
             has_negative=job.has("negative"),
             fps={source.name: source.fps for source in settings.sources},
-            precision=train.precision,
+            precision=train.autocast,
             prompts=sorted(captions.prompts) if samples.language else [],
             text=settings.text,
             recordings=measure_recordings(job, samples, mirrored=bool(mirror)),

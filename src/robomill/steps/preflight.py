@@ -84,6 +84,11 @@ class Settings(ModelSettings):
     """Set with a target in epochs, since only preflight knows an epoch's steps."""
     custom_transforms: Annotated[list[str], user_key("train.augment.custom")] = added([])
     custom_metrics: Annotated[list[str], user_key("evaluate.metrics")] = added([])
+    torchao_keys: Annotated[
+        list[str], derived("the keys that need torchao (train.precision, train.optimizer)")
+    ] = added([])
+    fp8_skip: Annotated[list[str] | None, user_key("train.fp8_skip")] = added(None)
+    """None unless `train.precision=fp8`."""
     distinct_prompts: bool = shown(False)
 
 
@@ -125,6 +130,8 @@ class PreflightStep(Step):
             mixed_rates=config.dataset.mixed_rates,
             fast=plain(fast.fit) if fast else None,
             schedule=train.schedule if train.epochs and train.schedule.ends_at_zero else None,
+            torchao_keys=train.torchao_keys,
+            fp8_skip=train.fp8_skip if train.precision == "fp8" else None,
             distinct_prompts=graph.needs.embeddings and not (accepts_cuts or graph.is_trained),
         )
         tolerance = config.normalizer.tolerance
@@ -170,13 +177,14 @@ class PreflightStep(Step):
         from robomill.inference.recordings import measure_cameras
         from robomill.models.build import build_on_meta
         from robomill.models.encoders.loading import load_codec
-        from robomill.training.finetuning import own_parameters
+        from robomill.training.finetuning import fp8_layers, own_parameters
         from robomill.training.loggers import import_wandb
         from robomill.training.preflight import (
             check_batch,
             check_cut_prompts,
             check_weights,
             require_same_files,
+            require_torchao,
             source_shares,
         )
 
@@ -203,6 +211,9 @@ class PreflightStep(Step):
         model = build_on_meta(blueprint)
         adapting = parse(FinetuningConfig, settings.adapting)
         check_weights(model, job.optional_input("weights"), adapting, settings.unsharded, job.out)
+        require_torchao(settings.torchao_keys)
+        if settings.fp8_skip is not None:
+            log.info(f"{len(fp8_layers(model, settings.fp8_skip)):,} linear layers train in FP8.")
         if mirror := settings.mirror:
             S3Mirror(mirror).check()
         if settings.wandb:

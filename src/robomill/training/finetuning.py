@@ -1,17 +1,20 @@
-"""Chooses the weights that are trained: freezing, LoRA, and learning rate factors."""
+"""Chooses how each weight is trained: freezing, LoRA, learning rate factors and precision."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
 
-from robomill.config.finetuning import FinetuningConfig, LoraConfig
+from robomill.config.finetuning import FinetuningConfig, LoraConfig, names_matching
 from robomill.models.base import Model, Origin, linear_weights, weights_matching
 from robomill.models.lora import adapters, attach, linear_layers, own_weight
 from robomill.utils.errors import ConfigError, format_list
 
 Weights = set[nn.Parameter]
+FP8_MULTIPLE = 16  # of a matrix's sides
+FEW_TOKENS = ("*modulation", "*norm.dense", "*.image_values", "expert")
+"""Modulation and the action experts see so few tokens that casting them to FP8 cannot pay."""
 
 
 def adapt(model: Model, config: FinetuningConfig) -> dict[str, float]:
@@ -35,6 +38,29 @@ def hold_frozen_in_bf16(model: Model) -> None:
     """Makes the blocks' frozen linear layers bf16, as autocast would at every call."""
     for weight in linear_weights(model.blocks) - _learning(model):
         weight.data = weight.data.to(torch.bfloat16)  # in place, so that tied weights stay tied
+
+
+def fp8_layers(model: Model, skipped: Sequence[str]) -> set[nn.Module]:
+    """Returns the blocks' plain linear layers that can run in FP8, and raises if there is none."""
+    weights = dict(model.named_parameters(remove_duplicate=False))
+    in_bf16 = weights_matching(model, skipped, "train.fp8_skip")
+    in_bf16 |= {weights[name] for name in names_matching(weights, FEW_TOKENS)}
+    layers: set[nn.Module] = {
+        layer
+        for block in model.blocks
+        for layer in linear_layers(block)
+        if type(layer) is nn.Linear
+        and layer is not block
+        and own_weight(layer) not in in_bf16
+        and not any(side % FP8_MULTIPLE for side in layer.weight.shape)
+    }
+    if not layers:
+        raise ConfigError(
+            "train.precision=fp8: the model's blocks have no linear layer whose sides are "
+            f"multiples of {FP8_MULTIPLE}, other than those that stay in bf16. Set "
+            "train.precision=bf16."
+        )
+    return layers
 
 
 def summary(model: Model, origins: Iterable[Origin] = ()) -> str:

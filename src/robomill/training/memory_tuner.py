@@ -31,13 +31,10 @@ class MemoryTuner(MemorySearch):
         self._world = world
         self._blocks = list(train_state.model.blocks)
         self._forwards = [block.forward for block in self._blocks]
-        self._gradients = sum(
-            local(weight).nbytes
-            for weight in train_state.model.parameters()
-            if weight.requires_grad
-        )
-        # The first step will make them.
-        self._moments = 0 if train_state.optimizer.state else 2 * self._gradients
+        learning = [weight for weight in train_state.model.parameters() if weight.requires_grad]
+        self._gradients = sum(local(weight).nbytes for weight in learning)
+        moments = sum(local(w).numel() * train_state.config.moment_bytes(w.shape) for w in learning)
+        self._moments = 0 if train_state.optimizer.state else moments  # the first step makes them
 
     def _resting(self) -> float:
         return torch.cuda.memory_allocated() + self._gradients

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robomill.config.training import ScheduleConfig, TrainConfig
+from robomill.config.training import OFFLOADED_AT_ONCE, ScheduleConfig, TrainConfig
 from robomill.distributed import is_sharded, local
 from robomill.models.base import Model
 from robomill.models.lora import DOWN, UP
@@ -39,6 +39,10 @@ def build_adamw(
         }
         for (decays, scale, _), weights in kinds.items()
     ]
+    if config.optimizer == "adamw_8bit":
+        from robomill.training.adamw_8bit import AdamW8bit  # which needs the extra
+
+        return AdamW8bit(groups, lr=config.lr, betas=config.betas, fused=True)
     return torch.optim.AdamW(groups, lr=config.lr, betas=config.betas, fused=True)
 
 
@@ -77,7 +81,10 @@ class Ema:
         self._config = config
         self._model = model
         self._weights = {name: w for name, w in model.named_parameters() if w.requires_grad}
-        self.averages = {name: weight.detach().clone() for name, weight in self._weights.items()}
+        self.averages = dict(zip(self._weights, self._copies(), strict=True))
+
+    def _copies(self) -> list[Tensor]:
+        return [weight.detach().clone() for weight in self._weights.values()]
 
     @cached_property
     def _parts(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -94,6 +101,9 @@ class Ema:
         """Moves the EMA toward the weights, after the optimizer's step."""
         torch._foreach_lerp_(*self._parts, 1 - decay_at(step, self._config))
 
+    def release_weights(self) -> None:
+        """Has the device finish the last update, before anything else changes the weights."""
+
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Swaps the EMA into the model for the duration, which avoids a second model."""
@@ -108,3 +118,62 @@ class Ema:
             held = weight.clone()
             weight.copy_(average)
             average.copy_(held)
+
+
+class OffloadedEma(Ema):
+    """An EMA of unsharded weights that lies in pinned host memory.
+
+    An update takes it through the GPU piece by piece, beside the next forward and backward pass,
+    which only read the weights. The pieces are large, since the host would wait once too many
+    copies are queued. Two streams take turns, so that both directions of the bus are in use.
+    """
+
+    def _copies(self) -> list[Tensor]:
+        weights = [weight.detach() for weight in self._weights.values()]
+        device, sizes = weights[0].device, [weight.numel() for weight in weights]
+        self._backend = torch.get_device_module(device)
+        host = torch.empty(sum(sizes), pin_memory=device.type == "cuda")
+        self._pieces = list(zip(host.split(OFFLOADED_AT_ONCE), _regrouped(weights), strict=True))
+        self._streams = [self._backend.Stream() for _ in range(2)]
+        self._buffers = weights[0].new_empty(2, min(OFFLOADED_AT_ONCE, len(host)))
+        return [
+            room.as_strided(weight.shape, weight.stride()).copy_(weight)
+            for room, weight in zip(host.split(sizes), weights, strict=True)
+        ]
+
+    def update(self, step: int) -> None:
+        for stream in self._streams:
+            stream.wait_stream(self._backend.current_stream())
+        for number, (averages, weights) in enumerate(self._pieces):
+            with self._backend.stream(self._streams[number % 2]):
+                own = self._buffers[number % 2, : len(averages)].copy_(averages, non_blocking=True)
+                parts = own.split([len(weight) for weight in weights])
+                torch._foreach_lerp_(parts, weights, 1 - decay_at(step, self._config))
+                averages.copy_(own, non_blocking=True)
+
+    def release_weights(self) -> None:
+        for stream in self._streams:
+            self._backend.current_stream().wait_stream(stream)
+
+    def by_every_name(self) -> dict[str, Tensor]:
+        self._backend.synchronize()
+        return super().by_every_name()
+
+    def _swap(self) -> None:
+        self._backend.synchronize()
+        super()._swap()
+
+
+def _regrouped(tensors: list[Tensor]) -> list[list[Tensor]]:
+    """Cuts dense tensors into flat views, in groups of `OFFLOADED_AT_ONCE` values."""
+    groups: list[list[Tensor]] = []
+    room = 0
+    for tensor in tensors:
+        rest = tensor.as_strided([tensor.numel()], [1])
+        while len(rest):
+            if not room:
+                groups.append([])
+                room = OFFLOADED_AT_ONCE
+            groups[-1].append(rest[:room])
+            rest, room = rest[room:], max(room - len(rest), 0)
+    return groups

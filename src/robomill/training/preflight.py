@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -84,6 +85,12 @@ def check_weights(
     adapt(model, config)
     log.info(summary(model, origins))
     weights_matching(model, unsharded, "parallel.unsharded")
+
+
+def require_torchao(keys: list[str]) -> None:
+    """Raises if these overrides need the optional torchao package, and it is missing."""
+    if keys and not find_spec("torchao"):
+        raise ConfigError(f"{keys[0]} needs the torchao package: pip install torchao")
 
 
 def source_shares(

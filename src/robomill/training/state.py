@@ -30,7 +30,7 @@ from robomill.data.dataset import ResidentFrames, WindowDataset
 from robomill.data.inputs import PreparedInputs, new_blueprint
 from robomill.data.sampler import StepSampler
 from robomill.data.transforms.augment import augment
-from robomill.distributed import DistributedContext, Pieces, fill, shape_of
+from robomill.distributed import DistributedContext, Pieces, fill, shape_of, zero_rows
 from robomill.models.base import Batch, require_fit
 from robomill.models.build import build_on_meta, init_weights
 from robomill.models.encoders.codec import Codec
@@ -39,7 +39,7 @@ from robomill.models.lora import first_adapters
 from robomill.training.blocks import recompute
 from robomill.training.compile import GraphedStep
 from robomill.training.finetuning import adapt, hold_frozen_in_bf16, own_parameters
-from robomill.training.optim import Ema, build_adamw, lr_factor
+from robomill.training.optim import Ema, OffloadedEma, build_adamw, lr_factor
 from robomill.training.parallel import Parallel
 from robomill.utils.errors import ConfigError
 from robomill.utils.files import (
@@ -73,9 +73,13 @@ class TrainState:
         rate_scales = adapt(self.model, config)
         if config.frozen_precision == "bf16":
             hold_frozen_in_bf16(self.model)
+        if config.precision == "fp8":
+            from robomill.training.fp8 import use_fp8  # which needs the extra
+
+            use_fp8(self.model, config.fp8_skip, self.device)
         for block in self.model.blocks if config.recompute != "auto" else []:  # auto is tuned later
             recompute(block, config.recompute, in_graph=in_graph)
-        self.parallel = Parallel(self.model, world, unsharded, bf16=config.precision == "bf16")
+        self.parallel = Parallel(self.model, world, unsharded, bf16=config.autocast == "bf16")
         self.optimizer = build_adamw(self.model, config, rate_scales)
         self.ema: Ema | None = None
         self.frames: ResidentFrames | None = None
@@ -104,9 +108,12 @@ class TrainState:
         for path, pieces in read_tensors(checkpoint, OPTIMIZER).items():
             name, key = path.split("/")
             weight = weights[name]
-            buffer = (
-                torch.zeros((), device=self.device) if key == "step" else torch.zeros_like(weight)
-            )
+            if key == "step":
+                buffer = torch.zeros((), device=self.device)
+            elif key.endswith("_scale"):  # of 8-bit moments
+                buffer = zero_rows(weight, pieces[0].shape[1:])
+            else:
+                buffer = torch.zeros_like(weight, dtype=pieces[0].dtype)
             _fill_all({path: buffer}, {path: pieces}, checkpoint)
             self.optimizer.state[weight][key] = buffer
 
@@ -126,7 +133,7 @@ class TrainState:
     def losses(self, batch: Batch, module: nn.Module | None = None) -> dict[str, Tensor]:
         """Encodes a batch and returns its losses, from `module` if given, else from the model."""
         batch = self._on_device(batch)
-        in_bf16 = self.config.precision == "bf16"
+        in_bf16 = self.config.autocast == "bf16"
         # Autocast's cache would hold a second copy of all weights.
         with torch.autocast(self.device.type, torch.bfloat16, in_bf16, cache_enabled=False):
             return (module or self.model)(self.codec.encode_batch(batch) if self.codec else batch)
@@ -174,6 +181,8 @@ class TrainState:
     def _optimizer_step(self, micro_batches: Sequence[Batch]) -> dict[str, Tensor]:
         metrics = self.accumulate(micro_batches)
         metrics["grad_norm"] = self.parallel.clip(self.config.clip)
+        if self.ema:
+            self.ema.release_weights()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return metrics
@@ -195,7 +204,8 @@ class TrainState:
         _fill_all(self.model.state_dict(), weights, origin)
         self.parallel.start()
         if self.config.ema is not None:
-            self.ema = Ema(self.model, self.config)
+            offloads = self.config.offload_ema and self.device.type == "cuda"
+            self.ema = (OffloadedEma if offloads else Ema)(self.model, self.config)
 
 
 def _fill_all(tensors: Mapping[str, Tensor], values: Mapping[str, Pieces], origin: Path) -> None:

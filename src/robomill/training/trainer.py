@@ -112,7 +112,7 @@ class Trainer:
         metrics_logger = self.metrics_logger = (
             self._metrics_logger() if self.world.is_main else None
         )
-        meter = Meter(self.world, bf16=config.precision == "bf16")
+        meter = Meter(self.world, bf16=config.autocast == "bf16")
         for step in steps:
             heartbeat.step = step
             with self.diagnostics.around(step):

@@ -89,7 +89,7 @@ class Validator:
                 negative=inputs.negative,
                 tokenizer=inputs.tokenizer,
                 device=self._world.device,
-                bf16=train_state.config.precision == "bf16",
+                bf16=train_state.config.autocast == "bf16",
             )
             samples = WindowDataset(inputs, train_state.model.blueprint, "val", chosen, pixels=True)
             yield EvalSet(name, samples, pipeline, clips=config.clips, videos=config.videos)

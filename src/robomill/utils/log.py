@@ -4,6 +4,13 @@ import logging
 import sys
 from typing import Literal
 
+TORCHAO_NOISE = {
+    "torchao": "Failed to load",  # compiled kernels, which robomill does not use
+    "torch.utils._pytree": "Calling register_constant() on Enum",
+    "diffusers.quantizers.torchao.torchao_quantizer": "Unable to import `torchao` Tensor objects",
+}
+"""What importing torchao logs, by logger. transformers and diffusers import it if it is there."""
+
 
 class _Console(logging.Handler):
     """Writes each message at once, to whatever the standard stream is at that moment."""
@@ -26,3 +33,9 @@ def log_to(stream: Literal["stdout", "stderr"], *, with_time: bool = False) -> N
     logger = logging.getLogger("robomill")
     logger.handlers, logger.propagate = [_Console(stream, with_time)], False
     logger.setLevel(logging.INFO)
+    for name in TORCHAO_NOISE:
+        logging.getLogger(name).addFilter(_is_worth_showing)
+
+
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    return TORCHAO_NOISE[record.name] not in record.getMessage()

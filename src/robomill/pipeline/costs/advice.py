@@ -31,21 +31,29 @@ def memory_advice(training: Training, card: Card, *, has_first_weights: bool) ->
     def fits(changes: Changes) -> bool:
         return fits_card(peak(changes), card)
 
+    def fewest(changes: Changes) -> Changes:
+        return _allowed(training, _fewest(changes, fits, training))
+
     def line(changes: Changes) -> str:
-        changes = _fewest(changes, fits, training)
         words = " ".join(f"{key}={spelled(value)}" for key, value in changes.items())
         return f"  {words}  ({peak(changes) / GIB:.1f} GiB)"
 
     savings = _savings(training)
     if fits(savings):
-        return ["With these keys it fits, and learns the same:", line(savings)]
-    options = [next((own for own in _more_gpus(training) if fits(savings | own)), None)]
-    lora = {"train.lora.rank": LORA_RANK} if has_first_weights and not training.config.lora else {}
-    no_ema = {} if training.config.ema is None else {"train.ema": None}
-    singles = [own for own in (no_ema, lora) if own and fits(savings | own)]
-    options += singles or [no_ema | lora]
-    if found := [line(savings | own) for own in options if own and fits(savings | own)]:
-        return ["It fits with any of these:", *found]
+        return ["With these keys it fits, and learns the same:", line(fewest(savings))]
+    more_gpus = next((own for own in _more_gpus(training) if fits(savings | own)), None)
+    config, compact = training.config, _compact(training)
+    can_adapt = has_first_weights and not config.lora and config.precision != "fp8"
+    lora: Changes = {"train.lora.rank": LORA_RANK} if can_adapt else {}
+    no_ema: Changes = {} if config.ema is None else {"train.ema": None}
+    cuts = [own for own in (no_ema, lora) if own and fits(savings | own | compact)]
+    options = [more_gpus, compact, *(own | compact for own in cuts or [no_ema | lora])]
+    found: list[Changes] = []
+    for changes in (fewest(savings | own) for own in options if own and fits(savings | own)):
+        if not any(earlier.items() <= changes.items() for earlier in found):
+            found.append(changes)
+    if found:
+        return ["It fits with any of these:", *map(line, found)]
     return [
         f"With the least micro-batch and train.recompute=full it still needs "
         f"{peak(savings) / GIB:.1f} GiB. Choose a smaller model, smaller frames or a larger GPU."
@@ -67,7 +75,29 @@ def _savings(training: Training) -> Changes:
         changes["train.resident_frames"] = False
     if layout.shard_size < layout.ranks:
         changes["parallel.shard_size"] = layout.ranks
+    if config.ema is not None and not config.offload_ema:
+        changes["train.offload_ema"] = True
     return changes
+
+
+def _compact(training: Training) -> Changes:
+    """Returns the keys that store the same training in fewer bits. They start a new run."""
+    config, changes = training.config, Changes()
+    if config.optimizer == "adamw":
+        changes["train.optimizer"] = "adamw_8bit"
+    if config.frozen_precision == "fp32" and config.autocast == "bf16":
+        changes["train.frozen_precision"] = "bf16"
+    return changes
+
+
+def _allowed(training: Training, changes: Changes) -> Changes:
+    """Keeps the EMA on the GPU if the changed training is sharded or a CUDA graph."""
+    config, key = training.config, "train.offload_ema"
+    is_sharded = changes.get("parallel.shard_size", training.layout.shard_size) > 1
+    if not (is_sharded or changes.get("train.cuda_graph", config.cuda_graph)):
+        return changes
+    others = {other: value for other, value in changes.items() if other != key}
+    return others | ({key: False} if config.offload_ema else {})
 
 
 def _more_gpus(training: Training) -> Iterator[Changes]:
@@ -85,7 +115,8 @@ def _more_gpus(training: Training) -> Iterator[Changes]:
 
 def _fewest(changes: Changes, fits: Callable[[Changes], bool], training: Training) -> Changes:
     """Drops each saving that is not needed, and takes the largest micro-batch that fits."""
-    for key in _savings(training):
+    # Rounding the optimizer's state changes the result, and frozen weights in bf16 cost nothing.
+    for key in ["train.optimizer", *_savings(training), "train.frozen_precision"]:
         without = {other: value for other, value in changes.items() if other != key}
         is_of_layout = key == "parallel.shard_size" and "resources.gpus" in changes
         changed = _changed(training, without)
@@ -102,6 +133,7 @@ def _fewest(changes: Changes, fits: Callable[[Changes], bool], training: Trainin
 
 
 def _changed(training: Training, changes: Changes) -> Training:
+    changes = _allowed(training, changes)
     keys = {k.removeprefix("train."): v for k, v in changes.items() if k.startswith("train.")}
     if rank := keys.pop("lora.rank", None):
         keys["lora"] = LoraConfig(rank=rank)

@@ -11,7 +11,7 @@ from robomill.artifacts.spec import Spec, is_untrained
 from robomill.config.base import parse
 from robomill.config.samples import ClipConfig
 from robomill.config.training import MOST_MEMORY
-from robomill.launch.gpu_card import GIB, Card
+from robomill.launch.gpu_card import GIB, Card, fp8_refusal
 from robomill.pipeline.costs.advice import (
     checkpoint_advice,
     fits_card,
@@ -86,8 +86,9 @@ class Estimate:
     @cached_property
     def problems(self) -> list[str]:
         """Says what does not fit, and what to change."""
-        found = [*map(self._memory_problem, self._on_gpus), *map(self._disk_problem, self.disks)]
-        return list(filter(None, found))
+        found = [_precision_problem(job, self._card) for job in self._on_gpus]
+        found += [*map(self._memory_problem, self._on_gpus), *map(self._disk_problem, self.disks)]
+        return list(dict.fromkeys(filter(None, found)))
 
     @property
     def fits(self) -> bool | None:
@@ -282,6 +283,8 @@ def _refusals(plan: Plan, trainings: Iterable[str], card: Card | None) -> Iterat
     certain = (a for a in trainings if not plan.owner(a).config.checkpoints.mirror)
     jobs = {artifact: TrainingJob(plan, artifact, facts, at_least=True) for artifact in certain}
     for job in jobs.values():
+        if job.uses_gpus and (refusal := _precision_problem(job, card)):
+            yield refusal
         if not (card and job.uses_gpus and job.training):
             continue
         if (least := MemoryEstimate(job.training).lower_bound()) > card.bytes:
@@ -305,6 +308,11 @@ def format_gb(gb: float) -> str:
     unit = next((name for name, size in units.items() if gb >= 0.9995 * size), "kB")
     value = gb / units.get(unit, 1e-6)
     return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+
+def _precision_problem(job: TrainingJob, card: Card | None) -> str | None:
+    is_fp8 = job.config.train.precision == "fp8"
+    return fp8_refusal(card.name, card.capability) if card and is_fp8 else None
 
 
 def _with_frames(job: TrainingJob, card: Card | None) -> Training | None:

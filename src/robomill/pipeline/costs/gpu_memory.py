@@ -13,8 +13,8 @@ from robomill.config.finetuning import names_matching
 from robomill.config.footprint import BF16, FP32, Footprint, InputSizes, Part
 from robomill.config.memory_search import LEVELS, Kept, MemorySearch
 from robomill.config.parallel import Layout
-from robomill.config.training import TrainConfig
-from robomill.pipeline.costs.weights import MOMENTS, Weights
+from robomill.config.training import OFFLOADED_AT_ONCE, TrainConfig
+from robomill.pipeline.costs.weights import Weights
 
 WORKSPACES = 2 * 32 * 2**20  # cuBLAS's, for the forward and the backward thread
 VAE_TENSORS = 4  # a residual block's input, and a convolution's padded input and outputs
@@ -55,6 +55,7 @@ class _Stage(NamedTuple):
     part: Part
     stored: float
     gradients: float
+    moments: float
     gathered: float
     """The whole size of its sharded weights, in fp32."""
     casts: float
@@ -74,6 +75,7 @@ class MemoryEstimate(MemorySearch):
         self._stages = _stages(training)
         self._blocks = [stage for stage in self._stages if stage.part.is_block]
         self._gradients = sum(stage.gradients for stage in self._stages)
+        self._moments = sum(stage.moments for stage in self._stages)
         self._compiled = self._config.compile
 
     def peak(self) -> Peak:
@@ -97,14 +99,16 @@ class MemoryEstimate(MemorySearch):
         level = "attention" if self._recompute in ("selective", "none") else "full"
         kept = sum(self._kept(block, level, self._least_size) for block in self._blocks)
         if self._config.steps == 1:  # AdamW makes its moments after the first backward pass
-            kept -= MOMENTS * self._gradients
+            kept -= self._moments
         return self.state + max(kept - self._gradients, 0)
 
     @property
     def state(self) -> float:
-        """The weights, their gradients, AdamW's moments and the EMA."""
-        copies = 1 + MOMENTS + (self._config.ema is not None)
-        return sum(stage.stored for stage in self._stages) + copies * self._gradients
+        """The weights, their gradients, AdamW's moments and what is on the GPU of the EMA."""
+        ema = 0 if self._config.ema is None else self._gradients
+        if self._config.offload_ema:  # two pieces at a time
+            ema = min(2 * ema, 2 * FP32 * OFFLOADED_AT_ONCE)
+        return sum(stage.stored for stage in self._stages) + self._gradients + self._moments + ema
 
     @property
     def _least_size(self) -> int:
@@ -220,6 +224,7 @@ def _stages(training: Training) -> list[_Stage]:
                 part,
                 stored=sum(weights.stored_bytes(name) * share for name, share in shares.items()),
                 gradients=gradients,
+                moments=sum(weights.moment_bytes(name) * share for name, share in shares.items()),
                 gathered=FP32 * sum(map(weights.stored, sharded)),
                 casts=BF16 * sum(cast) * is_cast,
                 has_backward=has_backward,

@@ -19,6 +19,7 @@ MODEL_KEYS = ("model", "samples")
 SPEED_KEYS = (
     *("batch_size", "micro_batch", "precision", "recompute", "compile", "cuda_graph"),
     *("device", "lora", "freeze", "resident_frames"),
+    *("optimizer", "frozen_precision", "fp8_skip", "offload_ema"),
 )
 
 

@@ -176,5 +176,5 @@ class TrainingJob:
             state_channels=(len(state.channels or []) or channels("state")) if state else 0,
             text_channels=text_channels,
             text_tokens=0 if self._at_least else text_tokens,  # training trims the padding
-            value_bytes=BF16 if config.train.precision == "bf16" else FP32,
+            value_bytes=BF16 if config.train.autocast == "bf16" else FP32,
         )

@@ -1,13 +1,12 @@
 """Works out which of a model's weights learn, and how large its checkpoints are."""
 
+import math
 from collections.abc import Iterable
 
 from robomill.config.finetuning import LoraConfig, names_matching
 from robomill.config.footprint import BF16, FP32, Footprint, InputSizes
 from robomill.config.model import ModelConfig
 from robomill.config.training import TrainConfig
-
-MOMENTS = 2  # of AdamW
 
 
 def footprint_of(model: ModelConfig, sizes: InputSizes) -> Footprint | None:
@@ -20,7 +19,7 @@ class Weights:
     """Applies `train.freeze` and `train.lora` to a footprint, as `adapt` does to the model."""
 
     def __init__(self, footprint: Footprint, train: TrainConfig) -> None:
-        self._has_ema = train.ema is not None
+        self._train = train
         self._weights = weights = footprint.weights
         self.learning = set(weights) - names_matching(weights, train.freeze)
         """The names of the weights that learn in full."""
@@ -47,6 +46,14 @@ class Weights:
         """Returns the size of a weight and its adapter."""
         return FP32 * self.stored(name) - BF16 * self._weights[name].size * (name in self.in_bf16)
 
+    def moment_bytes(self, name: str) -> float:
+        """Returns the size of AdamW's moments for a weight, or for its adapter."""
+        shapes = [self._weights[name].shape] if name in self.learning else []
+        if self._train.lora and name in self.adapters:
+            (outputs, inputs), rank = self._weights[name].shape, self._train.lora.rank
+            shapes = [(rank, inputs), (outputs, rank)]
+        return sum(math.prod(shape) * self._train.moment_bytes(shape) for shape in shapes)
+
     @property
     def model_bytes(self) -> int:
         """The size of the weights without adapters, as an export holds them."""
@@ -55,7 +62,8 @@ class Weights:
     @property
     def checkpoint_bytes(self) -> int:
         """What each checkpoint adds: the weights that learn, their EMA and AdamW's moments."""
-        return FP32 * sum(map(self.trained, self._weights)) * (1 + self._has_ema + MOMENTS)
+        each = FP32 * (1 + (self._train.ema is not None))
+        return round(sum(each * self.trained(n) + self.moment_bytes(n) for n in self._weights))
 
     @property
     def frozen_bytes(self) -> int:
