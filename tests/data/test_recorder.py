@@ -72,6 +72,7 @@ def test_episodes_are_read_back_with_their_success_task_and_policy(tmp_path):
         assert recorder.end_episode(success=True) == 2
 
     episodes = list(robomill.open_dataset(tmp_path).values())
+    assert all(episode.attributes.pop("robomill_trial") for episode in episodes)
     assert [(len(e), e.row_tasks[0], e.attributes, e.findings) for e in episodes] == [
         (70, "Wipe.", {"success": True, "policy": TRIALS.policy}, []),
         (1, "Stir.", {"success": False, "policy": TRIALS.policy}, []),

@@ -1,8 +1,9 @@
 """The recipe metaworld_mt50 and its source: what is planned, and a run from recording to report."""
 
+import pandas as pd
 import pytest
 from support.metaworld import require_metaworld
-from support.project import Project
+from support.project import CHECKOUT, PROGRAMS, Project
 
 import robomill
 from robomill.config.compose import compose_experiment
@@ -101,3 +102,21 @@ def test_two_tasks_go_from_recording_to_report(tmp_path):
     assert all(task in page for task in tasks) and "<video" in page
     recorded = robomill.open_dataset(project.latest / "record/000004-000007")
     assert [episode.task for episode in recorded.values()] == [TASKS[t].text for t in tasks * 2]
+
+
+@pytest.mark.slow
+def test_one_call_trains_plays_and_trains_again_on_the_successes(tmp_path):
+    project = Project(tmp_path, "metaworld_trials")
+    brief = "overrides=size=tiny train.steps=100 train.schedule.length=100 rollouts.videos=0"
+    command = [str(PROGRAMS / "snakemake"), "--snakefile", str(CHECKOUT / "Snakefile"), "--cores=2"]
+    command += ["--config", "experiment=metaworld_trials", brief]
+    built = project.call(command).built_steps
+    assert (built["record"], built["train"], built["rollouts"]) == (2, 2, 2)
+    first = project.read("rollouts-dataset.others.trials/metrics.json")
+    second = project.read("rollouts/metrics.json")
+    assert (first["first_seed"], second["first_seed"]) == (1_000_000, 100_000)
+    kept = pd.read_parquet(project.latest / "filter/episodes.parquet").groupby("dataset").kept.sum()
+    assert kept.to_dict() == {"main": 6, "trials": first["successes"]}
+    table = (project.latest / "report/index.html").read_text().partition("was trained on</h2>")[2]
+    for name, scores in {"trials: rollouts://metaworld_mt50": first, "This one": second}.items():
+        assert f"{scores['success']:.1%}" in table.partition(name)[2].partition("</tr>")[0]

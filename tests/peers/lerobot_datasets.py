@@ -1,4 +1,4 @@
-"""Holds the LeRobot reader and the demo's writer to LeRobot 0.7.1. Exits with 1 if they differ.
+"""Holds the LeRobot reader and robomill's writers to LeRobot 0.7.1. Exits with 1 if they differ.
 
 LeRobot's pins exclude ours, so this runs outside CI, and calls itself in an environment of its own,
 which saves every row as LeRobot gives it. From the checkout, with any clean v3.0 datasets:
@@ -7,7 +7,8 @@ which saves every row as LeRobot gives it. From the checkout, with any clean v3.
     ../peer/bin/python -m pip install 'lerobot[dataset]==0.7.1'
     .venv/bin/python tests/peers/lerobot_datasets.py ../peer/bin/python DATASET...
 
-To these it adds a demo dataset that robomill writes, and depth datasets that LeRobot writes.
+To these it adds a demo dataset and a recording of trials, which robomill writes, and depth datasets
+that LeRobot writes. Recorded rollouts are a DATASET: results/experiments/NAME/rollouts/dataset.
 """
 
 import os
@@ -99,13 +100,33 @@ def demo_is_as_played(theirs):
     return all(np.array_equal(np.concatenate([p[n] for p in played]), theirs[n]) for n in played[0])
 
 
+def record_trials(root):
+    """Two sessions of two policies, with a small and a large camera and a dropped episode."""
+    from robomill.config.export import TrialFormat
+    from robomill.data.formats.lerobot.recorder import Recorder
+
+    sizes = {"observation.images.wrist": (48, 64), "observation.images.top": (480, 640)}
+    random, state = np.random.default_rng(0), "observation.state"
+    for policy, lengths in {"first": (40, 5), "second": (33,)}.items():
+        trials = TrialFormat(policy=policy, fps=30, cameras=[*sizes], action="action", state=state)
+        with Recorder(root, trials) as recorder:
+            for length in (*lengths, 3):
+                recorder.start_episode(f"move {length} times")
+                for _ in range(length):
+                    seen = {n: random.integers(0, 256, (*s, 3), np.uint8) for n, s in sizes.items()}
+                    recorder.add(seen | {state: random.random(6)}, random.random(6))
+                if length in lengths:
+                    recorder.end_episode(success=length > 5)
+
+
 def main(peer, *sources):
     from robomill.envs.pusht.record import record_pusht
 
     with TemporaryDirectory() as scratch:
         demo = Path(scratch, "demo")
         record_pusht(demo, episodes=DEMO_EPISODES, seed=0, workers=1)
-        roots = [Path(source).absolute() for source in sources] + [demo]
+        record_trials(trials := Path(scratch, "trials"))
+        roots = [Path(source).absolute() for source in sources] + [demo, trials]
         roots += [Path(scratch, f"depth-{store}-{unit}") for store, unit in DEPTH_KINDS]
         offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": f"{scratch}/cache"}
         subprocess.run([peer, __file__, "--peer", scratch, *roots], env=offline, check=True)

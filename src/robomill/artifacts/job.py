@@ -154,10 +154,12 @@ def _inputs_read_whole(spec: Spec) -> set[str]:
     """Lists the inputs whose checksums are verified before the job starts.
 
     A job may be given every shard of a dataset and read little of each. So staged tables are
-    checked as they are read, like the items of arrays, and source videos are not hashed.
+    checked as they are read, like the items of arrays, and source videos are not hashed. Of
+    recorded rollouts, a shard checks its own files.
     """
     inputs = (ids for role, ids in spec.inputs.items() if role != "videos")
-    return {artifact for ids in inputs for artifact in ids if not artifact.startswith("stage/")}
+    read = {artifact for ids in inputs for artifact in ids if not artifact.startswith("stage/")}
+    return read - {own for own in spec.inputs.get("source", []) if own.startswith("rollouts/")}
 
 
 def _require_sound_links(job: Job, draft: Path) -> None:

@@ -94,6 +94,8 @@ def dataset_of(catalog: Catalog, spec: Spec | None) -> str | None:
             return parse(Location, location).url()
         if source.step == "record":
             return "demo://metaworld"
+        if source.step == "rollouts":
+            return source.id
         if source.config.get("files", {}).get("kind") == "demo":
             return f"demo://pusht/{source.config['files']['episodes']}"
     return None

@@ -33,6 +33,7 @@ ROLE_KEYS = {
     "lpips_trunk": "validation.metrics.lpips",
     "validation_prompts": "validation.sets",
     "rollouts": "rollouts.environment",
+    "trials": "a source rollouts://",
     "horizon": "horizon.frames",
     "dream": "dream.world",
 }

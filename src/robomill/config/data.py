@@ -35,6 +35,8 @@ Value = bool | int | float | str
 DATASET = "dataset"
 """In a mixture, the episode attribute that names the episode's source."""
 SPLIT = "split"
+ROLLOUTS = "rollouts://"
+"""The prefix of a source that is another experiment's rollouts."""
 BOOLEANS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 
 
@@ -72,6 +74,11 @@ class Reading:
         return range(0, stored - self.action_offset, self.row_step)
 
 
+def source_key(name: str) -> str:
+    """Returns the config key of the source with this name."""
+    return "dataset" if name == MAIN else f"dataset.others.{name}"
+
+
 def canonical(value: Value) -> str:
     """Returns a value's canonical text, so that true, yes, on, 1, 1.0 and "1" compare equal."""
     text = str(value).strip()
@@ -106,9 +113,15 @@ class SourceConfig:
     """Configures where one dataset is and how it is read."""
 
     source: Name
-    """A folder or file, `hf://`, `s3://`, `demo://pusht/N` for N scripted Push-T episodes, or
-    `demo://metaworld/N` for N of each Meta-World task. Ids depend on its content, not on its
-    path."""
+    """A folder or file, `hf://`, `s3://`, `demo://pusht/N` for N scripted Push-T episodes,
+    `demo://metaworld/N` for N of each Meta-World task, or `rollouts://EXPERIMENT` for the episodes
+    that its policy plays. Ids depend on its content, not on its path."""
+    overrides: list[str] = added([])
+    """`KEY=VALUE` overrides for the experiment of `rollouts://`: one quoted string, or a list in a
+    recipe."""
+    where: Where = added({})
+    """Conditions on this source's episodes alone, as in `filter.where`. `{success: true}` keeps
+    its successes."""
     format: str = AUTO
     """A format's name, or your own reader as `MODULE.CLASS`. `auto` finds it from the files."""
     videos: Annotated[list[Name], Field(min_length=1)] | None = added(None)
@@ -172,7 +185,8 @@ class OtherSourceConfig(SourceConfig):
 
     normalizer: Name | None = None
     """A source of the same robot, such as `main`, to pool its statistics with. By default it has
-    its own."""
+    its own, unless it is `rollouts://`, which takes those of `main`. Its own name keeps them
+    apart."""
     anchors: Anchors | None = None
     """Replaces `actions.anchors` for this source. A list of nulls keeps its actions absolute."""
 
@@ -219,7 +233,10 @@ class DatasetConfig(SourceConfig):
     @property
     def normalizers(self) -> dict[str, str]:
         """Maps each source to the source whose normalization statistics it uses."""
-        return {MAIN: MAIN} | {name: own.normalizer or name for name, own in self.others.items()}
+        return {MAIN: MAIN} | {
+            name: own.normalizer or (MAIN if own.source.startswith(ROLLOUTS) else name)
+            for name, own in self.others.items()
+        }
 
     @property
     def weights(self) -> dict[str, float]:

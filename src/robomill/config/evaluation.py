@@ -22,6 +22,8 @@ from robomill.config.diffusion import SamplingConfig, Tasks
 from robomill.config.encoders import Pretrained
 from robomill.config.finetuning import TrainedSource
 
+RECORDING_SEED = 1_000_000
+"""The first seed of `rollouts://`. A default seed that was trained on moves up by as much."""
 FileName = Annotated[str, Field(pattern=r"^\w[\w-]{0,63}$")]
 NameSet = Annotated[list[Name], AfterValidator(lambda names: sorted(set(names)))]
 Views = Annotated[list[NonNegativeInt], AfterValidator(lambda v: sorted(set(v)))] | Literal["all"]
@@ -170,10 +172,13 @@ class RolloutsConfig(LoopConfig):
     episodes: PositiveInt = 500
     """The number of episodes that are played and reported; of a suite, for each task."""
     first_seed: NonNegativeInt = 100_000
-    """The seed of the first episode. Seeds count up from it, alike in each task of a suite."""
+    """The seed of the first episode. Seeds count up from it, alike in each task of a suite.
+    The default moves past any recorded rollouts that the policy is trained on."""
     videos: NonNegativeInt = 3
     """How many of the first successes, and of the first failures, are saved as videos. Those of a
     suite are spread over its tasks."""
+    record: bool = added(False)
+    """Also save the reported episodes as a LeRobot dataset, in the step's `dataset/`."""
     select: SelectConfig = field(default_factory=SelectConfig)
     cpus: PositiveInt = unhashed(16)
     """Cores that the job asks for, with a worker process on each. `--cores` caps it."""

@@ -177,6 +177,12 @@ class TrialFormat:
         )
 
 
+# The attributes of a recorded trial.
+POLICY, SUCCESS = "policy", "success"
+ENVIRONMENT, SEED, TASK_NAME = "environment", "seed", "task_name"  # only in a simulator
+TRIAL_MARK = "robomill_trial"  # always true; by it the planner knows a recording of trials
+
+
 def is_hub_id(text: str) -> bool:
     """Returns whether `text` is a valid Hugging Face repository id, `owner/name`."""
     is_reserved = "--" in text or ".." in text or text.endswith(".git")

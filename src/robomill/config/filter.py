@@ -56,6 +56,10 @@ class FilterRules(FilterConfig):
 
     include: IdSet | None = None
     exclude: IdSet = field(default_factory=list)
+    source_where: Annotated[
+        dict[str, Where], derived("the sources' conditions (dataset.where, dataset.others)", "rest")
+    ] = added({})
+    """The `where` of each source that has one, by the source's name."""
 
 
 @section

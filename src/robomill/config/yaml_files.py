@@ -24,6 +24,7 @@ BUILT_IN_RECIPES = (
     "droid_world_model",
     "gr1_video2world",
     "metaworld_mt50",
+    "metaworld_trials",
     "my_arm",
     "pusht_flashwam",
     "pusht_human",

@@ -6,7 +6,9 @@ from dataclasses import field
 from pathlib import Path
 from typing import Annotated
 
+from robomill.artifacts.integrity import file_checksum, require_checksum
 from robomill.artifacts.job import Job
+from robomill.artifacts.manifest import read_manifest
 from robomill.config.base import DATASET_PLACE, REPEATED, code_version, section, unhashed, user_key
 from robomill.config.data import MAIN, Reading
 from robomill.config.samples import Streams
@@ -63,9 +65,19 @@ class Shard:
         if self.root is None:
             reader = kind(job.input("source") / self.fetched_as)
             listed = {e.id: e for e in self.entries} or reader.listing().entries
-            yield reader, [listed[episode] for episode in self.episodes]
+            entries = [listed[episode] for episode in self.episodes]
+            if job.spec.inputs["source"][0].startswith("rollouts/"):
+                self._verify_own_files(job.input("source"), entries)
+            yield reader, entries
             return
         root = Path(self.root)
         require_unchanged(job.results, root, self.fingerprints)
         yield kind(root), self.entries
         require_unchanged(job.results, root, self.fingerprints)  # a recorder may be at work
+
+    def _verify_own_files(self, artifact: Path, entries: list[Entry]) -> None:
+        """Checks the metadata and these entries' files, in a recording that all shards share."""
+        own = {f"{self.fetched_as}/{name}" for entry in entries for name in entry.files}
+        for name, expected in read_manifest(artifact).crc32c.items():
+            if name in own or name.startswith(f"{self.fetched_as}/meta/"):
+                require_checksum(artifact / name, file_checksum(artifact / name), expected)

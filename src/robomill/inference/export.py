@@ -235,8 +235,8 @@ class ExportedModel(Predictor):
     @property
     def trial_format(self) -> TrialFormat:
         """Tells a `Recorder` the names and the rate of this policy's training data."""
-        tasks = self.settings.tasks
-        return TrialFormat.of(self.processor.samples, self.id, self.fps, tasks and tasks.only)
+        only_task = self.settings.tasks.only if self.settings.tasks else None
+        return TrialFormat.of(self.processor.samples, self.id, self.fps, only_task)
 
 
 def open_export(

@@ -83,6 +83,15 @@ def filter_rules(
                 "To keep all, set filter.include=null."
             )
     rules["where"] = attributes.where("filter.where", config.where)
+    configs = composed.experiment.dataset.sources
+    for (name, own), source in zip(configs.items(), sources, strict=True):
+        for attribute in own.where.keys() - source.listing.attributes:
+            raise ConfigError(
+                f"{source.key}.where: its episodes have no attribute {attribute}. "
+                + suggest(attribute, source.listing.attributes)
+            )
+        if own.where:
+            rules.setdefault("source_where", {})[name] = own.where
     if config.balance and not attributes.holds("filter.balance", config.balance):
         rules["balance"] = None
     if config.require and not any(source.listing.annotated for source in sources):

@@ -23,6 +23,7 @@ from robomill.pipeline.plan import PlanBuilder
 from robomill.pipeline.source import Source, offered_cameras, plan_sources
 from robomill.pipeline.source_files import open_origin, require_results_outside
 from robomill.pipeline.survey import Survey, survey
+from robomill.pipeline.upstream_runs import Planner, UpstreamFinder
 
 Values = dict[str, Any]
 """Values by dotted key."""
@@ -32,8 +33,11 @@ WARMUP_SHARE, LONGEST_WARMUP = 0.05, 1000
 LOGGED_LINES = 100
 
 
-def with_data_values(composed: Composed) -> Composed:
-    """Returns the experiment with the values that follow from its dataset, and a note on them."""
+def with_data_values(composed: Composed, planner: Planner | None = None) -> Composed:
+    """Returns the experiment with the values that follow from its dataset, and a note on them.
+
+    `planner` plans the experiments of `rollouts://` sources.
+    """
     if composed.experiment.from_data == FromDataConfig():
         return composed
     require_results_outside(composed.results, composed.experiment.dataset)
@@ -45,8 +49,9 @@ def with_data_values(composed: Composed) -> Composed:
             composed = composed.with_values(values)
             chosen.update(values)
 
-    adopt(_inputs(composed))  # it decides which cameras and columns are surveyed
-    data = _Dataset(composed)
+    finder = UpstreamFinder(composed, PlanBuilder(), planner) if planner else None
+    adopt(_inputs(composed, finder))  # it decides which cameras and columns are surveyed
+    data = _Dataset(composed, finder)
     for rule in _RULES:
         adopt(rule(composed, data))
     words = [f"{key}={spelled(value)}" for key, value in chosen.items()]
@@ -57,12 +62,12 @@ def with_data_values(composed: Composed) -> Composed:
 class _Dataset:
     """Holds the facts about the sources that the rules ask for. Each is read on first use."""
 
-    def __init__(self, composed: Composed) -> None:
-        self._composed, self._results = composed, Results(composed.results)
+    def __init__(self, composed: Composed, finder: UpstreamFinder | None) -> None:
+        self._composed, self._results, self._finder = composed, Results(composed.results), finder
 
     @cached_property
     def sources(self) -> dict[str, Source]:
-        return plan_sources(PlanBuilder(), self._results, self._composed)
+        return plan_sources(PlanBuilder(), self._results, self._composed, finder=self._finder)
 
     @cached_property
     def surveys(self) -> dict[str, Survey]:
@@ -90,12 +95,12 @@ def _of_model(config: Experiment, **values: object) -> Values:
     return {f"model.{name}": own for name, own in values.items() if hasattr(config.model, name)}
 
 
-def _inputs(composed: Composed) -> Values:
+def _inputs(composed: Composed, finder: UpstreamFinder | None) -> Values:
     config = composed.experiment
     if not config.from_data.inputs:
         return {}
-    dataset = config.dataset
-    listing = open_origin(PlanBuilder(), Results(composed.results), "dataset", dataset).listing
+    dataset, results = config.dataset, Results(composed.results)
+    listing = open_origin(PlanBuilder(), results, "dataset", dataset, finder).listing
     has_state = bool(listing.usual_column("state") if dataset.state == AUTO else dataset.state)
     values = _of_model(config, proprio=has_state)
     if dataset.cameras is not None:  # they have set the views already

@@ -38,6 +38,7 @@ from robomill.pipeline.samples import (
 )
 from robomill.pipeline.source import Source, plan_sources
 from robomill.pipeline.source_files import opening_folders_once, require_results_outside
+from robomill.pipeline.trials import TrialPlanner
 from robomill.pipeline.unused_keys import idle_overrides, without_idle_values
 from robomill.pipeline.upstream_runs import UpstreamFinder, UpstreamStep
 from robomill.steps.train import planned_id
@@ -49,7 +50,7 @@ SAMPLED_SHARDS = 8  # of a remote source, which may have to be downloaded again 
 @opening_folders_once()
 def plan_experiment(composed: Composed) -> Plan:
     """Plans the experiment's target steps, and all that they depend on."""
-    graph = _graph_of(with_data_values(composed), [])
+    graph = _graph_of(with_data_values(composed, partial(_plan_earlier, [])), [])
     targets = [a for name in STEP_NAMES if find_step(name).is_target for a in graph[name]]
     # Preflight is otherwise only a gate to training, but a new expectation must be checked.
     if composed.experiment.expect != ExpectConfig():
@@ -59,7 +60,10 @@ def plan_experiment(composed: Composed) -> Plan:
 
 def _plan_earlier(waiting: list[Experiment], composed: Composed, step: UpstreamStep) -> Plan:
     """Plans an upstream experiment up to `step`. `waiting` are the experiments that need it."""
-    composed = with_data_values(composed)
+    if composed.experiment not in waiting:
+        composed = with_data_values(
+            composed, partial(_plan_earlier, [*waiting, composed.experiment])
+        )
     if composed.experiment in waiting:
         raise ConfigError(f"The experiment {composed.name} would wait for itself.")
     graph = _graph_of(composed, waiting)
@@ -101,7 +105,8 @@ class Graph:
         self._earlier = self.finder.plans
         self.start = start = plan_start(config, self.finder)
         weights = self["init"]
-        self._take(sources := plan_sources(self.steps, self.results, composed))
+        sources = plan_sources(self.steps, self.results, composed, finder=self.finder)
+        self._take(sources)
         self.notes += idle_overrides(composed)
         self.vae = None
         if config.codec.kind == "wan_vae":
@@ -317,8 +322,15 @@ class Graph:
                 f"rollouts.execute={rollouts.execute}: a chunk has only {chunk} actions, by "
                 f"the `window` keys. Use {chunk} or fewer."
             )
-        adapter.check_plan(rollouts, self.config.dataset.source, self.source.listing, flip)
+        # Rollouts look like the recordings that their policy was trained on.
+        recorded = (self.source.origin.player or self).config.dataset.source
+        adapter.check_plan(rollouts, recorded, self.source.listing, flip)
         return adapter.version
+
+    @property
+    def trials(self) -> TrialPlanner:
+        """Returns what plans the recording of the rollouts, and their seeds."""
+        return TrialPlanner(self)
 
     @cached_property
     def simulator_packages(self) -> dict[str, str]:

@@ -45,7 +45,7 @@ class Plan:
     borrowed: frozenset[str]
     """The ids that belong only to upstream experiments and runs."""
     earlier: list["Plan"]
-    """The plans of the experiments that `init` and `dream.world` name, recursively."""
+    """The plans of the upstream experiments, such as that of `init`, recursively."""
     members: dict[str, "Plan"] = field(default_factory=dict)
     """The plans of a sweep's members, by their `key=value,...` names."""
     overrides: list[str] | None = None

@@ -8,7 +8,18 @@ from itertools import chain, groupby
 
 from robomill.artifacts.results import Results
 from robomill.config.compose import Composed
-from robomill.config.data import AUTO, IDS_PER_SOURCE, MAIN, Columns, Reading, SourceConfig
+from robomill.config.data import (
+    AUTO,
+    IDS_PER_SOURCE,
+    MAIN,
+    ROLLOUTS,
+    Columns,
+    OtherSourceConfig,
+    Reading,
+    SourceConfig,
+    source_key,
+)
+from robomill.config.export import TRIAL_MARK
 from robomill.config.model import Needs
 from robomill.config.samples import Streams
 from robomill.data.camera_names import scene_cameras
@@ -26,6 +37,7 @@ from robomill.pipeline.alignment import (
 )
 from robomill.pipeline.plan import PlanBuilder
 from robomill.pipeline.source_files import SourceLocation, open_origin
+from robomill.pipeline.upstream_runs import UpstreamFinder
 from robomill.utils.errors import ConfigError, format_list, suggest
 
 
@@ -67,14 +79,19 @@ Resolver = Callable[[Listing, list[str]], tuple[SourceConfig, Needs]]
 
 
 def plan_sources(
-    steps: PlanBuilder, results: Results, composed: Composed, resolve: Resolver | None = None
+    steps: PlanBuilder,
+    results: Results,
+    composed: Composed,
+    resolve: Resolver | None = None,
+    finder: UpstreamFinder | None = None,
 ) -> dict[str, Source]:
     """Opens and shards every source, and returns them by name, the main one first."""
     resolve = resolve or partial(_lapse_cameras, composed)
     dataset = composed.experiment.dataset
     sources: dict[str, Source] = {}
     for name, config in dataset.sources.items():
-        sources[name] = _plan_source(steps, results, composed, name, config, sources, resolve)
+        origin = open_origin(steps, results, source_key(name), config, finder)
+        sources[name] = _plan_source(origin, results, composed, name, config, sources, resolve)
     if dataset.others and any(max(s.listing.entries) >= IDS_PER_SOURCE for s in sources.values()):
         raise ConfigError(f"dataset.others needs all episode ids to be under {IDS_PER_SOURCE}.")
     return sources
@@ -90,7 +107,7 @@ def require_episodes(known: Collection[int], key: str, episodes: list[int]) -> N
 
 
 def _plan_source(
-    steps: PlanBuilder,
+    origin: SourceLocation,
     results: Results,
     composed: Composed,
     name: str,
@@ -99,9 +116,9 @@ def _plan_source(
     resolve: Resolver,
 ) -> Source:
     main, needs = earlier.get(MAIN), composed.experiment.model.needs
-    key = f"dataset.others.{name}" if main else "dataset"
-    origin = open_origin(steps, results, key, config)
-    listing = origin.listing
+    key, listing = source_key(name), origin.listing
+    if TRIAL_MARK in listing.attributes:
+        _check_trials(key, name, config)
     notes = [*origin.notes, *(advised(finding).message for finding in listing.findings)]
     try:
         if main:
@@ -162,6 +179,23 @@ def _plan_source(
         notes,
         is_unmeasured,
     )
+
+
+def _check_trials(key: str, name: str, config: SourceConfig) -> None:
+    """Raises if a recording of a policy's trials would be read otherwise than the policy saw it."""
+    for correction, neutral in {"flip": "none", "action_offset": 0}.items():
+        if (value := getattr(config, correction)) not in (None, neutral):
+            raise ConfigError(
+                f"{key}.{correction}={value}: trials are recorded as their policy saw them, and "
+                f"need no correction. Set {key}.{correction}=null."
+            )
+    has_default = config.source.startswith(ROLLOUTS)
+    if isinstance(config, OtherSourceConfig) and not (config.normalizer or has_default):
+        raise ConfigError(
+            f"{key}.source={config.source} holds a policy's trials. If they are of the first "
+            f"source's robot, set {key}.normalizer={MAIN}, so that a normalized action means the "
+            f"same in both. If not, set {key}.normalizer={name}."
+        )
 
 
 def _with_cameras(key: str, config: SourceConfig, listing: Listing, main: Source) -> SourceConfig:

@@ -15,8 +15,9 @@ from robomill.artifacts.registry import STEP_NAMES
 from robomill.artifacts.remotes import naming_pin
 from robomill.artifacts.results import Results
 from robomill.artifacts.spec import digest
-from robomill.config.base import plain
-from robomill.config.data import MAIN, DatasetConfig, SourceConfig
+from robomill.config.base import parse, plain
+from robomill.config.data import ROLLOUTS, DatasetConfig, SourceConfig, source_key
+from robomill.config.export import ENVIRONMENT, POLICY, SEED, SUCCESS, TASK_NAME, TRIAL_MARK
 from robomill.config.step_settings import DemoRecording, ShardFiles
 from robomill.data.formats.lerobot.reader import LeRobotReader
 from robomill.data.formats.registry import open_reader
@@ -31,9 +32,11 @@ from robomill.envs import metaworld
 from robomill.envs import pusht as demo
 from robomill.envs.metaworld.address import PREFIX as METAWORLD
 from robomill.envs.metaworld.address import parse_recording
-from robomill.pipeline.plan import PlanBuilder
+from robomill.pipeline.plan import Plan, PlanBuilder
+from robomill.pipeline.upstream_runs import UpstreamFinder
 from robomill.steps import fetch as fetch_step
 from robomill.steps import record as record_step
+from robomill.steps import rollouts as rollouts_step
 from robomill.utils.errors import ConfigError
 from robomill.utils.files import unless_read_only, write_json
 
@@ -57,6 +60,8 @@ class SourceLocation(ABC):
     root: str | None = None
     """The folder, if the files are there before any step has run."""
     notes: Sequence[str] = ()
+    player: Plan | None = None
+    """The experiment whose rollouts these are."""
 
     @abstractmethod
     def supply(self, shards: dict[str, Shard], link: str) -> SuppliedShards:
@@ -86,9 +91,23 @@ def opening_folders_once() -> Iterator[None]:
 
 
 def open_origin(
-    steps: PlanBuilder, results: Results, key: str, config: SourceConfig
+    steps: PlanBuilder,
+    results: Results,
+    key: str,
+    config: SourceConfig,
+    finder: UpstreamFinder | None = None,
 ) -> SourceLocation:
-    """Opens a local, remote or demo source. `key` is the source's config key."""
+    """Opens a local, remote or demo source, or with a `finder` another experiment's rollouts.
+
+    `key` is the source's config key.
+    """
+    if config.source.startswith(ROLLOUTS):
+        return _Rollouts(key, config, finder)
+    if config.overrides:
+        raise ConfigError(
+            f"{key}.overrides is for a source {ROLLOUTS}EXPERIMENT, and not for {config.source}. "
+            f"Set {key}.overrides=[]."
+        )
     if config.source.startswith(METAWORLD):
         return _MetaWorld(steps, key, config.source)
     if config.source.startswith("demo://"):
@@ -108,7 +127,7 @@ def require_results_outside(results: Path, dataset: DatasetConfig) -> None:
     for name, config in dataset.sources.items():
         if "://" in config.source:
             continue
-        key = "dataset.source" if name == MAIN else f"dataset.others.{name}.source"
+        key = f"{source_key(name)}.source"
         source = Path(config.source).expanduser().resolve()
         is_written = source.parent == root and source.name in (*STEP_NAMES, *RESULTS_FOLDERS)
         if root.is_relative_to(source) or is_written:
@@ -210,8 +229,8 @@ class _Demo(SourceLocation):
             )
         recording = DemoRecording(version=demo.VERSION, episodes=int(match[1]))
         self.reader = LeRobotReader
-        self.listing = _demo_listing(
-            demo.FPS, demo.CAMERA, [demo.STATE, demo.ACTION], recording.episodes
+        self.listing = _future_listing(
+            demo.FPS, [demo.CAMERA], [demo.STATE, demo.ACTION], recording.episodes
         )
         settings = fetch_step.Settings(files=recording)
         self._fetch = steps.add(f"fetch/{key}", f"pusht-{match[1]}", settings, {})
@@ -232,8 +251,8 @@ class _MetaWorld(SourceLocation):
         self._demonstrations = recording.demonstrations
         self._packages = record_step.installed_versions()
         self.reader = LeRobotReader
-        listing = _demo_listing(
-            metaworld.FPS, metaworld.CAMERA, list(metaworld.CHANNELS), len(self._demonstrations)
+        listing = _future_listing(
+            metaworld.FPS, [metaworld.CAMERA], list(metaworld.CHANNELS), len(self._demonstrations)
         )
         self.listing = replace(listing, channels=metaworld.CHANNELS)
 
@@ -252,15 +271,44 @@ class _MetaWorld(SourceLocation):
         )
 
 
-def _demo_listing(fps: int, camera: str, columns: list[str], episodes: int) -> Listing:
+class _Rollouts(SourceLocation):
+    """Provides the episodes that another experiment's policy is to play."""
+
+    def __init__(self, key: str, config: SourceConfig, finder: UpstreamFinder | None) -> None:
+        if not finder:
+            raise ConfigError(
+                f"{config.source} serves only in an experiment. Name the folder that it was "
+                f"recorded in, results/rollouts/ID/{rollouts_step.DATASET}."
+            )
+        self.player = plan = finder.rollouts(key, config)
+        settings = parse(rollouts_step.Settings, plan.specs[plan.targets[0]].config)
+        trials, self._rollouts = settings.trials, plan.targets
+        assert trials and trials.fps
+        columns = {trials.action: "action"} | ({trials.state: "state"} if trials.state else {})
+        self.reader = LeRobotReader
+        self.listing = replace(
+            _future_listing(trials.fps, trials.cameras, list(columns), settings.recorded_episodes),
+            attributes=[ENVIRONMENT, POLICY, SEED, SUCCESS, TASK_NAME, TRIAL_MARK],
+            channels={n: trials.names[role] for n, role in columns.items() if role in trials.names},
+        )
+
+    def supply(self, shards: dict[str, Shard], link: str) -> SuppliedShards:
+        root = rollouts_step.DATASET
+        return SuppliedShards(
+            {label: replace(own, entries=[], fetched_as=root) for label, own in shards.items()},
+            dict.fromkeys(shards, self._rollouts),
+        )
+
+
+def _future_listing(fps: float, cameras: list[str], columns: list[str], episodes: int) -> Listing:
     """Lists a LeRobot dataset that is yet to be recorded."""
     return Listing(
         format="lerobot_v3.0",
         fps=fps,
-        cameras=[camera],
+        cameras=cameras,
         video_cameras=[],
         columns=columns,
         entries={n: Entry(id=n, declared_length=None, parts={}) for n in range(episodes)},
         findings=[],
-        attributes=["success"],
+        attributes=[SUCCESS],
     )

@@ -15,6 +15,7 @@ from robomill.artifacts.spec import Spec, is_untrained, own_folder
 from robomill.artifacts.tags import tagged
 from robomill.config.base import parse
 from robomill.config.compose import Composed, compose_experiment, recipe_names
+from robomill.config.data import ROLLOUTS, SourceConfig
 from robomill.config.encoders import Pretrained
 from robomill.config.export import LOADED, SETTINGS, TRAINED_ON, WEIGHTS
 from robomill.config.finetuning import Averaging, TrainedSource
@@ -43,7 +44,7 @@ from robomill.utils.files import CHECKSUMS
 ARTIFACTS = ("train/", "export/")
 SHARED_KEY = re.compile(r"\+*(results=|site[.=])")
 REMOTE = re.compile(r"s3://.+|(hf://)?\w[\w.-]*/[\w.-]+")
-UpstreamStep = Literal["train", "export"]
+UpstreamStep = Literal["train", "export", "rollouts-recorded"]
 Planner = Callable[[Composed, UpstreamStep], Plan]
 """Plans an experiment, with this step as its one target."""
 TOP = PurePosixPath()
@@ -122,7 +123,7 @@ class UpstreamFinder:
 
     def experiment(self, key: str, config: TrainedSource, step: UpstreamStep) -> Plan | None:
         """Plans the source up to `step` if it names an experiment, or else returns None."""
-        name, ours = str(config.source), self._composed.experiment
+        name = str(config.source)
         if name not in recipe_names():
             if config.overrides:
                 raise ConfigError(
@@ -136,14 +137,28 @@ class UpstreamFinder:
                 "or rename it."
             )
         _require_no_revision(key, config)
-        if shared := list(filter(SHARED_KEY.match, config.overrides)):
+        return self._adopt(key, f"{key}={name}", name, config.overrides, step)
+
+    def rollouts(self, key: str, config: SourceConfig) -> Plan:
+        """Plans the experiment of a `rollouts://` source, up to the recording of its episodes."""
+        name, typed = config.source.removeprefix(ROLLOUTS), f"{key}.source={config.source}"
+        if name not in recipe_names():
+            raise ConfigError(f"{typed}: {name} is no experiment. {suggest(name, recipe_names())}")
+        return self._adopt(key, typed, name, config.overrides, "rollouts-recorded")
+
+    def _adopt(
+        self, key: str, typed: str, name: str, overrides: list[str], step: UpstreamStep
+    ) -> Plan:
+        """Plans the experiment `name` up to `step`. `typed` is the key and value that name it."""
+        ours = self._composed.experiment
+        if shared := list(filter(SHARED_KEY.match, overrides)):
             raise ConfigError(
                 f"{key}.overrides has {format_list(shared)}, which one DAG shares. Set it for the "
                 "whole command. A model in other results is named by its path."
             )
         size = [f"size={ours.size}"] if "size" in self._composed.typed else []
         try:
-            other = compose_experiment([f"experiment={name}", *size, *config.overrides])
+            other = compose_experiment([f"experiment={name}", *size, *overrides])
             edits = [*other.experiment.accept_edits, *ours.accept_edits]
             keys = replace(
                 other.experiment, results=ours.results, site=ours.site, accept_edits=edits
@@ -151,10 +166,10 @@ class UpstreamFinder:
             plan = self._planner(replace(other, experiment=keys), step)
         except RobomillError as error:
             raise ConfigError(
-                f"In {key}={name}, whose keys are set by {key}.overrides: {error}"
+                f"In {typed}, whose keys are set by {key}.overrides: {error}"
             ) from None
-        self.steps.adopt(f"{step}-{key}", plan.targets[0], plan.specs)
-        notes = [f"In {key}={name}: {note}" for note in plan.notes]
+        self.steps.adopt(f"{step.partition('-')[0]}-{key}", plan.targets[0], plan.specs)
+        notes = [f"In {typed}: {note}" for note in plan.notes]
         self.plans += [replace(plan, notes=notes), *(replace(p, notes=[]) for p in plan.earlier)]
         return plan
 

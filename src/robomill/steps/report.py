@@ -1,13 +1,14 @@
 """The report step."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.manifest import read_manifest
 from robomill.artifacts.run import CHECKPOINT, read_progress
 from robomill.artifacts.spec import Spec
 from robomill.config.base import REPEATED, Tolerance, section, shown
+from robomill.config.data import ROLLOUTS
 from robomill.config.step_settings import (
     SOURCE_FACTS,
     Note,
@@ -18,7 +19,7 @@ from robomill.config.step_settings import (
 )
 from robomill.report.request import experiment_request
 from robomill.steps import Step
-from robomill.utils.files import write_json
+from robomill.utils.files import read_json, write_json
 
 if TYPE_CHECKING:
     from robomill.pipeline.graph import Graph
@@ -59,6 +60,8 @@ class ReportStep(Step):
         inputs = graph.inputs(
             "stage", "filter", "captions", "train", "evaluate", "rollouts", "horizon", "dream"
         )
+        players = (source.origin.player for source in graph.sources.values())
+        inputs["trials"] = [plan.targets[0] for plan in players if plan]
         return graph.add("report", graph.run_label, settings, inputs)
 
     def run(self, job: Job) -> None:
@@ -119,6 +122,7 @@ class ReportStep(Step):
             checkpoints=checkpoint_table(kept, records, scored["evaluate"], rollouts),
             held_out_caveat=overlap.caveat,
             rollouts=rollouts,
+            trials=_trial_scores(job, settings),
             horizon=horizon,
             dream=dream,
             **scored,
@@ -129,6 +133,15 @@ class ReportStep(Step):
 
     def purpose(self, spec: Spec) -> object:
         return "model" in spec.inputs
+
+
+def _trial_scores(job: Job, settings: Settings) -> list[dict[str, Any]]:
+    """Returns the scores of the policies whose rollouts are sources, each with its source."""
+    played = (source for source in settings.sources if source.path.startswith(ROLLOUTS))
+    return [
+        read_json(folder / "metrics.json") | {"source": source}
+        for source, folder in zip(played, job.inputs("trials"), strict=True)
+    ]
 
 
 def _shown(graph: "Graph", name: str) -> ShownSource:

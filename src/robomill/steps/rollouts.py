@@ -3,21 +3,25 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+from robomill.artifacts.integrity import model_id
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT
-from robomill.config.base import Fps, added, section
+from robomill.artifacts.spec import Spec
+from robomill.config.base import REPEATED, Fps, added, derived, section, shown
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.evaluation import (
+    RECORDING_SEED,
     AdapterVersion,
     PackageVersions,
     PlayedCheckpoints,
     RolloutsConfig,
 )
+from robomill.config.export import TrialFormat
 from robomill.config.language import PromptConfig
 from robomill.steps import Hardware, Step, Summary, flattened
-from robomill.utils.errors import format_list
+from robomill.utils.errors import ConfigError, RobomillError, format_list
 from robomill.utils.files import read_json, write_json
 
 if TYPE_CHECKING:
@@ -28,6 +32,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+DATASET = "dataset"
+"""The folder of the recording, within the artifact."""
 _BY_TASK = ("suite", "tasks", "task_intervals", "group_intervals")  # too long for a summary
 
 
@@ -42,6 +48,11 @@ class Settings:
     candidates: PlayedCheckpoints
     fps: Fps
     packages: PackageVersions = added({})
+    trials: Annotated[TrialFormat | None, derived("what is recorded (rollouts.record)")] = added(
+        None
+    )
+    recorded_episodes: Annotated[int, REPEATED] = shown(0)
+    """How many episodes another experiment's plan counts on."""
 
 
 class RolloutsStep(Step):
@@ -56,8 +67,6 @@ class RolloutsStep(Step):
     report_files = ("metrics.json",)
 
     def plan(self, graph: "Graph") -> list[str]:
-        from robomill.envs.base import find_adapter
-
         config = graph.config
         if not config.rollouts.environment:
             dreamt = ["execute", "task", "max_steps"] if config.dream.world.source else []
@@ -69,22 +78,53 @@ class RolloutsStep(Step):
                     f"Without rollouts.environment, setting {format_list(idle)} has no effect."
                 )
             return []
+        return self._plan(graph, config.rollouts)
+
+    def plan_recorded(self, graph: "Graph") -> list[str]:
+        """Plans the recorded rollouts that another experiment names as a source."""
+        config = graph.config.rollouts
+        if not config.environment:
+            raise ConfigError("It plays no episodes. Set rollouts.environment.")
+        # Unless it records anyway, the usual seeds are left for scoring what learns from it.
+        is_settled = config.record or "rollouts.first_seed" in graph.composed.typed
+        first_seed = None if is_settled else RECORDING_SEED
+        return self._plan(
+            graph, replace(config, record=True), first_seed, graph.trials.count_episodes()
+        )
+
+    def _plan(
+        self,
+        graph: "Graph",
+        rollouts: RolloutsConfig,
+        first_seed: int | None = None,
+        episodes: int = 0,
+    ) -> list[str]:
+        from robomill.envs.base import find_adapter
+
+        config = graph.config
+        is_users = not first_seed and graph.composed.is_users("rollouts.first_seed")
         flip = None if config.rollouts.flip == "none" else config.rollouts.flip  # the same result
-        adapter = find_adapter(config.rollouts.environment, config.rollouts.options)
+        adapter = find_adapter(str(rollouts.environment), rollouts.options)
         batch_size = config.rollouts.batch_size
         if adapter.usual_batch_size and not graph.composed.is_users("rollouts.batch_size"):
             batch_size = adapter.usual_batch_size
+        version = graph.adapter_version  # which checks the keys first
+        first_seed = graph.trials.unseen_seed(first_seed or rollouts.first_seed, is_users=is_users)
         settings = Settings(
-            adapter_version=graph.adapter_version,
+            adapter_version=version,
             sampling=config.sampling,
             captions=config.captions.prompts,
-            rollouts=replace(config.rollouts, flip=flip, batch_size=batch_size),
+            rollouts=replace(rollouts, flip=flip, batch_size=batch_size, first_seed=first_seed),
             candidates=graph.kept_checkpoints if config.rollouts.select.episodes else None,
             fps=graph.source.fps,
             packages=graph.simulator_packages,
+            trials=graph.trials.format() if rollouts.record else None,
+            recorded_episodes=episodes,
         )
         # Wait for preflight, which tests the environment. A finished training would not.
         inputs, gate = graph.inference_inputs, graph["preflight"]
+        if rollouts.record and not graph.needs.text:  # only the dataset knows the task's text
+            inputs |= graph.inputs("stage")
         plugins = [type(config.model), adapter]
         return graph.add("rollouts", graph.run_label, settings, inputs, after=gate, plugins=plugins)
 
@@ -95,6 +135,7 @@ class RolloutsStep(Step):
         from robomill.evaluation.checkpoints import candidate_checkpoints, checkpoint_policy
         from robomill.evaluation.env_adapter import EnvObservationAdapter
         from robomill.evaluation.rollouts import film, model_policy, summarise, write_episodes
+        from robomill.evaluation.trials import RolloutRecorder
         from robomill.inference.prompts import open_prompts
 
         settings = job.settings(Settings)
@@ -104,6 +145,10 @@ class RolloutsStep(Step):
         steps, last = list(checkpoints), max(checkpoints)
         with VectorEnv(config, job.threads, config.episodes) as simulators:
             tasks = simulators.facts.tasks
+            env_adapter = EnvObservationAdapter(
+                config, simulators.facts, blueprint, open_prompts(job)
+            )
+            _require_planned_episodes(settings, len(tasks))
 
             def play(step: int, seeds: range) -> "list[RolloutEpisode]":
                 model = checkpoint_policy(job, checkpoints[step])
@@ -117,10 +162,16 @@ class RolloutsStep(Step):
             trials = {step: play(step, config.select.seeds) for step in steps if len(steps) > 1}
             selection = [{"step": step} | summarise(own, tasks) for step, own in trials.items()]
             chosen = max(selection, key=_merit)["step"] if selection else last
-            episodes = play(chosen, config.seeds)
-            env_adapter = EnvObservationAdapter(
-                config, simulators.facts, blueprint, open_prompts(job)
-            )
+            if settings.trials:
+                own = replace(
+                    settings.trials, policy=model_id(checkpoints[chosen]), only_task=_only_task(job)
+                )
+                with RolloutRecorder(
+                    job.out / DATASET, own, config, simulators, env_adapter
+                ) as recorder:
+                    recorder.write(episodes := play(chosen, config.seeds))
+            else:
+                episodes = play(chosen, config.seeds)
             fps = simulators.facts.fps or settings.fps
             write_json(
                 job.out / "videos.json", film(simulators, episodes, config.videos, job.out, fps)
@@ -156,6 +207,13 @@ class RolloutsStep(Step):
     def hardware(self, config: "Experiment") -> tuple[Hardware, int]:
         return self.runs_on, config.rollouts.cpus
 
+    def is_evidence(self, spec: Spec) -> bool:
+        """Keeps a recording that a model was trained on, since a GPU would play other episodes."""
+        return "trials" in spec.config
+
+    def purpose(self, spec: Spec) -> object:
+        return "trials" in spec.config
+
     def summary(self, folder: Path) -> Summary:
         return flattened(read_json(folder / "metrics.json"), "selection", *_BY_TASK)
 
@@ -174,6 +232,26 @@ class RolloutsStep(Step):
         preview.tables["episodes"] = [
             {k: v for k, v in row.items() if k != "actions"} for row in preview.records("episodes")
         ]
+
+
+def _require_planned_episodes(settings: Settings, tasks: int) -> None:
+    config, planned = settings.rollouts, settings.recorded_episodes
+    if planned not in (0, count := config.episodes * max(tasks, 1)):
+        raise RobomillError(
+            f"{config.name} would play {count} episodes, and {planned} were planned. If the "
+            "adapter's tasks have changed, raise its version. If they depend on its options, set "
+            "`tasks` in its constructor alone."
+        )
+
+
+def _only_task(job: Job) -> str | None:
+    """Returns the text of a staged dataset, if it has only one."""
+    from robomill.data.store.staged import Staged
+
+    if not job.has("stage"):
+        return None
+    texts = {text for own in Staged(job.inputs("stage")).texts().values() for text in own}
+    return texts.pop() if len(texts) == 1 else None
 
 
 def _merit(row: dict[str, Any]) -> tuple[float, ...]:

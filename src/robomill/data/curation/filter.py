@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from robomill.config.data import DATASET, SPLIT, accepted, canonical
+from robomill.config.data import DATASET, SPLIT, accepted, canonical, source_key
 from robomill.config.filter import FilterRules, SplitConfig
 from robomill.config.samples import Streams
 from robomill.data.curation.drop_limit import Drop, SourceLosses, count_losses
@@ -75,6 +75,9 @@ def judge(
     def left(episodes: Iterable[int] = staged.places) -> dict[int, dict[str, str]]:
         return {episode: attributes[episode] for episode in episodes if episode not in drops}
 
+    for source, episodes in staged.by_source(left()).items():
+        key, where = f"{source_key(source)}.where", rules.source_where.get(source, {})
+        drops |= _for(key, mismatches(key, where, left(episodes)))
     if left():
         drops |= _for("filter.where", mismatches("filter.where", rules.where, left()))
     for name in streams.columns:
@@ -108,13 +111,16 @@ def losses_of(
 ) -> list[SourceLosses]:
     """Counts the dropped episodes that the rules would have selected."""
     rows = {verdict.episode: range(verdict.start, verdict.stop) for verdict in verdicts}
-    attributes = staged.attributes(staged.frames) if rules.where else {}
+    attributes = staged.attributes(staged.frames) if rules.where or rules.source_where else {}
     # An episode that could not be opened has no attributes, and may well have been wanted.
     described = {
         e: own for e, own in attributes.items() if e in staged.places or own.keys() - {DATASET}
     }
     deselected = {*_unlisted(staged, rules), *_unwanted(staged, rules, rows)}
     deselected.update(failing("filter.where", rules.where, described))
+    for source, episodes in staged.by_source(described).items():
+        own = {episode: described[episode] for episode in episodes}
+        deselected.update(failing("where", rules.source_where.get(source, {}), own))
     deselected.update(verdict.episode for verdict in verdicts if verdict.cause == CUSTOM)
     losses = {
         verdict.episode: Drop(verdict.cause, verdict.reason)

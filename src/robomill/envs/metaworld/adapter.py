@@ -26,6 +26,7 @@ class MetaWorldEnvironment(Environment):
     action_channels = 4
     max_steps = MAX_STEPS
     fps = FPS
+    tasks = tuple(TASKS.values())
 
     def __init__(self, *, image_size: int = Framing.image_size, crop: float = Framing.crop) -> None:
         """`Framing` describes the options."""
@@ -41,7 +42,6 @@ class MetaWorldEnvironment(Environment):
             if os.environ.get("MUJOCO_GL") != "egl":  # with which importing MuJoCo loads EGL
                 raise
             raise RobomillError(NO_EGL.format(error=error)) from None
-        self.tasks = list(TASKS.values())
         self._task = self.tasks[0].name
         self._image_size = image_size
         self._camera = Camera(crop, max(image_size, VIDEO_SIZE))

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from robomill.artifacts.locks import HeldError, lock
-from robomill.config.export import TrialFormat
+from robomill.config.export import ENVIRONMENT, POLICY, SUCCESS, TRIAL_MARK, TrialFormat
 from robomill.data.formats.lerobot.writer import (
     EPISODES_PATH,
     INDEX_FEATURES,
@@ -28,8 +28,6 @@ from robomill.data.formats.lerobot.writer import (
 from robomill.utils.errors import RobomillError, format_list
 from robomill.utils.files import is_leftover, read_json
 
-POLICY, SUCCESS = "policy", "success"
-"""The columns of the episode table, which become an episode's attributes."""
 SUCCESS_ROW = "next.success"
 IMAGE_AXES = ("height", "width", "channels")
 MOST_PNG_PIXELS = 256 * 256
@@ -74,7 +72,7 @@ class TrialWriter:
     def write_episode(self) -> None:
         """Writes the next episode, and answers its end with its id, or with why it is not saved."""
         _, task = self._connection.recv()
-        attributes: dict[str, Any] = {POLICY: self._trials.policy}
+        attributes: dict[str, Any] = {TRIAL_MARK: True, POLICY: self._trials.policy}
         self._is_under_way, pieces = True, self._pieces(attributes)
         with suppress(_DiscardedError):
             first = next(pieces)
@@ -130,9 +128,10 @@ class TrialWriter:
         folder, trials, table = self._folder, self._trials, self._folder / EPISODES_PATH
         info = read_json(folder / INFO_PATH) if (folder / INFO_PATH).exists() else {}
         features = info.get("features", {})
-        is_ours = (
-            POLICY in pq.read_schema(table).names if table.exists() else not info.get("splits")
-        )
+        is_ours = not info.get("splits")  # it has no episode yet
+        if table.exists():
+            attributes = pq.read_schema(table).names
+            is_ours = TRIAL_MARK in attributes and ENVIRONMENT not in attributes
         if not (is_ours and info.get("codebase_version") == VERSION and SUCCESS_ROW in features):
             raise RobomillError(
                 f"{folder} holds a dataset that robomill's recorder did not write. Record into "

@@ -3,7 +3,7 @@
 import io
 import itertools
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,7 +25,21 @@ TASKS_PATH = "meta/tasks.parquet"
 STATS_PATH = "meta/stats.json"
 INFO_PATH = "meta/info.json"
 
+
+@dataclass(frozen=True)
+class Pngs:
+    """Holds a camera's frames that are already encoded."""
+
+    files: list[bytes]
+    histogram: NDArray[np.int64]
+    """How often each level occurs in each color, as [3, 256]."""
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+
 Episode = Mapping[str, NDArray[Any]]  # feature name -> [frames, ...]
+Rows = Mapping[str, NDArray[Any] | Pngs]
 
 
 @dataclass(frozen=True)
@@ -45,10 +59,14 @@ class Stats:
         return cls(len(rows), rows.min(0), rows.max(0), rows.mean(0), rows.var(0))
 
     @classmethod
-    def of_images(cls, images: NDArray[np.uint8]) -> "Stats":
+    def of_images(cls, images: NDArray[np.uint8] | Pngs) -> "Stats":
         """Summarizes [frames, height, width, 3] images as [3, 1, 1] values between 0 and 1."""
         # Histograms give exact statistics without a floating-point copy of the episode.
-        counts = np.stack([np.bincount(images[..., c].ravel(), minlength=256) for c in range(3)])
+        counts = (
+            images.histogram
+            if isinstance(images, Pngs)
+            else np.stack([np.bincount(images[..., c].ravel(), minlength=256) for c in range(3)])
+        )
         shares = (counts / counts.sum(-1, keepdims=True)).reshape(3, 1, 1, 256)
         levels = np.arange(256) / 255
         mean = (shares * levels).sum(-1)
@@ -119,7 +137,7 @@ class LabeledEpisode(NamedTuple):
 
     id: int
     task: str
-    columns: Episode | Iterable[Episode]
+    columns: Rows | Iterable[Rows]
     """All its rows, or consecutive pieces, of which only one is in memory at a time."""
     attributes: Mapping[str, bool | int | str] | None = None
     """Further columns of its row in the episode table. They are read after the last piece."""
@@ -227,7 +245,9 @@ class DatasetWriter:
             }
             arrays = [_to_arrow(columns[name], own, first) for name, own in self._features.items()]
             data_file.write_table(pa.table(arrays, schema=data_file.schema))
-            stats = _pooled(stats, _episode_stats(columns, self._features))
+            stats = _pooled(
+                stats, {n: _stats(columns[n], own) for n, own in self._features.items()}
+            )
             first += len(frame_index)
         return stats
 
@@ -286,11 +306,10 @@ def _pooled(earlier: Mapping[str, Stats], later: Mapping[str, Stats]) -> dict[st
     return {name: earlier[name].pooled_with(new) if earlier else new for name, new in later.items()}
 
 
-def _episode_stats(columns: Episode, features: Mapping[str, ColumnSpec]) -> dict[str, Stats]:
-    return {
-        name: (Stats.of_images if feature.dtype == "image" else Stats.of_values)(columns[name])
-        for name, feature in features.items()
-    }
+def _stats(values: NDArray[Any] | Pngs, feature: ColumnSpec) -> Stats:
+    if isinstance(values, Pngs) or feature.dtype == "image":
+        return Stats.of_images(values)
+    return Stats.of_values(values)
 
 
 def _frame_schema(features: Mapping[str, ColumnSpec]) -> pa.Schema:
@@ -318,15 +337,21 @@ def _huggingface_type(feature: ColumnSpec) -> dict[str, Any]:
     return {"feature": scalar, "length": feature.shape[0], "_type": "List"}
 
 
-def _to_arrow(values: NDArray[Any], feature: ColumnSpec, first_frame: int) -> pa.Array:
-    cells: Sequence[Any]
-    if feature.dtype == "image":
-        suffix, encode = ("jpg", _jpeg) if isinstance(feature, JpegSpec) else ("png", _png)
-        numbered = enumerate(map(encode, values), first_frame)
-        cells = [{"bytes": own, "path": f"frame-{i:06d}.{suffix}"} for i, own in numbered]
+def _to_arrow(values: NDArray[Any] | Pngs, feature: ColumnSpec, first_frame: int) -> pa.Array:
+    if isinstance(values, Pngs):
+        cells = _image_cells(values.files, "png", first_frame)
+    elif isinstance(feature, JpegSpec):
+        cells = _image_cells(map(_jpeg, values), "jpg", first_frame)
+    elif feature.dtype == "image":
+        cells = _image_cells(map(_png, values), "png", first_frame)
     else:
         cells = (values.reshape(-1) if feature.shape == (1,) else values).tolist()
     return pa.array(cells, _arrow_type(feature))
+
+
+def _image_cells(files: Iterable[bytes], suffix: str, first_frame: int) -> list[Any]:
+    numbered = enumerate(files, first_frame)
+    return [{"bytes": own, "path": f"frame-{i:06d}.{suffix}"} for i, own in numbered]
 
 
 def _png(picture: NDArray[np.uint8]) -> bytes:
