@@ -60,6 +60,9 @@ def test_an_adapters_missing_library_is_named(tmp_path, monkeypatch):
         ("rollouts.environment=gymnasium", "rollouts.options={}: missing a required.*'id'"),
         ("dataset.flip=vertical", "as they were recorded, set rollouts.flip=vertical"),
         ("rollouts.execute=5", "rollouts.execute=5: a chunk has only 4"),
+        ("rollouts.delay=3", "a chunk of 4 actions would end before the next.*Use 2 or fewer"),
+        ("rollouts={delay:2,execute:1}", "needs rollouts.execute from 2 to 2, and it is 1"),
+        ("rollouts={delay:1,execute:null}", "needs rollouts.execute from 1 to 3, and it is null"),
         ("rollouts.select={episodes:3,first_seed:99998}", "first_seed=100005"),
     ],
 )
@@ -79,6 +82,9 @@ def test_the_id_covers_just_what_decides_the_result(project, monkeypatch):
     assert changed(POLICY, "rollouts.first_seed=1") == {"rollouts", "export", "report"}
     assert changed(POLICY, "rollouts.max_steps=3") == {"preflight", "rollouts", "export", "report"}
     assert changed(POLICY, "checkpoints.keep_last=1") == set()
+    assert changed(POLICY, "rollouts.delay=1") == {"rollouts", "export", "report"}
+    assert changed(POLICY, "rollouts.continue_chunks=false") == set()  # without a delay
+    assert "rollouts" in changed([*POLICY, "rollouts.delay=1"], "rollouts.continue_chunks=false")
     selecting = [*POLICY, "rollouts.select.episodes=2"]
     chosen_anew = {"rollouts", "evaluate", "export", "report"}
     assert changed(selecting, "checkpoints.keep_last=1") == chosen_anew
@@ -205,6 +211,8 @@ def test_the_report_says_which_checkpoint_was_chosen():
     assert "episodes succeeded." in page
     assert "&lt;toy&gt;" in page and "Mean best closeness" in page
     assert not section(None).strip()
+    late = {"step": 6, "target_step": 6, "selection": [], "delay": 2, "continue_chunks": False}
+    assert "came 2 steps late, and did not continue" in section(facts | figures | late)
 
 
 @pytest.mark.slow

@@ -136,6 +136,10 @@ def test_a_replayed_policy_answers_each_question_as_one_that_is_not(name):
     plain, replayed = policy(rounded=False), partial(CudaGraphCache().call, policy(rounded=True))
     questions = [slice(start, start + size) for start in range(4) for size in (1, 3)]
     batches = [{key: all_[rows].cuda() for key, all_ in family.batch.items()} for rows in questions]
+    for number, batch in enumerate(batches[:]):  # one graph must serve every delay
+        held = torch.arange(batch["actions"].shape[1], device=device) < number // 2
+        prefix = {"prefix": batch["actions"], "held": held.repeat(len(batch["seed"]), 1)}
+        batches.append(batch | prefix)
     torch.testing.assert_close(list(map(replayed, batches)), list(map(plain, batches)))
 
 

@@ -10,8 +10,13 @@ from support.parity import random_model
 
 from robomill.config.action_layout import ActionLayout, FittedRotation
 from robomill.config.diffusion import EnsembleConfig, SamplingConfig
+from robomill.config.evaluation import LoopConfig
 from robomill.config.model import ChannelStats
 from robomill.config.samples import ActionInput
+from robomill.envs.base import View
+from robomill.envs.episode import Observed
+from robomill.envs.vector import EnvSpec
+from robomill.evaluation.rollouts import model_policy
 from robomill.inference.continuation import UnderWay, blended
 from robomill.inference.export import LoadedModel
 from robomill.inference.observations import TrustedObservation
@@ -121,3 +126,47 @@ def test_continuing_takes_the_place_of_temporal_ensembling():
 def test_what_cannot_be_continued_is_refused(arguments, message):
     with pytest.raises(RobomillError, match=message):
         LoadedModel(predictor_of()).predict(SEEN, **arguments)
+
+
+def test_a_prefix_is_given_to_the_model_relative_to_the_new_state(monkeypatch):
+    model, batches = predictor_of("flow", state="state", order=[1, 0]), []
+    predict = model.pipeline._model.predict
+    monkeypatch.setattr(
+        model.pipeline._model, "predict", lambda *given: batches.append(given[0]) or predict(*given)
+    )
+    model.predict(SEEN, under_way=UnderWay(OLD, 2))
+    assert batches[0]["held"].tolist() == [[True] * 2 + [False] * 4]
+    expected = (OLD[:2] - SEEN["state"] - 1)[:, ::-1] / 20
+    np.testing.assert_allclose(batches[0]["prefix"][0, :2], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("continues", [False, True])
+@pytest.mark.parametrize(("execute", "delay"), [(2, 2), (3, 1), (4, 2)])
+def test_a_delayed_rollout_acts_as_a_robot_that_moves_on_while_it_waits(execute, delay, continues):
+    model = predictor_of("flow", state="state")
+    loop = LoopConfig(environment="toy", execute=execute, delay=delay, continue_chunks=continues)
+    facts = EnvSpec(2, None, None, View({}, np.zeros(2)))
+
+    def on_a_robot(state):
+        queue, coming, done = [], None, []
+        for step in range(3 * execute):
+            if coming and step == coming[0]:
+                queue = coming[1]
+            if step % execute == 0:
+                running = UnderWay(queue, delay) if continues else None
+                chunk = model.predict(
+                    TrustedObservation(state=state), seed=step, under_way=running
+                )["action"]
+                coming = (step + delay, [*chunk[delay:]]) if step else None
+                queue = queue if step else [*chunk]
+            done.append(state := queue.pop(0))
+        return done
+
+    policy, states, found = model_policy(model, loop, facts), [OLD[0], -OLD[0]], []
+    for step in range(0, 3 * execute, execute):
+        seen = [Observed(seed, {0: View({}, state)}) for seed, state in enumerate(states)]
+        found.append(policy(seen, [step] * 2)[:, :execute])
+        states = found[-1][:, -1]
+    np.testing.assert_allclose(
+        np.hstack(found), [on_a_robot(OLD[0]), on_a_robot(-OLD[0])], atol=0.01
+    )

@@ -223,7 +223,7 @@ FAMILIES = {
         frames=5, size=(24, 24), patch=1, given_as="channels", learned_positions=True, ffn_width=3
     ),
     "FlashWAM, 2 cameras, 2 draws": _wam(
-        views=2, expert={"layers": 2, "draws": 2}, stem_width=5, learned_positions=True
+        views=2, expert={"layers": 2, "draws": 2}, stem_width=5, learned_positions=True, max_delay=3
     ),
     "Fast-WAM": _wam(
         expert={"layers": 3, "reads": "layers", "undo_rope": False, "cross_attention": True}
@@ -237,6 +237,7 @@ FAMILIES = {
         head="flow",
         octaves=2,
         state_noise=0.1,
+        max_delay=2,
         conv={"widths": [6, 10, 10, 10, 9]},
     ),
 }

@@ -135,6 +135,15 @@ def require_policy_sampling(ways: list[SamplingConfig], also: Task | None) -> No
         raise ConfigError("\n".join(found))
 
 
+def require_room_for_delay(max_delay: int, chunk: int) -> None:
+    """Raises unless a chunk can cover the longest delay, and then the wait for the next chunk."""
+    if 2 * max_delay > chunk:
+        raise ConfigError(
+            f"model.max_delay={max_delay}: a chunk must last for two such delays, and has {chunk} "
+            f"actions. Use {chunk // 2} or fewer, or lengthen it with the `window` keys."
+        )
+
+
 @section
 class TasksConfig:
     """Holds the probability with which a training sample draws each task."""

@@ -21,6 +21,7 @@ from robomill.config.data import Flip, Where, without_nulls
 from robomill.config.diffusion import SamplingConfig, Tasks
 from robomill.config.encoders import Pretrained
 from robomill.config.finetuning import TrainedSource
+from robomill.utils.errors import ConfigError
 
 RECORDING_SEED = 1_000_000
 """The first seed of `rollouts://`. A default seed that was trained on moves up by as much."""
@@ -153,6 +154,12 @@ class LoopConfig:
     one. A suite gives each task its own, so there it is refused unless one task is played."""
     execute: PositiveInt | None = None
     """How many actions of each chunk are executed before replanning; by default all."""
+    delay: NonNegativeInt = added(0)
+    """The policy's latency, in steps. The robot executes that many more actions of the old chunk
+    after an observation, and the new chunk's first ones come too late. It needs `execute`."""
+    continue_chunks: bool = added(True)
+    """With a delay, whether each chunk continues the actions under way, by real-time chunking or
+    by blending. False switches to a chunk that was predicted without them."""
     max_steps: PositiveInt | None = None
     """The step limit of an episode; by default the environment's, or the task's."""
     batch_size: PositiveInt = unhashed(128)
@@ -163,6 +170,26 @@ class LoopConfig:
     def name(self) -> str:
         """The key and value that identify this loop in messages."""
         return f"rollouts.environment={self.environment}"
+
+    def check_chunk(self, chunk: int) -> None:
+        """Raises unless chunks of this many actions last until the next one arrives."""
+        execute, delay = self.execute or chunk, self.delay
+        if execute > chunk:
+            raise ConfigError(
+                f"rollouts.execute={execute}: a chunk has only {chunk} actions, by "
+                f"the `window` keys. Use {chunk} or fewer."
+            )
+        if 2 * delay > chunk:
+            raise ConfigError(
+                f"rollouts.delay={delay}: a chunk of {chunk} actions would end before the next "
+                f"one arrives. Use {chunk // 2} or fewer, or lengthen it with the `window` keys."
+            )
+        if not delay <= execute <= chunk - delay:
+            raise ConfigError(
+                f"rollouts.delay={delay} needs rollouts.execute from {delay} to {chunk - delay}, "
+                f"and it is {self.execute or 'null'}. The policy is asked again only once it has "
+                f"answered, and its chunk of {chunk} must last until the next one arrives."
+            )
 
 
 @section

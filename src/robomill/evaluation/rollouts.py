@@ -19,6 +19,7 @@ from robomill.envs.base import Picture, Task, Values
 from robomill.envs.episode import EpisodeKey, Observed, RolloutEpisode, require_same_measures
 from robomill.envs.vector import EnvSpec, PolicyFunction, VectorEnv
 from robomill.evaluation.env_adapter import EnvObservationAdapter, require_policy
+from robomill.evaluation.latency import Latency
 from robomill.evaluation.videos import video_rate, write_video
 from robomill.inference.predictor import EpisodeMemory, Predictor
 
@@ -38,11 +39,19 @@ def model_policy(
     column = blueprint.samples.actions.column
 
     memories: dict[EpisodeKey, EpisodeMemory] = defaultdict(EpisodeMemory)
+    latency, continues = None, False
+    if isinstance(config, LoopConfig) and config.delay:
+        assert config.execute
+        latency = Latency(config.delay, config.execute, facts.action_channels)
+        continues = config.continue_chunks
 
     def act(episodes: list[Observed], seeds: list[int]) -> Values:
         observations = [observe(episode.views, episode.task) for episode in episodes]
-        answers = model.predict_many(observations, seeds, [memories[e.key] for e in episodes])
-        return np.stack([answer[column] for answer in answers])
+        keys = [episode.key for episode in episodes]
+        under_way = list(map(latency.under_way, keys)) if latency and continues else []
+        answers = model.predict_many(observations, seeds, [memories[k] for k in keys], under_way)
+        chunks = [answer[column] for answer in answers]
+        return np.stack(list(map(latency.executed, keys, chunks)) if latency else chunks)
 
     return act
 

@@ -41,6 +41,15 @@ def checked_under_way(given: UnderWay, steps: int, channels: int) -> UnderWay:
     return UnderWay(actions[:steps], min(int(delay), len(actions), steps))
 
 
+def as_prefix(
+    under_way: UnderWay, steps: int, transform: ActionTransform, state: NDArray[Any] | None
+) -> NDArray[np.float32]:
+    """Returns the delay's actions as a model would give them at `state`, padded to `steps`."""
+    actions, delay = under_way
+    rows = transform(lay_out(actions[:delay], transform.config.layout), state)
+    return np.pad(rows, [(0, steps - delay), (0, 0)])
+
+
 def overlap_weights(under_way: UnderWay, steps: int) -> NDArray[np.float32]:
     """Returns how closely each step of a new chunk is held to the old one, as (steps, 1).
 

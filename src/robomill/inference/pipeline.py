@@ -69,6 +69,7 @@ class InferencePipeline:
         memory = model.reset() if isinstance(model, Policy) else None
         self.first_memory = None if memory is None else memory.detach().to(device)
         """The memory with which a policy starts an episode, if it keeps any."""
+        self.continues_prefix = model.continues_prefix
         self._model = model
         self._bf16 = bf16
         self._seen = {key: self._encoded_part(key).to(device) for key in self.roles}

@@ -13,7 +13,7 @@ from robomill.config.export import RecordedTasks, Recordings
 from robomill.config.language import SUBTASK, TASK
 from robomill.data.language.prompt_builder import PromptFields
 from robomill.data.transforms.actions import ActionTransform, Values
-from robomill.inference.continuation import UnderWay, blended, checked_under_way
+from robomill.inference.continuation import UnderWay, as_prefix, blended, checked_under_way
 from robomill.inference.ensemble import ensembled
 from robomill.inference.input_checks import InputChecks, recordings_in
 from robomill.inference.observations import Observation, ObservationProcessor, TrustedObservation
@@ -109,13 +109,16 @@ class Predictor:
             batch["memory"] = torch.stack(
                 [first if m.tensor is None else m.tensor for m in memories]
             )
+        if under_way and pipeline.continues_prefix:
+            batch |= self._prefixes(observations, under_way)
         outputs = pipeline(batch, cues)
         for memory, tensor in zip(memories, outputs.pop("memory", ()), strict=False):
             memory.tensor = tensor
         generated = {key: values.cpu().numpy() for key, values in outputs.items()}
-        if under_way:
+        if under_way and not pipeline.continues_prefix:
             chunks = map(self._blended, generated["actions"], observations, under_way)
             generated["actions"] = np.stack(list(chunks))
+        if under_way:
             for memory in memories:
                 memory.chunks = []
         elif pipeline.sampling.ensemble:
@@ -159,6 +162,15 @@ class Predictor:
                 f"{count} observations need as many under_way, not {len(under_way)}."
             )
         return [checked_under_way(own, *self.processor.actions_shape) for own in under_way]
+
+    def _prefixes(self, observations: Sequence[Observation], under_way: list[UnderWay]) -> Batch:
+        steps, states = self.processor.actions_shape[0], map(self.processor.anchor, observations)
+        prefixes = [
+            as_prefix(own, steps, self._action_transform, state)
+            for own, state in zip(under_way, states, strict=True)
+        ]
+        held = torch.arange(steps) < torch.tensor([own.delay for own in under_way])[:, None]
+        return {"prefix": torch.from_numpy(np.stack(prefixes)), "held": held}
 
     def _blended(
         self, chunk: NDArray[np.float32], observation: Observation, under_way: UnderWay

@@ -41,6 +41,8 @@ camera_mask    (B, V) bool: whether the source has the camera. Other views are b
 action_mask    (B, channels) bool: whether the source has the channel. Other channels are 0.
 state_mask     (B, channels) bool: the same for the state
 memory         (B, ...): what a `Policy` keeps between the predictions of an episode
+prefix         like `actions`: those that run while `predict` does; only with `continues_prefix`
+held           (B, steps) bool, beside `prefix`: the leading steps that it holds
 text           (B, length, channels)
 text_counts    (B, length), where `text` is trimmed: how many tokens each stands for
 negative_text  like `text`, where sampling is guided
@@ -113,6 +115,9 @@ class Model(nn.Module, ABC):
 
     They are then zeros, and no time is spent on encoding blank frames.
     """
+
+    continues_prefix: bool = False
+    """Set this if `predict` continues the batch's `prefix`. Otherwise its chunks are blended."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()

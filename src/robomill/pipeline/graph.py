@@ -317,11 +317,7 @@ class Graph:
                 f"{key}: an environment gives no calibration and no control cameras. "
                 "Use a model without rays and without control from cameras."
             )
-        if (rollouts.execute or 0) > chunk:
-            raise ConfigError(
-                f"rollouts.execute={rollouts.execute}: a chunk has only {chunk} actions, by "
-                f"the `window` keys. Use {chunk} or fewer."
-            )
+        rollouts.check_chunk(chunk)
         # Rollouts look like the recordings that their policy was trained on.
         recorded = (self.source.origin.player or self).config.dataset.source
         adapter.check_plan(rollouts, recorded, self.source.listing, flip)

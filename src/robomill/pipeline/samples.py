@@ -212,6 +212,11 @@ def _check_ensemble(config: Experiment, chunk: int) -> None:
         raise ConfigError(f"{typed} needs a policy. Set sampling.ensemble=null.")
     if every >= chunk:
         raise ConfigError(f"{typed}: chunks of {chunk} actions would not overlap. Use fewer steps.")
+    if delay := config.rollouts.delay:
+        raise ConfigError(
+            f"{typed} needs each answer at once, and rollouts.delay={delay}. Set "
+            "sampling.ensemble=null. A control loop does not ensemble either."
+        )
     for loop in (config.rollouts, config.dream):
         if loop.execute not in (None, every):
             raise ConfigError(

@@ -238,8 +238,9 @@ def rollout_terms(spec: Spec, scores: Mapping[str, Any]) -> Terms:
     """Returns the conditions of scores from a simulator."""
     options = spec.config["rollouts"]["options"]
     tasks = {name: [t["group"], t["max_steps"]] for name, t in scores.get("suite", {}).items()}
+    loop = [scores.get(key) for key in ("environment", "max_steps", "packages", "delay")]
     return {
-        LOOP: [scores["environment"], options, scores["max_steps"], scores.get("packages")],
+        LOOP: [*loop, options],
         SEEDS: [scores["first_seed"], scores["episodes"], tasks],
     }
 

@@ -136,13 +136,14 @@ class PreflightStep(Step):
         )
         tolerance = config.normalizer.tolerance
         if config.rollouts.environment:
+            undelayed = replace(config.rollouts, delay=0, continue_chunks=True)
             settings = replace(
                 settings,
                 adapter_version=graph.adapter_version,
                 packages=graph.simulator_packages,
                 captions=config.captions.prompts,
-                # The number of episodes cannot fail a check, so keep it out of the id.
-                rollouts=replace(config.rollouts, episodes=1, first_seed=0, select=SelectConfig()),
+                # The delay and the number of episodes cannot fail a check, so are not in the id.
+                rollouts=replace(undelayed, episodes=1, first_seed=0, select=SelectConfig()),
                 recorded=graph.recorded,
                 tolerance=tolerance,
             )

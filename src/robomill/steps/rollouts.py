@@ -108,6 +108,8 @@ class RolloutsStep(Step):
         batch_size = config.rollouts.batch_size
         if adapter.usual_batch_size and not graph.composed.is_users("rollouts.batch_size"):
             batch_size = adapter.usual_batch_size
+        if not rollouts.delay:  # then nothing is under way, and the result is the same
+            rollouts = replace(rollouts, continue_chunks=True)
         version = graph.adapter_version  # which checks the keys first
         first_seed = graph.trials.unseen_seed(first_seed or rollouts.first_seed, is_users=is_users)
         settings = Settings(
@@ -191,6 +193,8 @@ class RolloutsStep(Step):
             "step": chosen,
             "target_step": last,
         }
+        if config.delay:
+            protocol |= {"delay": config.delay, "continue_chunks": config.continue_chunks}
         if settings.packages:
             protocol["packages"] = settings.packages
         if tasks:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from robomill.config.diffusion import FlowConfig, SamplingConfig
 from robomill.models.diffusion import draws
+from robomill.models.diffusion.prefix import Prefix, inpainted
 
 Level = TypeVar("Level", float, Tensor)
 # Cosmos draws a few sigmas log-uniformly from far above the rest.
@@ -106,11 +107,16 @@ def sample_stream(
     noise: Tensor,
     flow: FlowConfig,
     sampling: SamplingConfig,
+    prefix: Prefix | None = None,
 ) -> Tensor:
-    """Samples one tensor from `noise`. `network` takes the noisy tensor and its noise level."""
+    """Samples one tensor from `noise`. `network` takes the noisy tensor and its noise level.
+
+    Action chunks may be given a `prefix` to begin with.
+    """
 
     def guess(noisy: Streams, level: float) -> Streams:
-        return {name: denoised(network(x, level), x, level, flow) for name, x in noisy.items()}
+        clean = denoised(network(noisy["x"], level), noisy["x"], level, flow)
+        return {"x": inpainted(clean, prefix)}
 
     levels = sampling_levels(flow, sampling)
     return solve(guess, {"x": noise}, levels, two_step=sampling.solver == "two_step")["x"]

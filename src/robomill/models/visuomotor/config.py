@@ -5,9 +5,14 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from robomill.config.base import section
+from robomill.config.base import added, section
 from robomill.config.data import Offsets, WindowConfig
-from robomill.config.diffusion import FlowConfig, SamplingConfig, require_policy_sampling
+from robomill.config.diffusion import (
+    FlowConfig,
+    SamplingConfig,
+    require_policy_sampling,
+    require_room_for_delay,
+)
 from robomill.config.encoders import Pretrained
 from robomill.config.finetuning import StartKind
 from robomill.config.footprint import Footprint, InputSizes
@@ -89,7 +94,7 @@ class VisuomotorConfig(ModelConfig):
     version: ClassVar[int] = 1
     fixed_keys: ClassVar[tuple[str, ...]] = (
         *("views", "encoder", "conv.widths", "keypoints", "proprio", "octaves", "text"),
-        *("head", "width", "layers"),
+        *("head", "width", "layers", "max_delay"),
     )
 
     views: NonNegativeInt = 1
@@ -126,6 +131,9 @@ class VisuomotorConfig(ModelConfig):
     """The hidden size of the MLP that gives the chunk."""
     layers: PositiveInt = 4
     """The number of residual blocks in that MLP."""
+    max_delay: NonNegativeInt = added(0)
+    """Train the policy to continue up to this many actions that are under way, for a robot that
+    moves on while it predicts. Use the longest latency that you expect, in steps."""
 
     def __post_init__(self) -> None:
         if not (self.views or self.proprio):
@@ -201,6 +209,7 @@ class VisuomotorConfig(ModelConfig):
                 "This model predicts a chunk of actions and no frames. Set window.frames=1, "
                 "window.given=1, and window.chunk to the chunk's length."
             )
+        require_room_for_delay(self.max_delay, clip.window.action_steps)
 
     def keys_fixed_by(self, earlier: Self) -> tuple[str, ...]:
         idle = self.idle_keys(has_first_weights=True)

@@ -74,6 +74,9 @@ def visuomotor_footprint(config: VisuomotorConfig, sizes: InputSizes) -> Footpri
     if config.head == "flow":
         inputs.linear("noisy_in", chunk, width, rows)
         inputs.linear("level_in", LEVEL_CHANNELS, width, rows)
+    if config.max_delay:
+        inputs.linear("prefix_in", chunk, width, 1, bias=False)
+        inputs.linear("held_in", clip.window.action_steps, width, 1, bias=False)
     for layer in range(config.layers):
         block = footprint.block(f"head.blocks.{layer}", rows * width * FP32)
         block.layer_norm("norm", width)  # whose input is the block's

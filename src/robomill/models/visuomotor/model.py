@@ -14,6 +14,7 @@ from robomill.config.model import Blueprint
 from robomill.models.base import Batch, Policy, Published
 from robomill.models.diffusion import draws
 from robomill.models.diffusion.flow import draw_levels, flow_errors, mean_within, sample_stream
+from robomill.models.diffusion.prefix import Prefix, inpainted
 from robomill.models.layers.blocks import zeroed
 from robomill.models.layers.embeddings import sinusoid
 from robomill.models.visuomotor.config import LEVEL_CHANNELS, TEXT_WIDTH, VisuomotorConfig
@@ -58,6 +59,12 @@ class VisuomotorPolicy(Policy):
         if config.head == "flow":
             self.noisy_in = Fp32Linear(self.chunk_shape[0] * self.chunk_shape[1], width)
             self.level_in = nn.Linear(LEVEL_CHANNELS, width)
+        if config.max_delay:
+            self.prefix_in = Fp32Linear(
+                self.chunk_shape[0] * self.chunk_shape[1], width, bias=False
+            )
+            self.held_in = nn.Linear(self.chunk_shape[0], width, bias=False)
+        self.continues_prefix = config.head == "flow" or bool(config.max_delay)
         self.head = ChunkHead(width, config.layers, *self.chunk_shape)
 
     @property
@@ -75,20 +82,24 @@ class VisuomotorPolicy(Policy):
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         seeds, actions = batch["seed"], batch["actions"]
-        context = self._context(batch, self.config.state_noise)
+        prefix = Prefix.drawn(batch, self.config.max_delay)
+        context = self._context(batch, self.config.state_noise, prefix)
         if self.config.head == "regression":
             errors = (self.head(context) - actions).abs().mean(2)
         else:
-            count, flow, clean = self.config.flow.draws, self.config.flow.whole, actions[:, None]
+            count, flow = self.config.flow.draws, self.config.flow.whole
+            clean = inpainted(actions[:, None], prefix)
             noise = draws.normal(seeds, "actions noise", (count, *self.chunk_shape))
             levels = draw_levels(seeds, [count], flow)
             spread = levels[..., None, None]
             output = self._denoise(context, clean.lerp(noise, spread), levels)
             errors = flow_errors(output, clean, noise, spread, flow).mean((1, 3))
+        errors = errors * ~prefix.held if prefix else errors
         return {"loss": mean_within(errors, batch.get("length"))}
 
     def predict(self, batch: Batch, sampling: SamplingConfig) -> Batch:
-        context = self._context(batch, state_noise=0)
+        prefix = Prefix.given(batch)
+        context = self._context(batch, 0, prefix)
         if self.config.head == "regression":
             return {"actions": self.head(context)}
 
@@ -96,9 +107,10 @@ class VisuomotorPolicy(Policy):
             return self._denoise(context, noisy, noisy.new_full((len(noisy), 1), level))
 
         noise = draws.normal(batch["seed"], "actions noise", (1, *self.chunk_shape))
-        return {"actions": sample_stream(denoise, noise, self.config.flow.whole, sampling)[:, 0]}
+        chunks = sample_stream(denoise, noise, self.config.flow.whole, sampling, prefix)
+        return {"actions": chunks[:, 0]}
 
-    def _context(self, batch: Batch, state_noise: float) -> Tensor:
+    def _context(self, batch: Batch, state_noise: float, prefix: Prefix | None = None) -> Tensor:
         """Returns all that a sample observes as one vector (B, width)."""
         parts, task = [], None
         if self.config.text:
@@ -114,6 +126,10 @@ class VisuomotorPolicy(Policy):
                 noise = draws.normal(batch["seed"], "state noise", states.shape[1:])
                 states = states + state_noise * noise
             parts.append(self.state_in(with_octaves(states, self.config.octaves)))
+        if prefix and self.config.max_delay:
+            held = prefix.up_to(self.config.max_delay).held.float()
+            parts.append(self.prefix_in((prefix.actions * held[..., None]).flatten(1)))
+            parts.append(self.held_in(held))
         return sum(parts[1:], parts[0])
 
     def _image_features(self, pixels: Tensor, task: Tensor | None) -> Tensor:

@@ -126,6 +126,7 @@ def _channel_axes(blueprint: Blueprint) -> dict[str, Axis]:
     return {
         "state_in.weight": Axis(1, blueprint.state_channels or 0, repeats=repeats),
         "noisy_in.weight": Axis(1, actions, repeats=steps),
+        "prefix_in.weight": Axis(1, actions, repeats=steps),
         "head.out.weight": Axis(0, actions, repeats=steps),
         "head.out.bias": Axis(0, actions, repeats=steps),
     }

@@ -18,6 +18,7 @@ from robomill.config.model import Blueprint
 from robomill.models.base import Batch, Policy, Published
 from robomill.models.diffusion import draws
 from robomill.models.diffusion.flow import Streams, mean_within, sampling_levels, solve
+from robomill.models.diffusion.prefix import Prefix, inpainted
 from robomill.models.vla.config import LOGITS_AT_ONCE, VlaConfig
 from robomill.models.vla.network import (
     GemmaActionExpert,
@@ -37,6 +38,7 @@ class VisionLanguageActionModel(Policy):
     """pi0.5, trained by flow matching on actions and, optionally, on text and FAST tokens."""
 
     can_replay = True
+    continues_prefix = True
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint)
@@ -105,7 +107,7 @@ class VisionLanguageActionModel(Policy):
             x = noisy["x"]
             clean = x - level * self.expert(x, x.new_full(x.shape[:2], level), memories, kinds)
             # No loss constrains the padding channels, whose clean value is known to be zero.
-            return {"x": self._padded(clean[..., : self.channels])}
+            return {"x": self._padded(inpainted(clean[..., : self.channels], Prefix.given(batch)))}
 
         levels = sampling_levels(EVEN_STEPS, sampling)
         return solve(guess, {"x": noise}, levels, two_step=sampling.solver == "two_step")["x"]

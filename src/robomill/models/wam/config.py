@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from dataclasses import field
 from typing import ClassVar, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from robomill.config.base import section
-from robomill.config.diffusion import FlowConfig, SamplingConfig, require_policy_sampling
+from robomill.config.base import added, section
+from robomill.config.diffusion import (
+    FlowConfig,
+    SamplingConfig,
+    require_policy_sampling,
+    require_room_for_delay,
+)
 from robomill.config.finetuning import StartKind
 from robomill.config.footprint import Footprint, InputSizes
 from robomill.config.model import ModelConfig, Needs
@@ -96,6 +101,9 @@ class WamConfig(ModelConfig):
     video_loss_weight: NonNegativeFloat = 1.0
     """The weight of the video loss. The action loss has weight 1."""
     expert: ActionExpertConfig
+    max_delay: NonNegativeInt = added(0)
+    """Train the policy to continue up to this many actions that are under way, for a robot that
+    moves on while it predicts. Use the longest latency that you expect, in steps."""
 
     views: PositiveInt = 1
     """The number of cameras, in the order of `dataset.cameras`. They are tiled into one image."""
@@ -168,6 +176,7 @@ class WamConfig(ModelConfig):
             )
         if clip.window.given != 1:
             raise ConfigError(f"window.given={clip.window.given}: this model acts on one frame.")
+        require_room_for_delay(self.max_delay, clip.window.action_steps)
 
     def check_start(self, start: StartKind, samples: SampleConfig) -> None:
         if start == "random" and self.expert.init == "video":

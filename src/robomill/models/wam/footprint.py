@@ -63,9 +63,14 @@ def _add_action_expert(
         first.weight("fusion", expert.layers, config.heads, config.layers)
         first.keep(2 * config.layers * places * config.width * sizes.value_bytes)
     tokens = Tokens(count, context=expert.draws * context, earlier=expert.draws * places)
+    # With a prefix, each step has its own noise level, and so its own six modulation vectors.
+    modulations = 6 * count * expert.width * FP32 * bool(config.max_delay)
+    first.keep(modulations)
     for layer in range(expert.layers):
+        block = footprint.block(f"expert.blocks.{layer}", count * expert.width * FP32)
+        block.keep(eager=modulations)
         wan_block(
-            footprint.block(f"expert.blocks.{layer}", count * expert.width * FP32),
+            block,
             config.action_expert,
             tokens,
             bool(context_channels),

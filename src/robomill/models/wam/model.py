@@ -21,6 +21,7 @@ from robomill.models.diffusion.flow import (
     sample_stream,
     shifted,
 )
+from robomill.models.diffusion.prefix import Prefix
 from robomill.models.wam.config import WamConfig
 from robomill.models.wam.network import ActionExpert, FirstFrameKVCache, VideoExpert
 from robomill.models.wam.state_dict_adapter import starting_weights
@@ -33,6 +34,7 @@ class WorldActionModel(Policy):
     """
 
     can_replay = True
+    continues_prefix = True
     reads_only_given = True
 
     def __init__(self, blueprint: Blueprint) -> None:
@@ -69,15 +71,19 @@ class WorldActionModel(Policy):
         seeds, context, first = batch["seed"], self._context(batch), batch["latents"][:, :, :, :1]
         zeros = torch.zeros(len(seeds), 1, device=seeds.device)
         memories = self.expert.read(self.video(first, zeros, context)[1])
+        prefix = Prefix.given(batch)
 
         def act(noisy: Tensor, level: float) -> Tensor:
-            return self.expert(noisy, zeros + level, memories, context)
+            levels = zeros + level
+            if prefix and self.config.max_delay:
+                noisy, levels = prefix.up_to(self.config.max_delay).as_clean(noisy, levels)
+            return self.expert(noisy, levels, memories, context)
 
         def imagine(noisy: Tensor, level: float) -> Tensor:
             return self._future(first, noisy, zeros + level, context)[0]
 
         noise = draws.normal(seeds, "actions noise", (1, *batch["actions"].shape[1:]))
-        actions = sample_stream(act, noise, self.config.expert.flow.whole, sampling)
+        actions = sample_stream(act, noise, self.config.expert.flow.whole, sampling, prefix)
         found = {"actions": actions[:, 0]}
         if _forecasts(sampling):
             noise = draws.normal(seeds, "video noise", batch["latents"][:, :, :, 1:].shape[1:])
@@ -125,9 +131,12 @@ class WorldActionModel(Policy):
         noise = draws.normal(seeds, "actions noise", (count, *clean.shape[2:]))
         levels = shifted(draws.uniform(seeds, "actions level", [count]), flow.shift)
         spread = levels[..., None, None]
-        output = self.expert(clean.lerp(noise, spread), levels, memories, context)
+        noisy = clean.lerp(noise, spread)
+        if prefix := Prefix.drawn(batch, self.config.max_delay):
+            noisy, levels = prefix.as_clean(noisy, levels)
+        output = self.expert(noisy, levels, memories, context)
         errors = flow_errors(output, clean, noise, spread, flow).mean((1, 3))
-        return mean_within(errors, batch.get("length"))
+        return mean_within(errors * ~prefix.held if prefix else errors, batch.get("length"))
 
 
 def _forecasts(sampling: SamplingConfig) -> bool:

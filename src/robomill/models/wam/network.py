@@ -177,14 +177,19 @@ class ActionExpert(nn.Module):
         memories: list[FirstFrameKVCache],
         context: Tensor | None,
     ) -> Tensor:
-        """Returns the flow output for noisy `actions` (B, N, S, channels) at `levels` (B, N)."""
+        """Returns the flow output for noisy `actions` (B, N, S, channels).
+
+        `levels` are (B, N), or (B, N, S) with one for each step.
+        """
         x = self.input(actions.flatten(0, 1)).float()
         text = None
         if self.text_embedding:
             text = _for_each_chunk(self.text_embedding(context), len(x))
         steps = torch.arange(x.shape[1], device=x.device)
         rotation = rotation_1d(steps, self.head_size, pairs_neighbours=True)
-        around = BlockInputs(self.time(levels.reshape(-1, 1), None), rotation, text, None, None)
+        around = BlockInputs(
+            self.time(levels.reshape(len(x), -1), None), rotation, text, None, None
+        )
         for block, memory in zip(self.blocks, memories, strict=True):
             x = block(x, around, memory)
         with torch.autocast(x.device.type, enabled=False):  # bf16 would round to 1 part in 256
