@@ -112,9 +112,12 @@ def test_velocity_loss_and_gradients_are_theirs(theirs, files, tmp_path):
 
 
 @torch.no_grad()
-def test_sampled_actions_are_theirs(theirs, files, tmp_path):
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_sampled_actions_are_theirs(theirs, files, tmp_path, is_fused):
     ours, batch, noise = loaded(files, tmp_path), vla_batch(BLUEPRINT_5), torch.randn(8, 4, 5)
     expected = theirs.eval().sample_actions(**their_inputs(batch), noise=noise)
+    if is_fused:
+        ours.finalize()
     found = ours.sample(batch, noise[:, None], SamplingConfig(steps=10))
     torch.testing.assert_close(found[:, 0], expected, rtol=0, atol=2e-4)
 

@@ -60,11 +60,12 @@ class CudaGraphCache:
     def call(self, function: Callable[[Batch], Batch], batch: Batch) -> Batch:
         """Returns `function(batch)`, by replaying a graph if there is one.
 
-        Always pass the same `function`. It is not stored, since that would keep its model alive.
+        Batches with the same keys must come with the same `function`. It is not stored, since that
+        would keep its model alive.
         """
         shapes = frozenset((key, values.shape, values.dtype) for key, values in batch.items())
         # Recording and replaying both go to the current device, which need not be the batch's.
-        with self._turn, torch.cuda.device_of(batch["seed"]):
+        with self._turn, torch.cuda.device_of(next(iter(batch.values()))):
             if shapes not in self._recordings:
                 if shapes not in self._seen or len(self._recordings) == MOST_GRAPHS:
                     self._seen.add(shapes)

@@ -75,6 +75,8 @@ class InferencePipeline:
         self._seen = {key: self._encoded_part(key).to(device) for key in self.roles}
         can_replay = model.can_replay and device.type == "cuda" and self.generates == ["actions"]
         self._replays = CudaGraphCache() if replays and can_replay else None
+        if self._replays and self.prompt_builder:
+            model.replay = CudaGraphCache().call
         self._negative = torch.zeros(())
         if negative:
             self._negative = torch.from_numpy(Embeddings(negative)[sampling.negative_prompt])
@@ -222,9 +224,11 @@ def trained_pipeline(
     The factory takes the sampling config and the prompts. Training's `precision` applies on a GPU.
     """
     bf16 = precision == "bf16" and device.type == "cuda"
+    model = trained_model(blueprint, weights, origin, device, bf16=bf16)
+    model.finalize()
     return partial(
         InferencePipeline,
-        trained_model(blueprint, weights, origin, device, bf16=bf16),
+        model,
         clip_codec(blueprint.samples.clip, codec).to(device),
         device=device,
         bf16=bf16,

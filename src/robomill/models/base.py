@@ -3,6 +3,7 @@
 docs/extending.md shows how to add a model.
 """
 
+import operator
 import re
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -54,6 +55,8 @@ Until the codec has encoded them, frames are `video` and `control_video`: uint8 
 """
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 """Returns a compiled version of a function, as `torch.compile` does."""
+Replayer = Callable[[Callable[[Batch], Batch], Batch], Batch]
+"""Applies a function to a batch, perhaps by replaying a CUDA graph."""
 
 
 class Role(NamedTuple):
@@ -124,6 +127,8 @@ class Model(nn.Module, ABC):
         self.blueprint = blueprint
         self.shard_group: ProcessGroup | None = None
         """The FSDP group, or None if unsharded. Its ranks must run equally many forward passes."""
+        self.replay: Replayer = operator.call
+        """Runs the parts of `write` between which the host must read a token."""
 
     @abstractmethod
     def loss(self, batch: Batch) -> dict[str, Tensor]:
@@ -177,6 +182,9 @@ class Model(nn.Module, ABC):
         The batch is still on the CPU, so reading its values does not wait for the GPU.
         """
         return batch
+
+    def finalize(self) -> None:
+        """Prepares for inference alone. The weights are on their device, and will not change."""
 
     def speed_up(self, compiler: Compiler) -> None:
         """Compiles the parts of `predict` that gain from it. By default, none is compiled."""

@@ -61,7 +61,7 @@ class PromptBuilder:
 
     def acting(self, batch: Batch, cues: Sequence[PromptFields]) -> Batch:
         """Returns `tokens` and `kinds` that ask for actions, padded to a LENGTH_STEP multiple."""
-        return self._encoded(list(map(self._acting, cues, _states(batch))), LENGTH_STEP)
+        return self._encoded(list(map(self._acting, cues, _states(batch))))
 
     def asking(self, batch: Batch, cues: Sequence[PromptFields], branch: str) -> Batch:
         """Returns `tokens` and `kinds` that prompt the model to write the target of `branch`."""
@@ -84,9 +84,9 @@ class PromptBuilder:
             return plain_prompt(prompt_fields[TASK], state)
         return conversation(self._blend.acting(prompt_fields), state)
 
-    def _encoded(self, prompts: list[list[TextSpan]], step: int = 1) -> Batch:
+    def _encoded(self, prompts: list[list[TextSpan]]) -> Batch:
         rows = list(map(self.vocabulary.encode, prompts))
-        length = -(-max(map(len, rows)) // step) * step
+        length = -(-max(map(len, rows)) // LENGTH_STEP) * LENGTH_STEP
         return {key: torch.from_numpy(values) for key, values in padded(rows, length).items()}
 
 

@@ -3,8 +3,8 @@
 Shapes: B samples, L tokens, and N noisy chunks of S steps and C channels.
 """
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -15,15 +15,17 @@ from torch.utils.checkpoint import checkpoint
 from robomill.config.diffusion import FlowConfig, SamplingConfig
 from robomill.config.language import Kind
 from robomill.config.model import Blueprint
-from robomill.models.base import Batch, Policy, Published
+from robomill.models.base import Batch, Compiler, Policy, Published
 from robomill.models.diffusion import draws
 from robomill.models.diffusion.flow import Streams, mean_within, sampling_levels, solve
 from robomill.models.diffusion.prefix import Prefix, inpainted
 from robomill.models.vla.config import LOGITS_AT_ONCE, VlaConfig
+from robomill.models.vla.fused import FusedPi05
 from robomill.models.vla.network import (
     GemmaActionExpert,
     KVCache,
     VisionLanguageModel,
+    until_end,
     with_pictures,
 )
 from robomill.models.vla.state_dict_adapter import starting_weights
@@ -54,6 +56,7 @@ class VisionLanguageActionModel(Policy):
         clip = blueprint.samples.clip
         self.vlm = VisionLanguageModel(config, clip.latent_views, clip.frames.width)
         self.expert = GemmaActionExpert(config, self.padded_channels)
+        self._fused: FusedPi05 | None = None
         self.learned = [Kind.TARGET] * bool(language.recipe) + [Kind.CODE] * bool(language.codes)
         if not self.learned:
             self.vlm.keep_to_memories()
@@ -76,6 +79,13 @@ class VisionLanguageActionModel(Policy):
         length = -(-longest // multiple) * multiple
         return batch | {key: batch[key][:, :length] for key in ("tokens", "kinds")}
 
+    def finalize(self) -> None:
+        self._fused = FusedPi05(self.vlm, self.expert)
+
+    def speed_up(self, compiler: Compiler) -> None:
+        if self._fused:
+            self._fused.compile(compiler)
+
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         # Finding these syncs with the GPU, so it is done before any work is queued.
         places = _learned_places(batch["kinds"]) if self.learned else None
@@ -93,7 +103,7 @@ class VisionLanguageActionModel(Policy):
     def predict(self, batch: Batch, sampling: SamplingConfig) -> Batch:
         shape = (1, batch["actions"].shape[1], self.padded_channels)
         noise = draws.normal(batch["seed"], "actions noise", shape)
-        with _uncompiled():
+        with self._blocks_uncompiled():
             return {"actions": self.sample(batch, noise, sampling)[:, 0, :, : self.channels]}
 
     def sample(self, batch: Batch, noise: Tensor, sampling: SamplingConfig) -> Tensor:
@@ -101,11 +111,11 @@ class VisionLanguageActionModel(Policy):
 
         The images and the prompt are encoded once, and each step then runs only the expert.
         """
-        memories, kinds = self.vlm(*_inputs(batch))[1], self._all_kinds(batch)
+        velocity = self._velocity_given(batch, *noise.shape[1:3])
 
         def guess(noisy: Streams, level: float) -> Streams:
             x = noisy["x"]
-            clean = x - level * self.expert(x, x.new_full(x.shape[:2], level), memories, kinds)
+            clean = x - level * velocity(x, level)
             # No loss constrains the padding channels, whose clean value is known to be zero.
             return {"x": self._padded(inpainted(clean[..., : self.channels], Prefix.given(batch)))}
 
@@ -113,8 +123,25 @@ class VisionLanguageActionModel(Policy):
         return solve(guess, {"x": noise}, levels, two_step=sampling.solver == "two_step")["x"]
 
     def write(self, batch: Batch, end: int, most: int) -> Tensor:
-        with _uncompiled():
-            return self.vlm.write(*_inputs(batch), end, most, self.shard_group)
+        if self._fused:
+            tokens = self._fused.likeliest_tokens(*_inputs(batch), most, self.replay)
+        else:
+            tokens = self.vlm.likeliest_tokens(*_inputs(batch))
+        with self._blocks_uncompiled():
+            return until_end(tokens, end, most, self.shard_group)
+
+    def _velocity_given(
+        self, batch: Batch, chunks: int, steps: int
+    ) -> Callable[[Tensor, float], Tensor]:
+        """Returns the expert as a function of the noisy chunks and their noise level."""
+        if self._fused:
+            return self._fused.velocity_given(*_inputs(batch), chunks, steps)
+        memories, kinds = self.vlm(*_inputs(batch))[1], self._all_kinds(batch)
+        return lambda x, level: self.expert(x, x.new_full(x.shape[:2], level), memories, kinds)
+
+    def _blocks_uncompiled(self) -> AbstractContextManager[None]:
+        """Runs training's blocks eagerly, since they would be recompiled for each prompt length."""
+        return nullcontext() if self._fused else torch.compiler.set_stance("force_eager")
 
     def _all_kinds(self, batch: Batch) -> Tensor:
         return with_pictures(batch["kinds"], self.vlm.picture_tokens)
@@ -150,11 +177,6 @@ class VisionLanguageActionModel(Policy):
             shares = is_own / is_own.sum(1, keepdim=True).clamp(min=1)
             losses[name] = (values * shares[rows, columns]).sum() / len(kinds)
         return losses
-
-
-def _uncompiled() -> AbstractContextManager[None]:
-    """Runs eagerly, since the blocks would otherwise be recompiled for each prompt length."""
-    return torch.compiler.set_stance("force_eager")
 
 
 def _learned_places(kinds: Tensor) -> tuple[Tensor, ...]:

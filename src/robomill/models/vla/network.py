@@ -5,7 +5,7 @@ model.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -72,7 +72,8 @@ class KVCache(NamedTuple):
         return KVCache(*(torch.cat(pair, dim=1) for pair in zip(self, later, strict=True)))
 
 
-def _unit(tokens: Tensor) -> Tensor:
+def unit_rms(tokens: Tensor) -> Tensor:
+    """Scales each token to a root mean square of 1, in fp32."""
     return F.rms_norm(tokens.float(), tokens.shape[-1:], eps=EPS)
 
 
@@ -84,7 +85,7 @@ class Norm(nn.Module):
         self.weight = nn.Parameter(torch.zeros(width))
 
     def forward(self, tokens: Tensor, time: None = None) -> tuple[Tensor, int]:
-        return _unit(tokens) * (1 + self.weight), 1
+        return unit_rms(tokens) * (1 + self.weight), 1
 
 
 class AdaptiveNorm(nn.Module):
@@ -98,7 +99,7 @@ class AdaptiveNorm(nn.Module):
 
     def forward(self, tokens: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
         scale, shift, gate = self.dense(time).float().chunk(3, dim=-1)
-        return _unit(tokens) * (1 + scale) + shift, gate
+        return unit_rms(tokens) * (1 + scale) + shift, gate
 
 
 class Block(nn.Module):
@@ -207,41 +208,25 @@ class VisionLanguageModel(nn.Module):
         seen = self.projector(self.vision(pictures.flatten(0, 1)).last_hidden_state)
         seen = seen.reshape(len(tokens), self.picture_tokens, -1).float()
         attending = prefix_attention(with_pictures(kinds, self.picture_tokens))
-        hidden, memories = self._run(torch.cat([seen, self._embed(tokens)], dim=1), attending)
+        hidden, memories = self._run(torch.cat([seen, self.embed(tokens)], dim=1), attending)
         return None if hidden is None else self.norm(hidden[:, self.picture_tokens :])[0], memories
 
-    def write(
-        self,
-        pictures: Tensor,
-        tokens: Tensor,
-        kinds: Tensor,
-        end: int,
-        most: int,
-        ranks: dist.ProcessGroup | None,
-    ) -> Tensor:
-        """Decodes greedily after each prompt. Returns (B, up to `most`), padded with `end`.
-
-        All `ranks` keep decoding until every one of them has finished.
-        """
+    def likeliest_tokens(self, pictures: Tensor, tokens: Tensor, kinds: Tensor) -> Iterator[Tensor]:
+        """Decodes greedily after each prompt, and yields the tokens (B,) without end."""
         hidden, memories = self(pictures, tokens, kinds)
         lengths = (kinds != Kind.PADDING).sum(1)
         hidden = hidden[torch.arange(len(tokens)), lengths - 1]
         sees = with_pictures(kinds, self.picture_tokens) != Kind.PADDING
-        written: list[Tensor] = []
-        has_ended = torch.zeros_like(lengths, dtype=torch.bool)
         while True:
-            token = F.linear(hidden, self.embedding.weight).argmax(-1).masked_fill(has_ended, end)
-            written.append(token)
-            has_ended = token == end
-            if len(written) == most or _on_all(ranks, has_ended.all()):
-                return torch.stack(written, dim=1)
+            yield (token := F.linear(hidden, self.embedding.weight).argmax(-1))
             sees = F.pad(sees, (0, 1), value=True)
             attending = AttentionLayout(sees.sum(1, keepdim=True) - 1, sees[:, None, None])
-            hidden, own = self._run(self._embed(token[:, None]), attending, memories)
+            hidden, own = self._run(self.embed(token[:, None]), attending, memories)
             hidden = self.norm(hidden)[0][:, 0]
             memories = [memory.then(new) for memory, new in zip(memories, own, strict=True)]
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Embeds token ids, at the scale that the blocks expect."""
         return self.embedding(tokens) * math.sqrt(self.embedding.embedding_dim)
 
     def _run(
@@ -255,6 +240,21 @@ class VisionLanguageModel(nn.Module):
             )
             memories.append(own)
         return hidden, memories
+
+
+def until_end(
+    tokens: Iterable[Tensor], end: int, most: int, ranks: dist.ProcessGroup | None
+) -> Tensor:
+    """Collects `tokens` (B,) as (B, up to `most`). Each row is padded with `end` after its first.
+
+    All `ranks` keep decoding until every one of them has finished.
+    """
+    written: list[Tensor] = []
+    for token in tokens:
+        written.append(token.masked_fill(written[-1] == end, end) if written else token)
+        if len(written) == most or _on_all(ranks, (written[-1] == end).all()):
+            break
+    return torch.stack(written, dim=1)
 
 
 def _on_all(ranks: dist.ProcessGroup | None, holds: Tensor) -> bool:
@@ -291,13 +291,14 @@ class GemmaActionExpert(nn.Module):
         # bf16 would round an action to a 256th of its size.
         in_fp32 = torch.autocast(noisy.device.type, enabled=False)
         with in_fp32:
-            tokens, time = self.action_in_proj(noisy), self._time(levels)[:, :, None]
+            tokens, time = self.action_in_proj(noisy), self.embed_time(levels)[:, :, None]
         for block, memory in zip(self.blocks, memories, strict=True):
             tokens, _ = block(tokens, rotation, sees, memory, time)
         with in_fp32:
             return self.action_out_proj(self.norm(tokens, time)[0])
 
-    def _time(self, levels: Tensor) -> Tensor:
+    def embed_time(self, levels: Tensor) -> Tensor:
+        """Embeds noise levels (...) as (..., width), for the adaptive norms."""
         count = self.time_mlp_in.in_features // 2
         shares = torch.linspace(0, 1, count, dtype=torch.float64, device=levels.device)
         periods = SHORTEST_PERIOD * (LONGEST_PERIOD / SHORTEST_PERIOD) ** shares
