@@ -2,17 +2,20 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from support.families import COSMOS, Family, random_batch, video_blueprint
 from support.parity import random_model
-from support.worlds import random_world
+from support.worlds import pictures, random_world
 
 from robomill.config.diffusion import SamplingConfig
+from robomill.inference import input_checks
 from robomill.inference import pipeline as pipelines
 from robomill.models.base import build_model
 from robomill.models.video import model as video
+from robomill.utils.errors import RobomillError
 
 GUIDED = SamplingConfig(steps=2, guidance=3)
 
@@ -95,3 +98,13 @@ def test_only_much_work_on_a_gpu_is_compiled(device, steps, samples, compiles, m
     monkeypatch.setattr(pipelines, "compiled", functions.append)
     pipeline.expect(samples)
     assert len(functions) == (28 if compiles else 0)
+
+
+def test_large_images_are_checked_in_threads_with_the_same_results(monkeypatch):
+    world = random_world(views=2, tasks={"forecast": 1})
+    seen = {f"camera {view}": pictures(1, 480 + view) for view in range(2)}
+    found = world.checks(seen)
+    with pytest.raises(RobomillError, match="camera 1 has only the values 1"):
+        world.checks(seen | {"camera 1": np.ones_like(seen["camera 1"])})
+    monkeypatch.setattr(input_checks, "THREADED_FROM", 2**30)
+    np.testing.assert_equal(found, world.checks(seen))

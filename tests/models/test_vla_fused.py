@@ -1,10 +1,11 @@
 """pi0.5's fused path gives what its blocks do, and suits a compiler and a CUDA graph."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support.fused import distance, inferring, plain_and_fused, prompted
+from support.fused import distance, inferring, plain_and_fused, prompted, speaking_pipeline
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from robomill.config.diffusion import SamplingConfig
@@ -93,3 +94,17 @@ def test_no_length_of_prompt_compiles_it_again():
             assert torch.equal(fused.write(asked, -1, 3), plain.write(asked, -1, 3))
             counts.append(len(graphs))
     assert counts[0] == counts[-1] > 0
+
+
+def test_a_warm_up_records_each_length_of_prompt_and_leaves_no_padding(tmp_path):
+    (pipeline, batch), lengths = speaking_pipeline(tmp_path), []
+
+    def replay(function, inputs):
+        lengths.append(inputs["tokens"].shape[1])
+        return function(inputs)
+
+    pipeline._replays = SimpleNamespace(call=replay)
+    predict = partial(pipeline, batch, [{"task": "go home"}])
+    pipeline.warm_up(predict)
+    predict()
+    assert lengths == [96, 64, 32, 32]

@@ -1,13 +1,16 @@
 """A pi0.5 for inference, with and without its fused path."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from robomill.inference.pipeline import trained_model
+from robomill.config.diffusion import SamplingConfig
+from robomill.inference.pipeline import trained_model, trained_pipeline
 from support.families import Family, kinds_of, vla_batch, vla_blueprint
 from support.parity import random_model
+from support.words import write_tokenizer
 
 
 def plain_and_fused(device="cpu", bf16=False, **keys):
@@ -44,3 +47,16 @@ def inferring(device="cpu", bf16=False):
 
 def distance(found, expected):
     return float((found - expected).norm() / expected.norm())
+
+
+def speaking_pipeline(folder, device="cpu", length=70):
+    """Returns the pipeline of a random pi0.5 as `robomill.load` makes it, and a batch for it."""
+    write_tokenizer(folder)
+    blueprint = vla_blueprint(speaks=False, vocabulary=1024)
+    language = replace(blueprint.samples.language, length=length)
+    blueprint = replace(blueprint, samples=replace(blueprint.samples, language=language))
+    weights = random_model(Family(blueprint, {}, [])).state_dict()
+    new = trained_pipeline(blueprint, weights, folder, None, torch.device(device), "bf16")
+    batch = {"seed": torch.arange(1), "actions": torch.zeros(1, 4, 2)}
+    batch["video"] = torch.randint(256, (1, 2, 1, 8, 8, 3), dtype=torch.uint8)
+    return new(SamplingConfig(steps=3), negative=None, tokenizer=folder, replays=True), batch

@@ -15,7 +15,7 @@ import torch
 from robomill.models.base import Batch
 from robomill.utils.errors import ConfigError
 
-MOST_GRAPHS = 16  # they share their working memory
+MOST_GRAPHS = 32  # they share their working memory
 
 
 @contextmanager

@@ -188,7 +188,8 @@ class Descriptor(NamedTuple):
 def describe(image: Picture) -> Descriptor:
     """Computes the descriptor of an H x W x 3 RGB image."""
     down, across = (max(1, side // (4 * CELLS)) for side in image.shape[:2])
-    small = Image.fromarray(image[down // 2 :: down, across // 2 :: across])
+    # Pillow would copy a strided array byte by byte.
+    small = Image.fromarray(np.ascontiguousarray(image[down // 2 :: down, across // 2 :: across]))
     cells = np.asarray(small.resize((CELLS, CELLS), Image.Resampling.BOX), np.float64)
     gray, (red, _, blue) = cells.sum(axis=-1), cells.mean(axis=(0, 1))
     edges = np.diff(gray, 2, axis=0)[:, 1:-1] + np.diff(gray, 2, axis=1)[1:-1]

@@ -1,7 +1,9 @@
 """Makes an observation match what training saw, or refuses it with the cause and the fix."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -39,6 +41,7 @@ from robomill.utils.numbers import as_numbers
 
 SMALLEST_SIDE = 8  # pixels
 MOST_ENLARGEMENT = 8
+THREADED_FROM = 2**19  # bytes, which Pillow takes about a millisecond to resize, without the GIL
 MANY_ASPECTS = 3  # with so many in the recordings, those between them are accepted too
 DARK_BAR = 48  # mean gray level; a model's own frames have bars that are only near black
 MOST_GROWTH = 8  # as a multiple of a channel's largest magnitude; degrees are 57 times radians
@@ -92,12 +95,9 @@ class InputChecks:
         Rotations are rewritten as in the recordings. Streams may have any length. Missing or
         malformed entries are left for `ObservationProcessor` to report.
         """
-        checked = dict(observation)
-        for key, entry in self._inputs.items():
-            if entry.kind in ("camera", "control"):
-                if (clip := _as_clip(observation.get(key))) is not None:
-                    checked[key] = self._images(key, clip, observation)
-            elif recorded := self.column(key):
+        checked = dict(observation) | self._all_images(observation)
+        for key in self._inputs:
+            if recorded := self.column(key):
                 checked |= self._numbers(observation, key, recorded)
         for camera in self._samples.clip.cameras:
             key = EDGES.format(camera=camera)
@@ -147,6 +147,16 @@ class InputChecks:
             if not are_edges:
                 _require_no_other_bars(camera, probes[:, *content], recorded)
         return client_box or WHOLE
+
+    def _all_images(self, observation: Observation) -> dict[str, Clip]:
+        """Checks and resizes each camera's images. Large ones get a thread for each camera."""
+        keys = (key for key, entry in self._inputs.items() if entry.kind in ("camera", "control"))
+        clips = {key: clip for key in keys if (clip := _as_clip(observation.get(key))) is not None}
+        if sum(clip.size >= THREADED_FROM for clip in clips.values()) < 2:
+            return {key: self._images(key, clip, observation) for key, clip in clips.items()}
+        with ThreadPoolExecutor(len(clips)) as threads:
+            done = threads.map(self._images, clips, clips.values(), repeat(observation))
+            return dict(zip(clips, done, strict=True))
 
     def _images(self, camera: str, clip: Clip, observation: Observation) -> Clip:
         recorded = self.recordings.cameras.get(camera)

@@ -1,6 +1,6 @@
 """Loads a trained model together with its codec, so that it takes and returns images."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -103,6 +103,18 @@ class InferencePipeline:
         saved = samples * self._model.seconds_saved_by_compiling(self.sampling)
         if self.device.type == "cuda" and samples > 1 and saved > COMPILE_SECONDS:
             self.compile()
+
+    def warm_up(self, predict: Callable[[], None]) -> None:
+        """Calls `predict`, so that later predictions wait for no compiler and no new CUDA graph.
+
+        On a GPU it compiles, and repeats the call for each length that a prompt may be padded to.
+        """
+        if self.device.type == "cuda":
+            self.compile()
+        if self._replays and self.prompt_builder:
+            self.prompt_builder.at_each_length(predict)
+        else:
+            predict()
 
     def reconstructed(self, video: Tensor) -> Tensor:
         """Returns frames after a round trip through the codec, in the precision of predictions."""

@@ -180,15 +180,19 @@ class ServedPolicy:
         )
 
     def warm_up(self) -> None:
-        """Predicts on dummy input, without and with actions under way.
+        """Predicts on dummy input, without and with actions under way. On a GPU, that compiles.
 
         It does each twice, since a CUDA graph is captured at the second call.
         """
         stand_ins = {key: _stand_in(own) for key, own in self._inputs.items()}
         observation = TrustedObservation(stand_ins | {TASK: self._prompt})
-        for _ in range(2):
-            chunk = self._model.predict(observation)[self._column]
-            self._model.predict(observation, under_way=UnderWay(chunk, 1))
+
+        def predict() -> None:
+            for _ in range(2):
+                chunk = self._model.predict(observation)[self._column]
+                self._model.predict(observation, under_way=UnderWay(chunk, 1))
+
+        self._model.pipeline.warm_up(predict)
 
     def answer(self, request: Request, memory: EpisodeMemory | None = None) -> dict[str, Any]:
         """Returns the actions, what was limited, any subtask, and the seed, by default a new one.

@@ -1,6 +1,6 @@
 """Builds the prompts with which a trained model is asked to act, or to write."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,7 @@ class PromptBuilder:
         recipe = config.language.recipe
         self.vocabulary = Vocabulary(config.language, tokenizer)
         self.length = config.language.length
+        self._least_length = 0
         self._blend = Blend(recipe, config.clip.cameras) if recipe else None
         self.subtask_branch = self._blend.subtask_branch if self._blend else None
         self.needs_subtask = bool(self._blend and self._blend.needs_subtask)
@@ -78,6 +79,15 @@ class PromptBuilder:
             ]
         )
 
+    def at_each_length(self, call: Callable[[], None]) -> None:
+        """Repeats `call`, and pads its prompts to each length up to training's, longest first."""
+        try:
+            for length in range(self.length, 0, -LENGTH_STEP):
+                self._least_length = length
+                call()
+        finally:
+            self._least_length = 0
+
     def _acting(self, prompt_fields: PromptFields, state: State) -> list[TextSpan]:
         """Builds one prompt. An empty subtask gets the plain prompt, as it did in training."""
         if not self._blend or (self.needs_subtask and not prompt_fields[SUBTASK]):
@@ -86,7 +96,7 @@ class PromptBuilder:
 
     def _encoded(self, prompts: list[list[TextSpan]]) -> Batch:
         rows = list(map(self.vocabulary.encode, prompts))
-        length = -(-max(map(len, rows)) // LENGTH_STEP) * LENGTH_STEP
+        length = -(-max(self._least_length, *map(len, rows)) // LENGTH_STEP) * LENGTH_STEP
         return {key: torch.from_numpy(values) for key, values in padded(rows, length).items()}
 
 

@@ -35,8 +35,8 @@ from robomill.models.video.state_dict_adapter import adapt_state_dict, read_chec
 
 TASKS: tuple[str, ...] = get_args(Task)
 TEXT_STEP = 128  # tokens; most prompts then have one length, for which the blocks compile once
-# For each value that passes through a block. On an H100, compiling took a step of Cosmos 2B on
-# 7,920 tokens from 143 ms to 86 ms.
+# For each value that passes through a block. On an H100, compiling took 10 steps of Cosmos 2B on
+# 7,920 tokens from 1.43 s to 0.86 s.
 SECONDS_SAVED = 1.25e-10
 
 
