@@ -74,9 +74,9 @@ class InferencePipeline:
         self._bf16 = bf16
         self._seen = {key: self._encoded_part(key).to(device) for key in self.roles}
         can_replay = model.can_replay and device.type == "cuda" and self.generates == ["actions"]
-        self._replays = CudaGraphCache() if replays and can_replay else None
-        if self._replays and self.prompt_builder:
-            model.replay = CudaGraphCache().call
+        self._replays: CudaGraphCache | None = None
+        if replays and can_replay:
+            self._start_graphs()
         self._negative = torch.zeros(())
         if negative:
             self._negative = torch.from_numpy(Embeddings(negative)[sampling.negative_prompt])
@@ -94,6 +94,8 @@ class InferencePipeline:
         self._model.speed_up(compiled)
         if PICTURES.keys() & self.generates:
             self.codec.speed_up(compiled)
+        if self._replays:  # old graphs hold the old kernels, and nothing compiles in a recording
+            self._start_graphs()
 
     def expect(self, samples: int) -> None:
         """Compiles if that pays on a GPU over this many samples. One sample is never compiled.
@@ -170,6 +172,11 @@ class InferencePipeline:
             {SUBTASK: text, **prompt_fields}
             for text, prompt_fields in zip(written, cues, strict=True)
         ]
+
+    def _start_graphs(self) -> None:
+        self._replays = CudaGraphCache()
+        if self.prompt_builder:
+            self._model.replay = CudaGraphCache().call
 
     def _encoded_part(self, key: str) -> Tensor:
         """Returns `sees(key)` for the frames to encode. A causal codec needs no later ones."""

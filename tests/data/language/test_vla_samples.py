@@ -58,7 +58,8 @@ def test_a_sample_has_the_annotation_of_its_frame_and_the_codes_of_its_actions(p
         subtask = language.subtask(*samples.windows[draw.window])
         assert own["acts"] == (branch == "execution") == (Kind.CODE in kinds)
         if branch == "subtask":
-            asked = prompt_builder.asking(own, [{"task": TASK}], branch)["tokens"][0]
+            padded = prompt_builder.asking(own, [{"task": TASK}], branch)
+            asked = padded["tokens"][padded["kinds"] != Kind.PADDING]
             assert torch.equal(tokens[: len(asked)], asked) and kinds[len(asked)] == Kind.TARGET
             assert language.vocabulary.decode(tokens[kinds == Kind.TARGET].tolist()) == subtask
         if branch == "execution":
