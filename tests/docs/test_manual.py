@@ -38,6 +38,7 @@ NOT_RUN = {
     "hf auth login": "it needs an account on the Hub",
     "python benchmarks/*": "they take long, and need a GPU, a peer or real data",
     "*python tests/peers/*": "they need a peer's environment",
+    "lerobot-*": "they need LeRobot; tests/peers/lerobot_commands.py runs them",
     "python tests/support/errands.py *": "it records the data of a run on a GPU",
     "*python -m campaign *": "it takes long; the tests run a short campaign",
 }

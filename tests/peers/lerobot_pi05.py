@@ -29,7 +29,8 @@ from safetensors.torch import load_file, save_file
 
 from robomill.config.compose import compose_experiment
 from robomill.inference.export import open_export
-from robomill.inference.lerobot_export import STATE, as_lerobot, lerobot_camera, write_lerobot
+from robomill.inference.lerobot_export import STATE, as_lerobot, write_lerobot
+from robomill.inference.lerobot_wiring import lerobot_camera
 from robomill.models.base import build_model
 from robomill.models.diffusion import draws
 

@@ -1,4 +1,4 @@
-"""Writes an export's pi0.5 in LeRobot's layout: weights, config, processors and tokenizer."""
+"""Writes what LeRobot reads of an export: any policy's config, and pi0.5 in LeRobot's layout."""
 
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from robomill.data.language.tokens import TOKENIZER_FILE
 from robomill.data.transforms.actions import Normalizer, anchored
 from robomill.data.transforms.images import placement
 from robomill.inference.lerobot_layout import DataFacts, data_faults, refusal
+from robomill.inference.lerobot_wiring import lerobot_camera
 from robomill.models.weight_files import renamed
 from robomill.utils.files import write_json
 
@@ -99,6 +100,12 @@ def write_lerobot(export: Path, settings: ExportSettings, execute: int | None = 
         write_json(out / f"{name}.json", {"name": name, "steps": steps})
 
 
+def write_plugin_config(export: Path, channels: int, execute: int | None) -> None:
+    """Lets LeRobot take a policy's export as `--policy.path`, through lerobot_policy_robomill."""
+    config = {"type": "robomill", "output_features": _action(channels), "n_action_steps": execute}
+    write_json(export / LEROBOT_CONFIG, config)
+
+
 def as_lerobot(weights: dict[str, Tensor], channels: int) -> dict[str, Tensor]:
     """Renames pi0.5's tensors, and cuts off the channels that only pad the actions.
 
@@ -115,11 +122,6 @@ def as_lerobot(weights: dict[str, Tensor], channels: int) -> dict[str, Tensor]:
     return tensors | {EXPERT_HEAD: torch.zeros(shape, dtype=torch.bfloat16)}
 
 
-def lerobot_camera(camera: str) -> str:
-    """Returns the key under which LeRobot gives a camera of this name."""
-    return camera if camera.startswith("observation.image") else f"observation.images.{camera}"
-
-
 def _data_facts(blueprint: Blueprint, settings: ExportSettings) -> DataFacts:
     stats = {"action": blueprint.action_stats, "state": blueprint.state_stats}
     return DataFacts(
@@ -134,7 +136,11 @@ def _features(blueprint: Blueprint) -> tuple[Json, Json]:
     image = {"type": "VISUAL", "shape": [3, clip.frames.height, clip.frames.width]}
     inputs = {lerobot_camera(camera): image for camera in clip.cameras}  # in the order of the views
     inputs[STATE] = {"type": "STATE", "shape": [blueprint.state_channels]}
-    return inputs, {ACTION: {"type": "ACTION", "shape": [blueprint.action_channels]}}
+    return inputs, _action(blueprint.action_channels or 0)
+
+
+def _action(channels: int) -> Json:
+    return {ACTION: {"type": "ACTION", "shape": [channels]}}
 
 
 def _statistics(blueprint: Blueprint) -> dict[str, Tensor]:

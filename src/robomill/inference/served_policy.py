@@ -16,6 +16,7 @@ from robomill.config.language import SUBTASK, TASK
 from robomill.config.limits import DEFAULT_LIMITS, LimitsConfig
 from robomill.data.episode_view import FLIPPED_AXES, combined_flip
 from robomill.data.rotations import Values, into_range
+from robomill.data.transforms.actions import own_channels
 from robomill.inference.continuation import UnderWay
 from robomill.inference.export import ExportedModel
 from robomill.inference.input_checks import require_in_range, rotations_of
@@ -131,6 +132,7 @@ class ServedPolicy:
             "limits": plain(self._limits),
             "motion": plain(self._statistics.motion),
             "state_keys": self._ways(state) if (state := self._statistics.state) else [],
+            "state": self._state_facts(),
             "warnings": self.warnings,
             "trials": plain(self._trial_format),
         }
@@ -271,6 +273,22 @@ class ServedPolicy:
         if column in self._renamed or not parts:
             return [self._renamed.get(column, [column])]
         return [in_parts] if self._renamed.keys() & set(parts) else [[column], in_parts]
+
+    def _state_facts(self) -> dict[str, Any] | None:
+        """Returns the state's width, its names, and the channels that the model or limits read."""
+        samples = self._model.processor.samples
+        widths = [own.shape[-1] for own in self._inputs.values() if own.kind == "state"]
+        read = list(self._statistics.motion.anchors) if self._statistics.state else []
+        if samples.state:
+            read += own_channels(samples.state) or range(widths[0])
+        if samples.actions and samples.actions.state:
+            read += samples.actions.anchors or range(widths[0])
+        channels = sorted({channel for channel in read if channel is not None})
+        if not (channels or widths):
+            return None
+        recorded = self._model.checks.recordings.state or self._statistics.state_range
+        width = len(recorded.min) if recorded else max([*widths, *(at + 1 for at in channels)])
+        return {"width": width, "names": samples.names.get("state"), "read": channels or [0]}
 
     def _recorded(self, key: str) -> dict[str, Any]:
         """Returns what the recordings tell of an input: its shapes or names, and its range."""

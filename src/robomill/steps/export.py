@@ -13,7 +13,6 @@ from robomill.config.data import MAIN
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.export import (
     CARD,
-    LEROBOT_CONFIG,
     NEGATIVE,
     PROMPTS,
     SET_PROMPTS,
@@ -30,7 +29,7 @@ from robomill.config.model import CODEC
 from robomill.config.step_settings import SOURCE_FACTS, HubFiles
 from robomill.inference.lerobot_layout import DataFacts, require_lerobot_layout
 from robomill.steps import Step
-from robomill.utils.files import read_json, write_json, write_text
+from robomill.utils.files import read_json, write_text
 
 if TYPE_CHECKING:
     from robomill.pipeline.graph import Graph
@@ -103,6 +102,7 @@ class ExportStep(Step):
         from robomill.data.store.prompts import Captions
         from robomill.evaluation.checkpoints import chosen_checkpoint
         from robomill.inference.export import open_export, write_export
+        from robomill.inference.lerobot_export import write_lerobot, write_plugin_config
         from robomill.inference.recordings import measure_limits, measure_recordings
         from robomill.inference.tasks import measure_tasks
         from robomill.report.model_card import model_card
@@ -152,10 +152,8 @@ class ExportStep(Step):
         record = _training_record(job, settings, checkpoint)
         execute = (record.rollouts or {}).get("execute")
         if "actions" in model.pipeline.generates:
-            write_json(job.out / LEROBOT_CONFIG, {"type": "robomill", "n_action_steps": execute})
+            write_plugin_config(job.out, model.processor.actions_shape[1], execute)
         if settings.lerobot:
-            from robomill.inference.lerobot_export import write_lerobot
-
             write_lerobot(job.out, exported, execute)
         write_text(job.out / CARD, model_card(model, record, has_diffusers=has_diffusers))
 
