@@ -93,6 +93,21 @@ def test_all_keys_together_are_saved_and_resumed(tmp_path):
     torch.testing.assert_close(resumed.tensors(), train_state.tensors(), rtol=0, atol=0)
 
 
+def test_a_text_encoder_gives_the_same_bits_with_its_blocks_on_the_host(tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast, UMT5Config, UMT5EncoderModel
+
+    from robomill.models.encoders.text_encoder import TextEncoder
+
+    words = Tokenizer(models.WordLevel({"stack": 0, "cups": 1, "?": 2}, "?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    UMT5EncoderModel(UMT5Config(vocab_size=3, num_layers=2)).bfloat16().save_pretrained(tmp_path)
+    held, cramped = (TextEncoder(tmp_path, 4, GPU.device, share) for share in (0.9, 0))
+    assert (cramped.encode("stack the cups") == held.encode("stack the cups")).all()
+    assert not any(weight.is_cuda for weight in cramped._model.parameters())
+
+
 @needs_fp8
 @pytest.mark.slow
 def test_shards_resume_under_nccl(tmp_path, monkeypatch):

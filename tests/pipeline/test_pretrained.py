@@ -287,7 +287,7 @@ def test_wans_original_umt5_computes_its_formulas(plan, tokenizer, tmp_path):
     assert not ours[len(ids) :].any()
 
 
-def test_t5_loads_from_shards_as_cosmos_ships_it(plan, tokenizer, tmp_path):
+def test_t5_loads_from_shards_as_cosmos_ships_it(plan, tokenizer, tmp_path, monkeypatch):
     config = T5Config(vocab_size=32128, d_model=8, d_kv=8, d_ff=24, num_layers=2, num_heads=4)
     model, root = T5EncoderModel(config).bfloat16().eval(), tmp_path / "cosmos"
     model.save_pretrained(root / "text_encoder", max_shard_size="100KB")
@@ -299,6 +299,12 @@ def test_t5_loads_from_shards_as_cosmos_ships_it(plan, tokenizer, tmp_path):
     states = model.float()(**tokens).last_hidden_state[0].detach()
     ours = TextEncoder(job.out, len(states)).encode("stack the cups")
     np.testing.assert_allclose(ours, states, atol=2e-3)
+
+    monkeypatch.setattr("robomill.models.encoders.text_encoder._free_bytes", lambda device: 8000)
+    cramped = TextEncoder(job.out, len(states))  # with room for one block
+    np.testing.assert_array_equal(cramped.encode("stack the cups"), ours)
+    blocks = cramped._model.encoder.block
+    assert [next(own.parameters()).dtype for own in blocks] == [torch.float32, torch.bfloat16]
 
 
 def test_an_encoder_that_does_not_fit_is_refused_by_its_fetch(plan, tokenizer, tmp_path):

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 Embedder = Callable[[str], NDArray[np.float16]]
 REMEMBERED = 32  # embeddings, of 4 MB each at UMT5's size
+ENCODER_SHARE = 0.25  # of the GPU's free memory; the rest is for predicting
 LONGEST_PROMPT = 100_000  # characters
 TOLERANCE = 5e-3  # relative to an embedding's norm; rounding to float16 changes it by under 5e-4
 KEY = "text.encoder"
@@ -154,7 +155,7 @@ class NewPrompts:
 
         with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             gather(self._settings.encoder, self._copy, Path(folder))
-            encoder = TextEncoder(Path(folder), self._settings.length, self._device)
+            encoder = TextEncoder(Path(folder), self._settings.length, self._device, ENCODER_SHARE)
         probe = max(self._cached.tokens, key=self._cached.tokens.__getitem__)
         if not are_alike(encoder.encode(self._as_encoded(probe)), self._cached[probe]):
             raise RobomillError(

@@ -1,12 +1,13 @@
 """Computes T5 and UMT5 embeddings, as the video models were trained on them."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import (
     AutoConfig,
     AutoModelForTextEncoding,
@@ -50,14 +51,26 @@ def check_text_encoder(folder: Path) -> None:
 class TextEncoder:
     """A frozen T5 or UMT5 encoder in fp32, which pads or cuts prompts to `length` tokens."""
 
-    def __init__(self, folder: Path, length: int, device: torch.device | None = None) -> None:
+    def __init__(
+        self, folder: Path, length: int, device: torch.device | None = None, share: float = 0.9
+    ) -> None:
+        """Fills at most `share` of a GPU's free memory, and gives the same bits with any.
+
+        The embedding table stays in its mapped file. So does each block for which there is no
+        room, and it is then copied to the GPU for each prompt.
+        """
         self._length = length
         self._tokenizer, model, weights = _open(folder)
-        device = device or best_device()
-        # From the mapped file straight to the device, and the table once for both its names.
-        loaded = {tensor: tensor.to(device).float() for tensor in dict.fromkeys(weights.values())}
-        model.load_state_dict({name: loaded[t] for name, t in weights.items()}, assign=True)
+        self._device = device = device or best_device()
+        model.requires_grad_(False).load_state_dict(weights, assign=True)
         self._model = model.eval()
+        room = share * _free_bytes(device)
+        for part in (model.encoder.final_layer_norm, *model.encoder.block):
+            room -= torch.float32.itemsize * sum(weight.numel() for weight in part.parameters())
+            if room < 0:
+                _load_for_each_call(part, device)
+            else:
+                part.to(device).float()
 
     def count_tokens(self, prompt: str) -> int:
         """Returns the prompt's length before truncation, including special tokens."""
@@ -82,11 +95,32 @@ class TextEncoder:
         Prompts run one at a time and unpadded, so that the bits do not depend on other prompts.
         """
         ids = self._tokenizer(prompt, truncation=True, max_length=self._length).input_ids
-        states = self._model(torch.tensor([ids], device=self._model.device)).last_hidden_state[0]
+        tokens = self._model.get_input_embeddings()(torch.tensor([ids])).to(self._device).float()
+        states = self._model(inputs_embeds=tokens).last_hidden_state[0]
         embedding = torch.nn.functional.pad(states, (0, 0, 0, self._length - len(ids))).half()
         if not embedding.isfinite().all():
             raise RobomillError(f"The text encoder gave non-finite values for {prompt!r}.")
         return embedding.cpu().numpy()
+
+
+def _free_bytes(device: torch.device) -> float:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf
+
+
+def _load_for_each_call(module: nn.Module, device: torch.device) -> None:
+    """Gives a module fp32 weights on the device only while it runs."""
+    stored = {weight: weight.data for weight in module.parameters()}
+
+    def load(*_: object) -> None:
+        for weight, values in stored.items():
+            weight.data = values.to(device).float()
+
+    def unload(*_: object) -> None:
+        for weight, values in stored.items():
+            weight.data = values
+
+    module.register_forward_pre_hook(load)
+    module.register_forward_hook(unload, always_call=True)
 
 
 def _open(folder: Path) -> tuple[Any, Any, dict[str, Tensor]]:
