@@ -24,7 +24,7 @@ from robomill.training.blocks import recompute
 from robomill.training.compile import compile_block
 from robomill.training.fabric import FabricError, all_reduce_bandwidth
 from robomill.training.finetuning import adapt
-from robomill.training.memory_tuner import MemoryTuner
+from robomill.training.memory_tuner import MemoryTuner, RememberedFit
 from robomill.training.meter import FlopCount
 from robomill.training.state import TrainState
 from robomill.utils.errors import ConfigError
@@ -227,6 +227,13 @@ def run_family(folder, rank, name):
         save_file(found | new_graphs(), folder / f"{name} {layout} {rank}")
 
 
+def run_compact(folder, rank):
+    train_and_resume(WIDE["Wan"], folder, COMPACT)
+    fit = RememberedFit(folder / f"only for rank {rank}", begin(WIDE["Wan"])[1], None)
+    fit.keep(3, ["full", "none"])
+    assert [fit.take(), fit.take()] == [(3, ["full", "none"]), None]
+
+
 def new_graphs():
     return {"graphs": torch.tensor(torch._dynamo.utils.counters["stats"].pop("unique_graphs", 0))}
 
@@ -264,7 +271,7 @@ CASES = {
     "layouts": run_layouts,
     "compiled": run_compiled,
     "family": run_family,
-    "compact": lambda folder, rank: train_and_resume(WIDE["Wan"], folder, COMPACT),
+    "compact": run_compact,
     "collectives": count_collectives,
     "silence": run_silence,
 }

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from support.alone import world_of_one
 from support.families import FAMILIES
 from support.parity import random_model
 from torch.utils.flop_counter import FlopCounterMode
@@ -10,6 +11,7 @@ from robomill.config.cluster import ResourcesConfig
 from robomill.config.memory_search import LEVELS, raised
 from robomill.launch.supervisor import environment
 from robomill.training.blocks import recompute
+from robomill.training.memory_tuner import RememberedFit
 
 KEPT = {"full": 1, "attention": 3, "selective": 10, "none": 20}
 LETTERS = {level[0]: level for level in LEVELS}
@@ -85,3 +87,17 @@ def test_the_allocator_leaves_no_gaps_unless_the_user_sets_it_up(own, expected, 
     for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         monkeypatch.delenv(name, raising=False)
     assert environment(ResourcesConfig(env=own)).get("PYTORCH_CUDA_ALLOC_CONF") == expected
+
+
+def test_a_fit_is_remembered_once_and_only_under_the_same_conditions(tmp_path):
+    own, other = (RememberedFit(tmp_path / "new", world_of_one(), gib) for gib in (79, 23))
+    assert own.take() is None
+    own.keep(4, ["full", "selective"])
+    assert other.take() is None
+    assert [own.take(), own.take()] == [(4, ["full", "selective"]), None]
+    own.keep(2, [])
+    assert own.take() == (2, [])
+    for damage in ("{", "[]", '{"micro_batch": 1, "levels": ["other"]}'):
+        own.keep(2, [])
+        next(tmp_path.glob("new/*")).write_text(damage)
+        assert own.take() is None

@@ -6,17 +6,22 @@ pass that checks the compiler.
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from robomill.artifacts.spec import digest
 from robomill.config.memory_search import LEVELS, Kept, MemorySearch
 from robomill.data.dataset import WindowDataset
 from robomill.data.sampler import SampleIndex
 from robomill.distributed import DistributedContext, local
 from robomill.training.blocks import Forward, buffers_restored, cut_off, recomputed
+from robomill.training.compile import node_kind
 from robomill.training.state import TrainState
+from robomill.utils.files import BrokenJsonError, read_json, write_json
 
 
 class MemoryTuner(MemorySearch):
@@ -77,8 +82,44 @@ class MemoryTuner(MemorySearch):
 
     def _capacity(self) -> float:
         """Returns the usable bytes. They are not cached, since NCCL allocates on first use."""
-        available = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-        return self._train_state.config.gpu_memory * float(self._world.gather([available]).min())
+        return self._train_state.config.gpu_memory * available_bytes(self._world)
+
+
+class RememberedFit:
+    """Hands what the tuner found to a run's next attempt, which then needs no trial passes.
+
+    It is written with each checkpoint, and removed when it is read. So one that no longer fits,
+    as after a change of the model's code, fails only once. All ranks must make the same calls.
+    """
+
+    def __init__(self, folder: Path, world: DistributedContext, conditions: object) -> None:
+        """It serves only an attempt on the same kind of node, with the same `conditions`."""
+        self._file = folder / f"fit-{digest([node_kind(world.device), conditions])}.json"
+        self._world = world
+
+    def take(self) -> tuple[int, list[str]] | None:
+        """Returns the micro-batch size and the blocks' levels, if the main rank finds them."""
+        numbers: list[int] = []
+        if self._world.is_main:
+            with suppress(OSError, BrokenJsonError, LookupError, TypeError, ValueError):
+                found = read_json(self._file)
+                self._file.unlink()
+                numbers = [int(found["micro_batch"]), *map(LEVELS.index, found["levels"])]
+        if not (count := self._world.all_reduce_max(len(numbers))):
+            return None
+        size, *levels = map(int, self._world.gather(numbers or [0] * count)[0])
+        return size, [LEVELS[level] for level in levels]
+
+    def keep(self, size: int, levels: Sequence[str]) -> None:
+        """Stores a fit with which steps have run."""
+        if self._world.is_main:
+            with suppress(OSError):  # a full disk is the checkpoint's to report
+                write_json(self._file, {"micro_batch": size, "levels": list(levels)})
+
+
+def available_bytes(world: DistributedContext) -> float:
+    """Returns the GPU memory that torch has or can get, on the rank that has the least."""
+    return float(world.gather([torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()]).min())
 
 
 def _held(forward: Forward, args: Any, kwargs: Any) -> int:

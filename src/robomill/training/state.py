@@ -1,6 +1,7 @@
 """Builds the training state, new or resumed, and runs optimizer steps on it."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -100,12 +101,15 @@ class TrainState:
 
     def resume(self, checkpoint: Path) -> None:
         """Loads the weights, EMA and optimizer state of a checkpoint with any number of shards."""
-        self._load_weights(read_weights(checkpoint, MODEL), checkpoint)
+        kinds = [OPTIMIZER] + [EMA] * (self.config.ema is not None)
+        with ThreadPoolExecutor() as pool:  # their checksums take seconds, and release the GIL
+            reading = {kind: pool.submit(read_tensors, checkpoint, kind) for kind in kinds}
+            self._load_weights(read_weights(checkpoint, MODEL), checkpoint)
         if self.ema:
-            averages, stored = self.ema.by_every_name(), read_tensors(checkpoint, EMA)
+            averages, stored = self.ema.by_every_name(), reading[EMA].result()
             _fill_all(averages, {n: stored[n] for n in averages if n in stored}, checkpoint)
         weights = dict(self.model.named_parameters())
-        for path, pieces in read_tensors(checkpoint, OPTIMIZER).items():
+        for path, pieces in reading[OPTIMIZER].result().items():
             name, key = path.split("/")
             weight = weights[name]
             if key == "step":

@@ -12,6 +12,7 @@ import torch
 from robomill.artifacts.run import ExitStatus, Progress, Run
 from robomill.artifacts.spec import Spec
 from robomill.checkpoint.save import AsyncCheckpointer
+from robomill.config.base import plain
 from robomill.config.train_settings import TrainSettings
 from robomill.data.curation.held_out import of_training
 from robomill.data.dataset import WindowDataset
@@ -30,7 +31,7 @@ from robomill.training.failures import NotFiniteError
 from robomill.training.finetuning import own_parameters, summary
 from robomill.training.loggers import MetricsLogger, VideoLogger
 from robomill.training.memory import Diagnostics, MemoryWatch
-from robomill.training.memory_tuner import MemoryTuner
+from robomill.training.memory_tuner import MemoryTuner, RememberedFit, available_bytes
 from robomill.training.meter import FlopCount, Meter
 from robomill.training.state import starting_train_state
 from robomill.training.validation import Validator
@@ -89,6 +90,7 @@ class Trainer:
             self.samples.windows.counts, config, settings.seed, config.text_dropout, shares
         )
         self.last_step = config.last_step(self.order.steps_per_epoch)
+        self._remembered: RememberedFit | None = None
         self.micro_batch_size, self.levels = self._fit_to_memory()
         self.compile_cache = CompileCache(run.compiled, world.device) if config.compile else None
         if self.compile_cache:
@@ -188,12 +190,19 @@ class Trainer:
         """Returns the micro-batch size, and the blocks' checkpointing levels if they were tuned."""
         config, share = self.config, self.config.batch_size // self.world.layout.readers
         size = config.micro_batch if isinstance(config.micro_batch, int) else share
-        if self.world.device.type != "cuda" or config.cuda_graph:
+        is_auto = "auto" in (config.micro_batch, config.recompute)
+        if self.world.device.type != "cuda" or config.cuda_graph or not is_auto:
             return size, []
         self.heartbeat.beat("probing")
-        probe = MemoryTuner(self.train_state, self.samples, self.world, share)
-        size = probe.micro_batch_size() if config.micro_batch == "auto" else size
-        levels = probe.levels(size) if config.recompute == "auto" else []
+        keys = [plain(own) for own in (config, self.world.layout, self.settings.parallel)]
+        room = [available_bytes(self.world) // 2**30, bool(self.train_state.frames)]
+        self._remembered = RememberedFit(self.run.compiled, self.world, [keys, room])
+        if found := self._remembered.take():
+            size, levels = found
+        else:
+            probe = MemoryTuner(self.train_state, self.samples, self.world, share)
+            size = probe.micro_batch_size() if config.micro_batch == "auto" else size
+            levels = probe.levels(size) if config.recompute == "auto" else []
         for block, level in zip(self.train_state.model.blocks, levels, strict=False):
             recompute(block, level)
         return size, levels
@@ -265,3 +274,5 @@ class Trainer:
         self.checkpointer.save(self.run.checkpoint(step), progress)
         if self.compile_cache:
             self.compile_cache.save()
+        if self._remembered:
+            self._remembered.keep(self.micro_batch_size, self.levels)
