@@ -119,7 +119,8 @@ def test_recompute_is_chosen_to_fill_the_memory_that_it_is_given():
 @pytest.mark.parametrize(
     "name", [n for n in FAMILIES if FAMILIES[n].blueprint.model.type != "video"]
 )
-def test_a_replayed_policy_answers_each_question_as_one_that_is_not(name):
+@pytest.mark.parametrize("guidance", [0, 1])
+def test_a_replayed_policy_answers_each_question_as_one_that_is_not(name, guidance):
     family, device = FAMILIES[name], torch.device("cuda")
     weights = random_model(family).state_dict()
 
@@ -129,7 +130,7 @@ def test_a_replayed_policy_answers_each_question_as_one_that_is_not(name):
         @torch.no_grad()
         @torch.autocast("cuda", torch.bfloat16, cache_enabled=False)
         def predict(batch):
-            return model.predict(batch, SamplingConfig(steps=3))
+            return model.predict(batch, SamplingConfig(steps=3, prefix_guidance=guidance))
 
         return predict
 

@@ -69,7 +69,7 @@ def test_blending_fades_from_the_old_chunk_to_the_new_in_the_robots_units(action
     new = model.predict(SEEN)["action"]
     found = model.predict(SEEN, under_way=OLD, delay=2)["action"]
     np.testing.assert_array_equal(found[:2], OLD[:2])
-    expected = [(2 * OLD[2] + new[2]) / 3, (OLD[3] + 2 * new[3]) / 3, new[4], new[5]]
+    expected = [(OLD[2] + new[2]) / 2, *new[3:]]
     np.testing.assert_allclose(found[2:], expected, atol=1e-4)
 
 
@@ -77,8 +77,9 @@ def test_blending_fades_from_the_old_chunk_to_the_new_in_the_robots_units(action
 def test_an_angle_is_blended_across_the_wrap_and_not_through_zero(center):
     angle = FittedRotation(kind="angle", channels=[0], center=[center], home=[0.0])
     transform = predictor_of(channels=1, rotations=[angle]).processor.action_transform
-    chunk = transform(np.full((2, 1), -3.0), None)
-    found = transform.restore(blended(chunk, UnderWay(np.array([[3.1]])), transform, None), None)
+    chunk = transform(np.full((3, 1), -3.0), None)
+    old = UnderWay(np.array([[3.0], [3.1]]), delay=1)
+    found = transform.restore(blended(chunk, old, transform, None), None)[1:]
     assert np.exp(1j * found[:, 0]) == pytest.approx(np.exp([1j * (np.pi + 0.05), -3j]), abs=1e-5)
 
 
@@ -170,3 +171,13 @@ def test_a_delayed_rollout_acts_as_a_robot_that_moves_on_while_it_waits(execute,
     np.testing.assert_allclose(
         np.hstack(found), [on_a_robot(OLD[0]), on_a_robot(-OLD[0])], atol=0.01
     )
+
+
+def test_guidance_works_in_inference_mode_too():
+    model = predictor_of("flow", sampling=SamplingConfig(steps=3, prefix_guidance=5))
+    usual = model.predict(SEEN, under_way=UnderWay(OLD, 2))["action"]
+    with torch.inference_mode():
+        found = model.predict(SEEN, under_way=UnderWay(OLD, 2))["action"]
+    np.testing.assert_array_equal(found, usual)
+    inpainted = predictor_of("flow").predict(SEEN, under_way=UnderWay(OLD, 2))["action"]
+    assert not np.allclose(found[2:], inpainted[2:])

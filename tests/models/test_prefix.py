@@ -5,7 +5,8 @@ import torch
 from support.families import FAMILIES, Family, random_batch, visuomotor_blueprint, wam_blueprint
 from support.parity import random_model
 
-from robomill.config.diffusion import SamplingConfig
+from robomill.config.diffusion import FlowConfig, SamplingConfig
+from robomill.models.diffusion.flow import sample_stream
 from robomill.models.diffusion.prefix import Prefix
 from robomill.utils.errors import ConfigError
 
@@ -18,11 +19,13 @@ TRAINED = {
 
 
 @torch.no_grad()
-def predicted(model, batch, delay, prefix=None, steps=3):
+def predicted(model, batch, delay, prefix=None, steps=3, guidance=0):
     prefix = batch["actions"] if prefix is None else prefix
     held = (torch.arange(prefix.shape[1]) < delay).expand(prefix.shape[:2])
     given = {"prefix": prefix, "held": held}
-    return model.predict(batch | given, SamplingConfig(steps=steps))["actions"]
+    return model.predict(batch | given, SamplingConfig(steps=steps, prefix_guidance=guidance))[
+        "actions"
+    ]
 
 
 def with_change(actions, rows):
@@ -34,6 +37,7 @@ def with_change(actions, rows):
 @pytest.mark.parametrize("name", FLOW_POLICIES)
 def test_a_flow_policy_begins_with_the_prefix_and_fits_the_rest_to_it(name):
     model, batch = random_model(FAMILIES[name]), FAMILIES[name].batch
+    model.finalize()
     actions, found = batch["actions"], predicted(model, batch, 2)
     assert model.continues_prefix
     torch.testing.assert_close(found[:, :2], actions[:, :2])
@@ -43,6 +47,36 @@ def test_a_flow_policy_begins_with_the_prefix_and_fits_the_rest_to_it(name):
     with torch.no_grad():
         plain = model.predict(batch, SamplingConfig(steps=3))["actions"]
     torch.testing.assert_close(predicted(model, batch, 0), plain)
+
+
+@pytest.mark.parametrize("name", ["Fast-WAM", "pi0.5, plain"])
+def test_guidance_draws_a_transformers_chunk_to_the_prefix_and_leaves_no_gradients(name):
+    model, batch = random_model(FAMILIES[name]), FAMILIES[name].batch
+    model.finalize()
+    plain, guided = (predicted(model, batch, delay, steps=5, guidance=1) for delay in (0, 2))
+    torch.testing.assert_close(plain, predicted(model, batch, 0, steps=5))
+    before, after = ((own - batch["actions"])[:, :2].square().mean() for own in (plain, guided))
+    assert after < before / 2
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+@pytest.mark.parametrize("guidance", [0, 5])
+def test_a_policy_with_two_ways_keeps_to_the_one_that_is_under_way(guidance):
+    def left_or_right(noisy, level):
+        """The exact denoiser of chunks that are all -1 or all 1."""
+        return ((1 - level) / level**2 * noisy.sum(2, keepdim=True)).tanh().expand_as(noisy)
+
+    def share_of_right(prefix):
+        noise = torch.randn(500, 1, 8, 1, generator=torch.Generator().manual_seed(0))
+        sampling = SamplingConfig(steps=10, prefix_guidance=guidance)
+        flow = FlowConfig(predict="clean", shift=1)
+        return (
+            sample_stream(left_or_right, noise, flow, sampling, prefix)[:, 0, -1] > 0
+        ).sum() / 500
+
+    assert share_of_right(None) == pytest.approx(0.5, abs=0.05)
+    right = Prefix(torch.ones(500, 8, 1), (torch.arange(8) < 4).expand(500, -1))
+    assert share_of_right(right) > (0.95 if guidance else 0.7)
 
 
 @pytest.mark.parametrize("name", TRAINED)

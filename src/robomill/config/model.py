@@ -80,6 +80,8 @@ class Capabilities:
     """Whether sampling needs the very clip that it is to generate, as structured noise does."""
     denoises: bool = True
     """Whether it samples with a solver, so that `sampling.steps` has an effect."""
+    guides_prefix: bool = False
+    """Whether `sampling.prefix_guidance` acts on it."""
 
 
 @section

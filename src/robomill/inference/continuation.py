@@ -1,5 +1,6 @@
 """Makes a policy's new chunk continue the actions that the robot executes while it is computed."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from robomill.data.transforms.actions import ActionTransform, Values
 from robomill.data.transforms.two_arm_layout import lay_out
 from robomill.utils.errors import RobomillError
 from robomill.utils.numbers import as_numbers
+
+FADE_SHARE = 0.25  # of the delay
 
 
 class UnderWay(NamedTuple):
@@ -50,30 +53,24 @@ def as_prefix(
     return np.pad(rows, [(0, steps - delay), (0, 0)])
 
 
-def overlap_weights(under_way: UnderWay, steps: int) -> NDArray[np.float32]:
-    """Returns how closely each step of a new chunk is held to the old one, as (steps, 1).
-
-    That is 1 during the delay, and then falls evenly to 0 just after the old chunk's end.
-    """
-    length = len(under_way.actions)
-    shares = (length - np.arange(steps)) / (length - under_way.delay + 1)
-    return shares.clip(0, 1).astype(np.float32)[:, None]
-
-
 def blended(
     chunk: NDArray[np.float32],
     under_way: UnderWay,
     transform: ActionTransform,
     state: NDArray[Any] | None,
 ) -> NDArray[np.float32]:
-    """Fades from the actions under way to a new normalized chunk, which is relative to `state`."""
-    if not (length := len(under_way.actions)):
+    """Fades from the actions under way to a new normalized chunk, which is relative to `state`.
+
+    The fade begins after the delay, and is short, since the old chunk's observation is stale.
+    """
+    actions, delay = under_way
+    if not (length := min(delay + math.ceil(FADE_SHARE * delay), len(actions))):
         return chunk
     # After the new chunk's first row, the old one has its rotations on the same side of a wrap.
     rows = [
         transform.restore(chunk[:1], state),
-        lay_out(under_way.actions, transform.config.layout),
+        lay_out(actions[:length], transform.config.layout),
     ]
     old = transform(np.concatenate(rows), state)[1:]
-    weights = overlap_weights(under_way, length)
+    weights = (np.arange(length, 0, -1, np.float32)[:, None] / (length - delay + 1)).clip(max=1)
     return np.concatenate([weights * old + (1 - weights) * chunk[:length], chunk[length:]])

@@ -123,6 +123,7 @@ class InferencePipeline:
         with self._autocast():
             return self.codec.decode(self.codec.encode(video.to(self.device)))
 
+    @torch.inference_mode(False)  # in which prefix guidance could take no gradient
     @torch.no_grad()
     def __call__(self, batch: Batch, cues: Sequence[PromptFields] = ()) -> Batch:
         """Returns the generated streams. Conditioning frames come back unchanged.

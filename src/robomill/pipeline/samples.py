@@ -77,6 +77,7 @@ def derive_samples(
     config.model.check(samples)
     _check_training(config, samples)
     _check_ensemble(config, clip.window.action_steps)
+    _check_prefix_guidance(config)
     return samples
 
 
@@ -201,6 +202,15 @@ def _check_training(config: Experiment, samples: SampleConfig) -> None:
                 if is_read
                 else f"train.augment.mirror.{role} must be null: the model reads no {role}."
             )
+
+
+def _check_prefix_guidance(config: Experiment) -> None:
+    weight = config.sampling.prefix_guidance
+    if weight and not config.model.capabilities(config.sampling).guides_prefix:
+        raise ConfigError(
+            f"sampling.prefix_guidance={weight:g} is for pi0.5, and for a world-action model or "
+            "model.head=flow without model.max_delay. Set it to 0."
+        )
 
 
 def _check_ensemble(config: Experiment, chunk: int) -> None:

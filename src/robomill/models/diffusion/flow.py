@@ -14,7 +14,7 @@ from torch import Tensor
 
 from robomill.config.diffusion import FlowConfig, SamplingConfig
 from robomill.models.diffusion import draws
-from robomill.models.diffusion.prefix import Prefix, inpainted
+from robomill.models.diffusion.prefix import Prefix, continued
 
 Level = TypeVar("Level", float, Tensor)
 # Cosmos draws a few sigmas log-uniformly from far above the rest.
@@ -115,8 +115,10 @@ def sample_stream(
     """
 
     def guess(noisy: Streams, level: float) -> Streams:
-        clean = denoised(network(noisy["x"], level), noisy["x"], level, flow)
-        return {"x": inpainted(clean, prefix)}
+        def denoise(x: Tensor) -> Tensor:
+            return denoised(network(x, level), x, level, flow)
+
+        return {"x": continued(denoise, noisy["x"], level, prefix, sampling.prefix_guidance)}
 
     levels = sampling_levels(flow, sampling)
     return solve(guess, {"x": noise}, levels, two_step=sampling.solver == "two_step")["x"]

@@ -1,11 +1,12 @@
 """Implements real-time chunking: a chunk begins with the actions that run while it is computed.
 
-Any flow policy can inpaint that prefix. One that was trained with `model.max_delay` also reads it.
+Any flow policy can be steered to that prefix. One trained with `model.max_delay` also reads it.
 
 Shapes: B samples, and N noisy chunks of S steps and C channels.
 """
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 import torch
@@ -60,9 +61,27 @@ class Prefix(NamedTuple):
         return self.over(noisy), levels[..., None] * ~self.held[:, None]
 
 
-def inpainted(clean: Tensor, prefix: Prefix | None) -> Tensor:
-    """Writes any prefix over clean chunks (B, N, S, C), such as a solver step's prediction.
+def continued(
+    denoise: Callable[[Tensor], Tensor],
+    noisy: Tensor,
+    level: float,
+    prefix: Prefix | None,
+    guidance: float,
+) -> Tensor:
+    """Predicts the clean chunks for one solver step, and steers them to begin with any `prefix`.
 
-    The next step then shows the network that prefix, with as much noise as the rest has.
+    With no `guidance` the prefix is inpainted, so the next step shows it to the network, with as
+    much noise as the rest has. Otherwise its error moves the whole chunk, through the denoiser's
+    Jacobian (pseudoinverse guidance). `noisy` may have further channels, of padding.
     """
-    return prefix.over(clean) if prefix else clean
+    if not prefix:
+        return denoise(noisy)
+    if not guidance:
+        return prefix.over(denoise(noisy))
+    with torch.enable_grad():
+        tracked = denoise(noisy := noisy.detach().requires_grad_())
+    clean = tracked.detach()
+    (pull,) = torch.autograd.grad(tracked, noisy, prefix.over(clean) - clean)
+    # This weight is exact for standard normal actions. It is infinite for pure noise.
+    exact = (level**2 + (1 - level) ** 2) / (level * (1 - level)) if level < 1 else math.inf
+    return clean + level * min(exact, guidance) * pull[..., : clean.shape[-1]]

@@ -179,7 +179,10 @@ class VisuomotorConfig(ModelConfig):
         )
 
     def capabilities(self, sampling: SamplingConfig) -> Capabilities:
-        return Capabilities(acts=True, denoises=self.head == "flow")
+        is_flow = self.head == "flow"
+        return Capabilities(
+            acts=True, denoises=is_flow, guides_prefix=is_flow and not self.max_delay
+        )
 
     def idle_keys(self, has_first_weights: bool) -> dict[str, str]:
         idle = {} if self.head == "flow" else {"flow": "With model.head=regression"}

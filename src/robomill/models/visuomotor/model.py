@@ -14,7 +14,7 @@ from robomill.config.model import Blueprint
 from robomill.models.base import Batch, Policy, Published
 from robomill.models.diffusion import draws
 from robomill.models.diffusion.flow import draw_levels, flow_errors, mean_within, sample_stream
-from robomill.models.diffusion.prefix import Prefix, inpainted
+from robomill.models.diffusion.prefix import Prefix
 from robomill.models.layers.blocks import zeroed
 from robomill.models.layers.embeddings import sinusoid
 from robomill.models.visuomotor.config import LEVEL_CHANNELS, TEXT_WIDTH, VisuomotorConfig
@@ -88,7 +88,7 @@ class VisuomotorPolicy(Policy):
             errors = (self.head(context) - actions).abs().mean(2)
         else:
             count, flow = self.config.flow.draws, self.config.flow.whole
-            clean = inpainted(actions[:, None], prefix)
+            clean = prefix.over(actions[:, None]) if prefix else actions[:, None]
             noise = draws.normal(seeds, "actions noise", (count, *self.chunk_shape))
             levels = draw_levels(seeds, [count], flow)
             spread = levels[..., None, None]

@@ -9,7 +9,7 @@ from robomill.config.base import section
 from robomill.config.diffusion import SamplingConfig, require_policy_sampling
 from robomill.config.finetuning import StartKind
 from robomill.config.footprint import Footprint, InputSizes
-from robomill.config.model import ModelConfig, Needs
+from robomill.config.model import Capabilities, ModelConfig, Needs
 from robomill.config.samples import SampleConfig
 from robomill.utils.errors import ConfigError
 
@@ -120,6 +120,9 @@ class VlaConfig(ModelConfig):
             takes_padding=True,
             takes_chunk=True,
         )
+
+    def capabilities(self, sampling: SamplingConfig) -> Capabilities:
+        return Capabilities(acts=True, guides_prefix=True)
 
     def footprint(self, sizes: InputSizes) -> Footprint:
         from robomill.models.vla.footprint import vla_footprint  # which imports this module

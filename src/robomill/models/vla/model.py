@@ -18,7 +18,7 @@ from robomill.config.model import Blueprint
 from robomill.models.base import Batch, Compiler, Policy, Published
 from robomill.models.diffusion import draws
 from robomill.models.diffusion.flow import Streams, mean_within, sampling_levels, solve
-from robomill.models.diffusion.prefix import Prefix, inpainted
+from robomill.models.diffusion.prefix import Prefix, continued
 from robomill.models.vla.config import LOGITS_AT_ONCE, VlaConfig
 from robomill.models.vla.fused import FusedPi05
 from robomill.models.vla.network import (
@@ -111,13 +111,17 @@ class VisionLanguageActionModel(Policy):
 
         The images and the prompt are encoded once, and each step then runs only the expert.
         """
-        velocity = self._velocity_given(batch, *noise.shape[1:3])
+        prefix, guidance = Prefix.given(batch), sampling.prefix_guidance
+        velocity = self._velocity_given(
+            batch, *noise.shape[1:3], needs_grad=bool(prefix and guidance)
+        )
 
         def guess(noisy: Streams, level: float) -> Streams:
-            x = noisy["x"]
-            clean = x - level * velocity(x, level)
+            def denoise(x: Tensor) -> Tensor:
+                return (x - level * velocity(x, level))[..., : self.channels]
+
             # No loss constrains the padding channels, whose clean value is known to be zero.
-            return {"x": self._padded(inpainted(clean[..., : self.channels], Prefix.given(batch)))}
+            return {"x": self._padded(continued(denoise, noisy["x"], level, prefix, guidance))}
 
         levels = sampling_levels(EVEN_STEPS, sampling)
         return solve(guess, {"x": noise}, levels, two_step=sampling.solver == "two_step")["x"]
@@ -131,10 +135,10 @@ class VisionLanguageActionModel(Policy):
             return until_end(tokens, end, most, self.shard_group)
 
     def _velocity_given(
-        self, batch: Batch, chunks: int, steps: int
+        self, batch: Batch, chunks: int, steps: int, *, needs_grad: bool
     ) -> Callable[[Tensor, float], Tensor]:
         """Returns the expert as a function of the noisy chunks and their noise level."""
-        if self._fused:
+        if self._fused and not needs_grad:  # it overwrites what a backward pass would read
             return self._fused.velocity_given(*_inputs(batch), chunks, steps)
         memories, kinds = self.vlm(*_inputs(batch))[1], self._all_kinds(batch)
         return lambda x, level: self.expert(x, x.new_full(x.shape[:2], level), memories, kinds)

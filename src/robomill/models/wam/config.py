@@ -16,7 +16,7 @@ from robomill.config.diffusion import (
 )
 from robomill.config.finetuning import StartKind
 from robomill.config.footprint import Footprint, InputSizes
-from robomill.config.model import ModelConfig, Needs
+from robomill.config.model import Capabilities, ModelConfig, Needs
 from robomill.config.samples import SampleConfig, Tiling
 from robomill.models.video.config import VideoModelConfig, Widths
 from robomill.utils.errors import ConfigError
@@ -159,6 +159,9 @@ class WamConfig(ModelConfig):
     def action_expert(self) -> Widths:
         """The sizes of the action expert's blocks."""
         return Widths(self.expert.width, self.heads, self.expert.ffn_width)
+
+    def capabilities(self, sampling: SamplingConfig) -> Capabilities:
+        return Capabilities(acts=True, guides_prefix=not self.max_delay)
 
     def footprint(self, sizes: InputSizes) -> Footprint:
         from robomill.models.wam.footprint import wam_footprint  # which imports this module
