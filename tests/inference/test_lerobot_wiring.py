@@ -11,6 +11,7 @@ from support.probe import ASKED, ProbeProject
 from support.worlds import ACTION, STATE, pictures, random_world
 
 import robomill
+from robomill.config.export import RecordedColumn, Recordings
 from robomill.inference.export import LoadedModel
 from robomill.inference.lerobot_episodes import Episodes
 from robomill.inference.lerobot_wiring import RobotDescription, RobotStep, Wiring, WiringOptions
@@ -108,6 +109,15 @@ def test_a_chunk_continues_all_that_is_left_of_the_last(policy):
         np.testing.assert_equal(policy.request["under_way"], first[1:, ::-1])
         np.testing.assert_equal(policy.request["previous_action"], first[0, ::-1])
         np.testing.assert_allclose(second[:2], first[1:3], atol=1e-5)
+
+
+def test_the_state_has_the_names_of_the_export_which_may_be_newer_than_training():
+    world = random_world(relative=True, tasks={"forecast": 0, "policy": 1})
+    world.processor.samples.names["state"] = ["motor_0", "motor_1"]
+    state = RecordedColumn(min=[-1, -1], max=[1, 1], example=[0, 0], checked=[0, 1], names=NAMES)
+    world.checks.recordings = Recordings(state=state)
+    facts = LocalPolicy(LoadedModel(world)).metadata["state"]
+    assert facts == {"width": 2, "names": NAMES, "read": [0, 1]}
 
 
 def test_too_many_steps_and_an_unknown_robot_are_refused(policy):

@@ -55,7 +55,9 @@ def write_lerobot(export: Path, settings: ExportSettings, execute: int | None = 
     assert language and blueprint.action_channels
     if faults := list(data_faults(blueprint.samples, _data_facts(blueprint, settings))):
         raise refusal(faults)
-    relative = _relative(blueprint)
+    recorded = settings.recordings[MAIN].actions
+    names = recorded.names if recorded else []
+    relative = _relative(blueprint, names)
     out.mkdir()
     save_file(_statistics(blueprint), out / STATISTICS)
     weights = as_lerobot(map_file(export / WEIGHTS), blueprint.action_channels)
@@ -75,7 +77,7 @@ def write_lerobot(export: Path, settings: ExportSettings, execute: int | None = 
         "num_inference_steps": settings.sampling.steps,
         "image_resolution": [size.height, size.width],
         "tokenizer_max_length": language.length,
-        "action_feature_names": _names(blueprint),
+        "action_feature_names": names or None,
         "use_relative_actions": relative["enabled"],
         "relative_exclude_joints": relative["exclude_joints"],
     }
@@ -160,15 +162,10 @@ def _statistics(blueprint: Blueprint) -> dict[str, Tensor]:
     return tensors
 
 
-def _names(blueprint: Blueprint) -> list[str] | None:
-    return blueprint.samples.names.get("action") or None
-
-
-def _relative(blueprint: Blueprint) -> Json:
+def _relative(blueprint: Blueprint, names: list[str]) -> Json:
     """Configures relative actions. LeRobot keeps a channel absolute by a part of its name."""
     actions, channels = blueprint.samples.actions, blueprint.action_channels
     assert actions and channels
-    names = _names(blueprint) or []
     if (
         not names
         or sum(one.lower() in other.lower() for one in names for other in names) > channels

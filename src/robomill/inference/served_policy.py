@@ -288,7 +288,8 @@ class ServedPolicy:
             return None
         recorded = self._model.checks.recordings.state or self._statistics.state_range
         width = len(recorded.min) if recorded else max([*widths, *(at + 1 for at in channels)])
-        return {"width": width, "names": samples.names.get("state"), "read": channels or [0]}
+        names = (recorded and recorded.names) or samples.names.get("state")
+        return {"width": width, "names": names, "read": channels or [0]}
 
     def _recorded(self, key: str) -> dict[str, Any]:
         """Returns what the recordings tell of an input: its shapes or names, and its range."""
