@@ -17,6 +17,7 @@ from robomill.inference.diffusers_usage import stock_pipeline, transformer_chann
 from robomill.inference.export import open_export
 from robomill.models.base import build_model
 from robomill.models.diffusion import draws
+from robomill.models.encoders.wan_vae import ChannelsLastVae
 from robomill.report.model_card import model_card
 from robomill.utils.errors import ConfigError
 
@@ -84,14 +85,19 @@ def in_float16(encoder, inputs, output):
 
 
 def recording_latents(monkeypatch):
-    """All that a VAE decodes from now on."""
-    decode, seen = AutoencoderKLWan.decode, []
+    """All that a VAE decodes from now on, in diffusers or in robomill."""
+    decode, own_decode, seen = AutoencoderKLWan.decode, ChannelsLastVae.decode, []
 
     def recording(vae, latents, **keys):
         seen.append(latents)
         return decode(vae, latents, **keys)
 
+    def own_recording(vae, latents):
+        seen.append(latents[None].movedim(-1, 1))
+        return own_decode(vae, latents)
+
     monkeypatch.setattr(AutoencoderKLWan, "decode", recording)
+    monkeypatch.setattr(ChannelsLastVae, "decode", own_recording)
     return seen
 
 

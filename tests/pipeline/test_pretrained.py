@@ -246,7 +246,8 @@ def test_the_original_vae_is_the_one_that_diffusers_converts(vae, tmp_path):
 def test_the_vae_sees_one_clip_at_a_time(vae, frames, latent_frames):
     batches = set()
     for half in [vae.vae.encoder, vae.vae.decoder]:
-        half.register_forward_pre_hook(lambda _, inputs: batches.add(len(inputs[0])))
+        attention = half.mid_block.attentions[0]
+        attention.register_forward_pre_hook(lambda _, inputs: batches.add(len(inputs[0])))
     clips = video(2, 2, frames)
     latents = vae.encode(clips)
     decoded = vae.decode(latents)
