@@ -73,6 +73,11 @@ def test_planning_refuses(project, change, message):
         project.plan(*(word for word in POLICY if not word.startswith(f"{key}=")), change)
 
 
+def test_a_delay_is_refused_with_temporal_ensembling(project):
+    with pytest.raises(ConfigError, match=r"needs each answer at once, and rollouts\.delay=1"):
+        project.plan(*POLICY, "rollouts.delay=1", "sampling.ensemble.every=2")
+
+
 def test_the_id_covers_just_what_decides_the_result(project, monkeypatch):
     def changed(before, *changes):
         old, new = project.plan(*before).links, project.plan(*before, *changes).links

@@ -72,5 +72,6 @@ def blended(
         lay_out(actions[:length], transform.config.layout),
     ]
     old = transform(np.concatenate(rows), state)[1:]
-    weights = (np.arange(length, 0, -1, np.float32)[:, None] / (length - delay + 1)).clip(max=1)
+    steps_left = np.arange(length, 0, -1, dtype=np.float32)[:, None]
+    weights = (steps_left / (length - delay + 1)).clip(max=1)
     return np.concatenate([weights * old + (1 - weights) * chunk[:length], chunk[length:]])

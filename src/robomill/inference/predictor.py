@@ -125,7 +125,7 @@ class Predictor:
             episodes = memories or [EpisodeMemory() for _ in observations]
             steps = map(self._ensembled, generated["actions"], observations, episodes)
             generated["actions"] = np.stack(list(steps))
-        answers = [
+        answers: list[dict[str, Any]] = [
             self.processor.answer({key: values[at] for key, values in generated.items()}, seen)
             | ({SUBTASK: prompt_fields[SUBTASK]} if SUBTASK in prompt_fields else {})
             for at, (seen, prompt_fields) in enumerate(zip(observations, cues, strict=True))
