@@ -19,6 +19,8 @@ from robomill.artifacts.run import attempts, read_progress
 from robomill.checkpoint.blueprint import read_blueprint
 from robomill.cli.catalog import Catalog
 from robomill.cli.trainings import list_trainings
+from robomill.inference.export import open_export
+from robomill.inference.served_policy import ServedPolicy
 from robomill.utils.errors import RobomillError
 from robomill.utils.files import write_json
 
@@ -158,6 +160,16 @@ def test_a_stored_export_predicts_what_it_did(name, tmp_path):
             assert values.std() > 0
             limit = 1 if values.dtype == np.uint8 else 1e-3
             np.testing.assert_allclose(answer[key].astype(float), values, atol=limit)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["policy", "pi05"])
+def test_a_stored_policy_is_served_within_the_limits_that_it_knows(name, tmp_path):
+    policy = ServedPolicy(open_export(stored.unpack("exports", tmp_path) / name, device="cpu"))
+    policy.warm_up()
+    wild = {"under_way": np.full((2, policy.metadata["action_dim"]), 1e6), "delay": 2}
+    reply = policy.answer(stored.EXPORTS[name][1] | wild)
+    assert np.abs(reply["actions"]).max() < 100 and "No speed is known" in policy.limit_gaps[-1]
 
 
 @pytest.mark.parametrize(
