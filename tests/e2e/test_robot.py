@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from support import datasets
+from support import datasets, preloading
 from support.channels import STATE, waves, write_robot
 from support.manual import Follower
 from support.project import PROGRAMS, Project
@@ -42,10 +42,10 @@ def export(project):
 
 
 @contextmanager
-def server_of(export, *options):
+def server_of(export, *options, env):
     command = [PROGRAMS / "robomill", "serve", export, "--port=0", *options]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as server:  # not preloaded, so that it can be frozen
+    with subprocess.Popen(command, env=env, **pipes) as server:
         try:
             yield server, server.stdout.readline().split()[-1]
         finally:
@@ -88,7 +88,8 @@ def test_a_checkpoint_without_an_export_gets_the_same_limits(project, export, tm
 def test_a_server_that_is_killed_or_frozen_stops_the_robot(export, tmp_path, blow, message):
     keys = [f"--key=top={datasets.CAMERA}", f"--key=q={STATE}", "--speed-factor=0.1"]
     actions, stops = [STATES[0, 0]], []
-    with server_of(export, *keys) as (server, url):
+    env = preloading.environment() if blow == signal.SIGKILL else None  # a fork would not freeze
+    with server_of(export, *keys, env=env) as (server, url):
 
         def act(action):
             actions.append(action)

@@ -248,6 +248,24 @@ def test_an_earlier_checkpoint_that_does_better_is_reported_evaluated_and_export
 
 
 @pytest.mark.slow
+def test_rollouts_play_with_the_limits_of_the_export(project, monkeypatch):
+    def wild(model, config, facts):
+        return lambda episodes, seeds: np.full((len(episodes), 4, facts.action_channels), 1e3)
+
+    monkeypatch.setattr("robomill.evaluation.rollouts.model_policy", wild)
+    keys = ["rollouts.limits=true", "rollouts.margins.range_margin=0", "rollouts.videos=0"]
+    project.build("export", *POLICY, "train.steps=0", *keys)
+    metrics = project.read("rollouts/metrics.json")
+    assert metrics["limits"] == {"range_margin": 0, "speed_factor": 1.5}
+    assert metrics["means"]["limited_steps"] == metrics["means"]["steps"]
+    actions = pd.read_parquet(project.latest / "rollouts/episodes.parquet").actions
+    highest = project.read("export/export.json")["limits"]["main"]["motion"]["max"]
+    for own in actions.map(np.stack):  # one that starts above the range stays there
+        assert own[-1] == pytest.approx(np.maximum(highest, own[0]), rel=1e-5)
+        assert own.max() < 100
+
+
+@pytest.mark.slow
 def test_the_dag_chooses_a_checkpoint_and_scores_it_as_its_export_would(project):
     words = [*POLICY, "rollouts.select.episodes=3", "rollouts.videos=1"]
     assert project.snakemake(*words).built_steps["rollouts"] == 1

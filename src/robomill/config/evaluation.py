@@ -21,6 +21,7 @@ from robomill.config.data import Flip, Where, without_nulls
 from robomill.config.diffusion import SamplingConfig, Tasks
 from robomill.config.encoders import Pretrained
 from robomill.config.finetuning import TrainedSource
+from robomill.config.limits import DEFAULT_LIMITS, LimitsConfig
 from robomill.utils.errors import ConfigError
 
 RECORDING_SEED = 1_000_000
@@ -206,11 +207,16 @@ class RolloutsConfig(LoopConfig):
     suite are spread over its tasks."""
     record: bool = added(False)
     """Also save the reported episodes as a LeRobot dataset, in the step's `dataset/`."""
+    limits: bool = added(False)
+    """Limit the policy's actions as the server and the control loop do, to score what it costs."""
+    margins: LimitsConfig = added(DEFAULT_LIMITS)
     select: SelectConfig = field(default_factory=SelectConfig)
     cpus: PositiveInt = unhashed(16)
     """Cores that the job asks for, with a worker process on each. `--cores` caps it."""
 
     def __post_init__(self) -> None:
+        if self.margins != DEFAULT_LIMITS and not self.limits:
+            raise ValueError("rollouts.margins has no effect without rollouts.limits=true.")
         own, other = self.seeds, self.select.seeds
         if max(own.start, other.start) < min(own.stop, other.stop):
             raise ValueError(

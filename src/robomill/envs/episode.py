@@ -37,6 +37,8 @@ class RolloutEpisode:
     task: str | None = None
     max_steps: int | None = None
     """The step limit that a simulator gave it."""
+    limited_steps: int | None = None
+    """How many of its actions the limits changed, if it was played with them."""
 
     @property
     def key(self) -> EpisodeKey:
@@ -52,7 +54,8 @@ class RolloutEpisode:
     def record(self) -> dict[str, float | str]:
         """The task of a suite, and the seed, success, length and metrics, as one flat row."""
         task: dict[str, float | str] = {"task": self.task} if self.task else {}
-        return {**task, "seed": self.seed, **self._outcome}
+        limited = {} if self.limited_steps is None else {"limited_steps": self.limited_steps}
+        return {**task, "seed": self.seed, **self._outcome, **limited}
 
     @property
     def _outcome(self) -> dict[str, float]:

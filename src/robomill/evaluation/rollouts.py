@@ -4,6 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from statistics import NormalDist, fmean
@@ -21,6 +22,7 @@ from robomill.envs.vector import EnvSpec, PolicyFunction, VectorEnv
 from robomill.evaluation.env_adapter import EnvObservationAdapter, require_policy
 from robomill.evaluation.latency import Latency
 from robomill.evaluation.videos import video_rate, write_video
+from robomill.inference.limits import ActionLimits
 from robomill.inference.predictor import EpisodeMemory, Predictor
 
 Z_95 = NormalDist().inv_cdf(0.975)
@@ -56,6 +58,30 @@ def model_policy(
     return act
 
 
+class LimitedPolicy:
+    """Applies a robot's limits to a policy's chunks, and counts the steps that they change."""
+
+    def __init__(self, policy: PolicyFunction, limits: ActionLimits, execute: int | None) -> None:
+        self._policy, self._limits, self._execute = policy, limits, execute
+        self._previous: dict[EpisodeKey, Values] = {}
+        self._was_limited: dict[EpisodeKey, list[bool]] = defaultdict(list)
+
+    def __call__(self, episodes: list[Observed], seeds: list[int]) -> Values:
+        chunks = []
+        for episode, asked in zip(episodes, self._policy(episodes, seeds), strict=True):
+            state, previous = episode.views[0].state, self._previous.get(episode.key)
+            found = self._limits(asked[: self._execute], state, previous)
+            self._previous[episode.key] = found.actions[-1]
+            self._was_limited[episode.key] += (found.range | found.speed).any(1).tolist()
+            chunks.append(found.actions)
+        return np.stack(chunks)
+
+    def counted(self, episode: RolloutEpisode) -> RolloutEpisode:
+        """Adds `limited_steps` to the metrics of an episode that this policy played."""
+        count = sum(self._was_limited[episode.key][: episode.steps])
+        return replace(episode, limited_steps=count)
+
+
 def summarise(episodes: Sequence[RolloutEpisode], tasks: Sequence[Task] = ()) -> dict[str, Any]:
     """Returns the success rate, its 95% interval, and the mean of each measure.
 
@@ -64,6 +90,8 @@ def summarise(episodes: Sequence[RolloutEpisode], tasks: Sequence[Task] = ()) ->
     count, successes = len(episodes), sum(episode.success for episode in episodes)
     require_same_measures(episodes)
     means = {name: fmean(e.figures[name] for e in episodes) for name in episodes[0].figures}
+    if limited := [e.limited_steps for e in episodes if e.limited_steps is not None]:
+        means["limited_steps"] = fmean(limited)
     return {
         "episodes": count,
         "successes": successes,

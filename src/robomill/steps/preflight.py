@@ -22,6 +22,7 @@ from robomill.config.evaluation import (
 from robomill.config.export import CAMERAS, RecordedSources
 from robomill.config.finetuning import FinetuningConfig
 from robomill.config.language import FastFit, PromptConfig
+from robomill.config.limits import DEFAULT_LIMITS
 from robomill.config.model import Blueprint
 from robomill.config.samples import Streams
 from robomill.config.train_settings import ModelSettings
@@ -137,6 +138,7 @@ class PreflightStep(Step):
         tolerance = config.normalizer.tolerance
         if config.rollouts.environment:
             undelayed = replace(config.rollouts, delay=0, continue_chunks=True)
+            undelayed = replace(undelayed, limits=False, margins=DEFAULT_LIMITS)
             settings = replace(
                 settings,
                 adapter_version=graph.adapter_version,

@@ -9,7 +9,8 @@ from robomill.artifacts.integrity import model_id
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT
 from robomill.artifacts.spec import Spec
-from robomill.config.base import REPEATED, Fps, added, derived, section, shown
+from robomill.config.base import REPEATED, Fps, added, derived, plain, section, shown
+from robomill.config.data import MAIN
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.evaluation import (
     RECORDING_SEED,
@@ -27,6 +28,7 @@ from robomill.utils.files import read_json, write_json
 if TYPE_CHECKING:
     from robomill.config.experiment import Experiment
     from robomill.envs.episode import RolloutEpisode
+    from robomill.inference.limits import ActionLimits
     from robomill.pipeline.graph import Graph
     from robomill.report.preview import Preview
 
@@ -127,6 +129,8 @@ class RolloutsStep(Step):
         inputs, gate = graph.inference_inputs, graph["preflight"]
         if rollouts.record and not graph.needs.text:  # only the dataset knows the task's text
             inputs |= graph.inputs("stage")
+        if rollouts.limits:
+            inputs |= graph.inputs("stage", "filter")
         plugins = [type(config.model), adapter]
         return graph.add("rollouts", graph.run_label, settings, inputs, after=gate, plugins=plugins)
 
@@ -136,7 +140,13 @@ class RolloutsStep(Step):
         from robomill.envs.vector import VectorEnv
         from robomill.evaluation.checkpoints import candidate_checkpoints, checkpoint_policy
         from robomill.evaluation.env_adapter import EnvObservationAdapter
-        from robomill.evaluation.rollouts import film, model_policy, summarise, write_episodes
+        from robomill.evaluation.rollouts import (
+            LimitedPolicy,
+            film,
+            model_policy,
+            summarise,
+            write_episodes,
+        )
         from robomill.evaluation.trials import RolloutRecorder
         from robomill.inference.prompts import open_prompts
 
@@ -145,6 +155,7 @@ class RolloutsStep(Step):
         Interpreter(config).require_planned(settings.adapter_version, settings.packages)
         checkpoints, blueprint = candidate_checkpoints(job), read_blueprint(target)
         steps, last = list(checkpoints), max(checkpoints)
+        limits = _limits(job, config, target) if config.limits else None
         with VectorEnv(config, job.threads, config.episodes) as simulators:
             tasks = simulators.facts.tasks
             env_adapter = EnvObservationAdapter(
@@ -155,9 +166,11 @@ class RolloutsStep(Step):
             def play(step: int, seeds: range) -> "list[RolloutEpisode]":
                 model = checkpoint_policy(job, checkpoints[step])
                 policy = model_policy(model, config, simulators.facts)
+                limited = LimitedPolicy(policy, limits, config.execute) if limits else None
                 episodes = simulators.play(
-                    policy, seeds, blueprint.samples.clip.window.offsets.seen
+                    limited or policy, seeds, blueprint.samples.clip.window.offsets.seen
                 )
+                episodes = list(map(limited.counted, episodes)) if limited else episodes
                 log.info(_summary(step, seeds, summarise(episodes, tasks)))
                 return episodes
 
@@ -195,6 +208,8 @@ class RolloutsStep(Step):
         }
         if config.delay:
             protocol |= {"delay": config.delay, "continue_chunks": config.continue_chunks}
+        if config.limits:
+            protocol["limits"] = plain(config.margins)
         if settings.packages:
             protocol["packages"] = settings.packages
         if tasks:
@@ -256,6 +271,19 @@ def _only_task(job: Job) -> str | None:
         return None
     texts = {text for own in Staged(job.inputs("stage")).texts().values() for text in own}
     return texts.pop() if len(texts) == 1 else None
+
+
+def _limits(job: Job, config: RolloutsConfig, checkpoint: Path) -> "ActionLimits":
+    """Returns the limits that the export of this training has for its first source."""
+    from robomill.checkpoint.blueprint import read_blueprint
+    from robomill.checkpoint.format import read_config
+    from robomill.inference.limits import ActionLimits
+    from robomill.inference.motion import motion_in
+    from robomill.inference.recordings import measure_limits
+
+    blueprint, mirror = read_blueprint(checkpoint), read_config(checkpoint).augment.mirror
+    found = measure_limits(job.inputs("stage"), job.input("filter"), blueprint, mirror).get(MAIN)
+    return ActionLimits(found.motion if found else motion_in(blueprint, None), config.margins)
 
 
 def _merit(row: dict[str, Any]) -> tuple[float, ...]:
