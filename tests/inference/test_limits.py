@@ -71,7 +71,14 @@ def test_a_blocked_arm_is_not_pushed_harder_and_a_glitch_causes_no_jump(arm):
     blocked = limited(arm, [55, 30], state=[30, 30], previous=[49, 30])
     assert blocked.actions[0] == pytest.approx([50, 30], abs=0.2)
     glitch = limited(arm, [80, 80], state=[0, 80], previous=[80, 80])
-    assert glitch.actions[0] == pytest.approx([70, 80], abs=0.2)
+    assert glitch.actions.tolist() == [[80, 80]] and not glitch.speed.any()
+
+
+def test_a_state_whose_calibration_is_off_is_not_chased(arm):
+    action = np.array([50.0, 50])
+    for _ in range(5):
+        action = limited(arm, [40, 50], state=action + 30, previous=action).actions[0]
+    assert action.tolist() == [50, 50]
 
 
 def test_a_robot_outside_the_range_may_stay_or_come_back_and_is_not_dragged(arm):

@@ -121,13 +121,16 @@ class ActionLimits:
             centered(orthonormal(own, self._groups), rotations) for own in (asked, measured, before)
         )
         present = np.where(self._is_position, np.where(np.isnan(before), measured, before), np.nan)
-        action = wanted.clip(np.fmin(self._low, present), np.fmax(self._high, present))
-        is_outside, is_fast = action != wanted, np.zeros(len(action), bool)
-        action = orthonormal(action, self._groups)
-        # The action before has the last word, so that a glitch in the state causes no jump.
-        for origin, distance in [(measured, self._lead), (before, self._step)]:
-            action, is_far = self._near(action, aligned(origin, action, self._circular), distance)
-            is_fast |= is_far
+        goal = wanted.clip(np.fmin(self._low, present), np.fmax(self._high, present))
+        is_outside, goal = goal != wanted, orthonormal(goal, self._groups)
+        measured, before = (aligned(own, goal, self._circular) for own in (measured, before))
+        action, is_ahead = self._near(goal, measured, self._lead)
+        # The state may only hold a target back. If it could pull one, a glitch would cause a jump,
+        # and a robot whose calibration is off would chase its own state without end.
+        held = action.clip(np.minimum(before, goal), np.maximum(before, goal))
+        action = np.where(is_ahead & np.isfinite(before), held, action)
+        action, is_fast = self._near(action, before, self._step)
+        is_fast |= is_ahead & (action != goal)
         for group in self._groups:
             is_outside[group] |= np.abs(np.linalg.norm(asked[group], axis=1) - 1).max() > (
                 MOST_LENGTH_ERROR
