@@ -129,9 +129,14 @@ def test_a_suite_is_recorded_as_played_and_trains_a_world_model(project):
             simulator.step(action)
     assert len(pd.read_parquet(project.latest / "filter/episodes.parquet")) == 6
 
+    # What a source's `where` leaves out is no loss, though it is more than half.
+    kept = project.build("filter", *words, "dataset.where.task_name=near").out / "episodes.parquet"
+    assert list(pd.read_parquet(kept).query("kept").episode) == [0, 3]
+
+    project.build("filter", *words)
     results = project.plan(*words).results
     garbage = GarbageFinder(results, [], trashed_weights=False).garbage()
-    assert not [item for item in garbage if item.kind == "cache"]
+    assert [item.path for item in garbage if item.kind == "cache"] == [f"filter/{kept.parent.name}"]
     # By its folder, the recording is a source like any other, and its seeds are still known.
     copy = shutil.copytree(folder / "dataset", project.folder / "copy")
     with pytest.raises(ConfigError, match="would flatter it"):

@@ -178,12 +178,9 @@ class RolloutsStep(Step):
             selection = [{"step": step} | summarise(own, tasks) for step, own in trials.items()]
             chosen = max(selection, key=_merit)["step"] if selection else last
             if settings.trials:
-                own = replace(
-                    settings.trials, policy=model_id(checkpoints[chosen]), only_task=_only_task(job)
-                )
-                with RolloutRecorder(
-                    job.out / DATASET, own, config, simulators, env_adapter
-                ) as recorder:
+                policy, folder = model_id(checkpoints[chosen]), job.out / DATASET
+                own = replace(settings.trials, policy=policy, only_task=_only_task(job))
+                with RolloutRecorder(folder, own, config, simulators, env_adapter) as recorder:
                     recorder.write(episodes := play(chosen, config.seeds))
             else:
                 episodes = play(chosen, config.seeds)

@@ -265,7 +265,7 @@ def _require_one_width(recordings: list[Recording]) -> None:
             found = ", ".join(f"{width} channels in {source}" for source, width in widths.items())
             raise ConfigError(
                 f"The {role} has {found}, and these share a normalizer. Name columns of one width, "
-                "or unset their `normalizer`."
+                "or set each one's `normalizer` to its own name."
             )
 
 
