@@ -82,10 +82,11 @@ BASES = {
         train.augment.mirror={axis:vertical,action:[[1,0]],state:[[1,0]]}""",
     r"model|sampling.ensemble": """
         model=visuomotor model.head=flow model.history=1 init=random sampling.ensemble.every=2""",
-    r"model|language|export|dataset|window|evaluate": """
+    r"model|language|export|dataset|window|evaluate|train.(fp8|frozen)": """
         model=pi05 language.tokenizer={source:files,files:[]} language.fast.published.source=files
         export.hub=maker/model actions.mode=relative dataset.layout.rotation=axis_angle
-        dataset.others.lab={source:data,layout:{rotation:axis_angle}} dataset.mixed_rates=true""",
+        dataset.others.lab={source:data,layout:{rotation:axis_angle}} dataset.mixed_rates=true
+        train.precision=fp8""",
 }
 # No other value of these is valid in those experiments, unless further keys or the data change too.
 # They are taken to be hashed.

@@ -67,9 +67,10 @@ def whole_weights(checkpoint: Path, kind: str) -> dict[str, Tensor]:
             "Train again with a lower train.lr."
         )
     config = read_config(checkpoint)
-    if config.frozen_precision == "bf16":  # in which merging would lose an adapter's small changes
+    weights = merged(weights, config.lora) if config.lora else weights
+    if config.frozen_precision == "bf16":
         weights |= {name: w.float() for name, w in weights.items() if w.dtype == torch.bfloat16}
-    return merged(weights, config.lora) if config.lora else weights
+    return weights
 
 
 def read_config(checkpoint: Path) -> TrainConfig:

@@ -98,7 +98,7 @@ def merged(weights: Mapping[str, Tensor], config: LoraConfig) -> dict[str, Tenso
         base, up, down = plain[f"{layer}weight"], plain.pop(layer + UP), plain.pop(layer + DOWN)
         # In fp32, the order of the sums would show, and machines would differ in the last bits.
         exact = torch.addmm(base.double(), up.double(), down.double(), alpha=config.scale)
-        plain[f"{layer}weight"] = exact.to(base.dtype)
+        plain[f"{layer}weight"] = exact.to(up.dtype)  # a bf16 base would lose small changes
     return plain
 
 
