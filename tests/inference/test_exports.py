@@ -388,7 +388,7 @@ def test_a_loaded_model_has_only_its_documented_names(tiny):
     names = [name for name in dir(robomill.load(tiny)) if not name.startswith("_")]
     assert names == ["observe", "predict", "predict_many", "reset", "write"]
     keys = ["export", "revision", "device", "dataset", "text_encoder", "strict", "results"]
-    assert list(inspect.signature(robomill.load).parameters) == keys
+    assert list(inspect.signature(robomill.load).parameters) == [*keys, "compile"]
 
 
 def test_observations_and_seeds_must_come_in_pairs(tiny):
