@@ -210,9 +210,9 @@ class RolloutsStep(Step):
         if settings.packages:
             protocol["packages"] = settings.packages
         if tasks:
-            limits = {episode.task: episode.max_steps for episode in episodes}
+            ends = {episode.task: episode.max_steps for episode in episodes}
             protocol["suite"] = {
-                name: {"text": env_adapter.texts[name], "group": group, "max_steps": limits[name]}
+                name: {"text": env_adapter.texts[name], "group": group, "max_steps": ends[name]}
                 for name, _, group in tasks
             }
         scores = summarise(episodes, tasks) | {"selection": selection}
