@@ -168,6 +168,13 @@ def test_a_run_refuses_only_what_surely_cannot_fit(project, planned):
         require_room(plan, plan.trainings, Card("a GPU", 8 * GIB))
 
 
+def test_fp8_is_refused_before_any_job_on_a_card_that_lacks_it(project):
+    plan = project.plan("model.text=false", *ON_A_GPU, "train.precision=fp8", "train.compile=true")
+    require_room(plan, plan.trainings, Card("an H200", 139 * GIB, (9, 0)))
+    with pytest.raises(ConfigError, match=r"an A100 has 8\.0\. Set train\.precision=bf16"):
+        require_room(plan, plan.trainings, Card("an A100", 79 * GIB, (8, 0)))
+
+
 def test_a_run_never_refuses_work_that_is_done(original, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1, free=0))
     plan = original.plan("resources.gpus=1", "train.steps=3")  # whose checkpoint is there
