@@ -94,7 +94,9 @@ class Wiring:
 
     def request(self, step: RobotStep) -> dict[str, Any]:
         """Returns a request for one step. State channels that nothing reads are 0."""
-        request = {self._pictures[own]: step.images[theirs] for own, theirs in self.cameras.items()}
+        request: dict[str, Any] = {
+            self._pictures[own]: step.images[theirs] for own, theirs in self.cameras.items()
+        }
         if self._state_key:
             if step.state.shape != (len(self.robot.state),):
                 raise RobomillError(
