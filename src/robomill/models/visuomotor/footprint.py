@@ -61,11 +61,14 @@ def visuomotor_footprint(config: VisuomotorConfig, sizes: InputSizes) -> Footpri
                 outputs = _add_conv_encoder(footprint, config.conv.widths, images, config.text)
         if config.text:
             first.linear("film", TEXT_WIDTH, 2 * sum(own.channels for own in outputs), 1)
-        grid, pooling = outputs[-1], footprint.layers()
-        pooling.layer_norm("pooling.norm", grid.channels, grid.pixels)
-        pooling.linear("pooling.logits", grid.channels, config.keypoints, grid.pixels, bias=False)
+        grid = outputs[-1]
+        pooling = footprint.block("pooling", grid.size * first.value_bytes)
+        pooling.layer_norm("norm", grid.channels, grid.pixels)
+        pooling.keep(-pooling.block_input)  # only the norm reads it
+        pooling.linear("logits", grid.channels, config.keypoints, grid.pixels, bias=False)
         pooling.keep(grid.pixels * config.keypoints * FP32)
-        pooling.linear("images_in", grid.images * (2 * config.keypoints + grid.channels), width, 1)
+        features = grid.images * (2 * config.keypoints + grid.channels)
+        footprint.layers().linear("images_in", features, width, 1)
 
     inputs, rows = footprint.layers(), config.flow.draws if config.head == "flow" else 1
     if config.proprio:

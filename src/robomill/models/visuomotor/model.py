@@ -69,7 +69,8 @@ class VisuomotorPolicy(Policy):
 
     @property
     def blocks(self) -> Sequence[nn.Module]:
-        return [*(self.encoder.blocks if self.config.views else []), *self.head.blocks]
+        vision = [*self.encoder.blocks, self.pooling] if self.config.views else []
+        return [*vision, *self.head.blocks]
 
     @property
     def rate_scales(self) -> dict[str, float]:
