@@ -44,7 +44,8 @@ def test_each_shard_is_recorded_by_a_job_of_its_own(plan):
 
 
 def test_its_needs_are_estimated_before_anything_is_recorded(plan):
-    rows = {row.step: row for row in Estimate(plan(), None).steps}
+    measured = plan("model.encoder=conv", "model.head=regression")
+    rows = {row.step: row for row in Estimate(measured, None).steps}
     assert rows["train"].gpu_gib == pytest.approx(11176 / 1024, rel=0.1)  # measured on an H100
     # One demonstration of each task took 0.083 GB as recorded, and 0.091 GB as frames.
     assert rows["record"].disk_gb == pytest.approx(50 * 0.083, rel=0.1)

@@ -20,6 +20,7 @@ BLUEPRINTS = {name: family.blueprint for name, family in FAMILIES.items()} | {
     "WAM with only the state": wam_blueprint(text=False, expert={"cross_attention": True}),
     "WAM with no context": wam_blueprint(text=False, proprio=False),
     "pi0.5, insulated": vla_blueprint(speaks=False, insulate=True),
+    "three stages of a ResNet": visuomotor_blueprint(encoder="resnet18", resnet_stages=3),
     "no camera": visuomotor_blueprint(views=0),
     **{
         name: visuomotor_blueprint(size=(30, 50), encoder=name, text=True)

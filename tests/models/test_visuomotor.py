@@ -20,7 +20,7 @@ from robomill.models.visuomotor import config as keys
 from robomill.utils.errors import ConfigError
 
 SAMPLING = SamplingConfig(steps=8)
-EVERYTHING = {"views": 2, "history": 2, "history_step": 3, "text": True, "octaves": 2}
+EVERYTHING = {"views": 2, "history": 2, "history_step": 3, "text": True}
 
 
 def started(blueprint, folder=None):
@@ -30,12 +30,14 @@ def started(blueprint, folder=None):
 
 
 @torch.no_grad()
-def assert_same_features(encoder, folder, size, mean, std):
+def assert_same_features(encoder, folder, size, mean, std, stages=4):
     """With text, since FiLM must start by changing nothing."""
-    model = started(visuomotor_blueprint(size, encoder=encoder, text=True), folder)
+    blueprint = visuomotor_blueprint(size, encoder=encoder, text=True, resnet_stages=stages)
+    model = started(blueprint, folder)
     images = torch.rand(2, 3, *size, generator=torch.Generator().manual_seed(0))
     standard = (images - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
-    theirs = AutoModel.from_pretrained(folder)(standard).last_hidden_state
+    outputs = AutoModel.from_pretrained(folder)(standard, output_hidden_states=True)
+    theirs = outputs.last_hidden_state if stages == 4 else outputs.hidden_states[stages]
     theirs = theirs[:, 1:] if theirs.ndim == 3 else theirs.flatten(2).mT
     found = []
     model.encoder.register_forward_hook(lambda _, __, grid: found.append(grid.flatten(1, 2)))
@@ -78,10 +80,13 @@ def resnet(**changes):
     return ResNetConfig(depths=[2, 1, 1, 1], hidden_sizes=widths, layer_type="basic", **changes)
 
 
-@pytest.mark.parametrize(("encoder", "config"), [("dinov2_base", dino), ("resnet34", resnet)])
-def test_what_transformers_saves_gives_its_features(encoder, config, narrow, tmp_path):
-    folder = saved(config(), tmp_path)
-    assert_same_features(encoder, folder, (42, 70), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+@pytest.mark.parametrize(
+    ("encoder", "config", "stages"),
+    [("dinov2_base", dino, 4), ("resnet34", resnet, 4), ("resnet34", resnet, 3)],
+)
+def test_what_transformers_saves_gives_its_features(encoder, config, stages, narrow, tmp_path):
+    mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+    assert_same_features(encoder, saved(config(), tmp_path), (42, 70), mean, std, stages)
 
 
 @pytest.mark.parametrize(

@@ -235,7 +235,6 @@ FAMILIES = {
         history=1,
         text=True,
         head="flow",
-        octaves=2,
         state_noise=0.1,
         max_delay=2,
         conv={"widths": [6, 10, 10, 10, 9]},

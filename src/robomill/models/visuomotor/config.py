@@ -91,10 +91,10 @@ class VisuomotorConfig(ModelConfig):
     """Configures a policy that maps images, the state and a task's text to a chunk of actions."""
 
     module: ClassVar[str] = "robomill.models.visuomotor.model.VisuomotorPolicy"
-    version: ClassVar[int] = 1
+    version: ClassVar[int] = 2
     fixed_keys: ClassVar[tuple[str, ...]] = (
-        *("views", "encoder", "conv.widths", "keypoints", "proprio", "octaves", "text"),
-        *("head", "width", "layers", "max_delay"),
+        *("views", "encoder", "conv.widths", "resnet_stages", "keypoints", "proprio"),
+        *("text", "head", "width", "layers", "max_delay"),
     )
 
     views: NonNegativeInt = 1
@@ -103,6 +103,9 @@ class VisuomotorConfig(ModelConfig):
     """The image encoder. `conv` is small, and learns from scratch. The others start from their
     makers' weights on the Hub, unless `model.weights` names others or `init=random` is set."""
     conv: ConvConfig = field(default_factory=ConvConfig)
+    resnet_stages: Annotated[int, Field(ge=1, le=4)] = 4
+    """How many of a ResNet's four stages are used. With 3, its features have stride 16 and not 32,
+    which suits small images."""
     encoder_lr_scale: PositiveFloat | None = None
     """Multiplies the image encoder's learning rate. By default it is 0.1 for a ResNet, 0.02 for
     DINOv2, and 1 for `conv` and with `init=random`."""
@@ -111,9 +114,6 @@ class VisuomotorConfig(ModelConfig):
 
     proprio: bool = True
     """Whether the policy reads the state."""
-    octaves: Annotated[int, Field(ge=0, le=16)] = 0
-    """Octaves of sines and cosines that are added to the state. They resolve fine differences in
-    it, and with few episodes they help the policy to memorize."""
     state_noise: NonNegativeFloat = 0.0
     """The standard deviation of the noise that the loss adds to the normalized state."""
     history: NonNegativeInt = 0
@@ -162,7 +162,10 @@ class VisuomotorConfig(ModelConfig):
     @property
     def backbone(self) -> ResNetShape | DinoShape | None:
         """The encoder's architecture, or None for `conv` and for a policy without a camera."""
-        return PRETRAINED.get(self.encoder) if self.views else None
+        shape = PRETRAINED.get(self.encoder) if self.views else None
+        if isinstance(shape, ResNetShape):
+            return shape._replace(depths=shape.depths[: self.resnet_stages])
+        return shape
 
     @property
     def published(self) -> Pretrained | None:
@@ -188,11 +191,13 @@ class VisuomotorConfig(ModelConfig):
         idle = {} if self.head == "flow" else {"flow": "With model.head=regression"}
         if self.encoder != "conv":
             idle["conv"] = f"With model.encoder={self.encoder}"
+        if not isinstance(self.backbone, ResNetShape):
+            idle["resnet_stages"] = f"With model.encoder={self.encoder}"
         if not self.views:
-            of_images = ["encoder", "conv", "encoder_lr_scale", "keypoints"]
+            of_images = ["encoder", "conv", "resnet_stages", "encoder_lr_scale", "keypoints"]
             idle |= dict.fromkeys(of_images, "Without a camera")
         if not self.proprio:
-            idle |= dict.fromkeys(["octaves", "state_noise"], "With model.proprio=false")
+            idle["state_noise"] = "With model.proprio=false"
         return idle
 
     def footprint(self, sizes: InputSizes) -> Footprint:

@@ -121,7 +121,7 @@ class ResNet(ImageEncoder):
         super().__init__()
         self.stem, self.layers, self.widths = ResNetStem(), nn.ModuleList(), []
         before = RESNET_WIDTHS[0]
-        for stage, (depth, inner) in enumerate(zip(shape.depths, RESNET_WIDTHS, strict=True)):
+        for stage, (depth, inner) in enumerate(zip(shape.depths, RESNET_WIDTHS, strict=False)):
             after = 4 * inner if shape.bottleneck else inner
             for number in range(depth):
                 stride = 2 if stage and not number else 1

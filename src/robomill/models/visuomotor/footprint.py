@@ -72,8 +72,7 @@ def visuomotor_footprint(config: VisuomotorConfig, sizes: InputSizes) -> Footpri
 
     inputs, rows = footprint.layers(), config.flow.draws if config.head == "flow" else 1
     if config.proprio:
-        features = observed * (1 + 2 * config.octaves) * sizes.state_channels
-        inputs.linear("state_in", features, width, 1)
+        inputs.linear("state_in", observed * sizes.state_channels, width, 1)
     if config.head == "flow":
         inputs.linear("noisy_in", chunk, width, rows)
         inputs.linear("level_in", LEVEL_CHANNELS, width, rows)
@@ -138,7 +137,7 @@ def _add_resnet(
     # The convolution keeps its input as cast, and the pooling where each maximum came from.
     stem.keep(images.size * (value_bytes - FP32))
     stem.keep(2 * before.size, eager=wide.size * value_bytes + before.size * INT64)
-    for stage, (depth, inner) in enumerate(zip(shape.depths, RESNET_WIDTHS, strict=True)):
+    for stage, (depth, inner) in enumerate(zip(shape.depths, RESNET_WIDTHS, strict=False)):
         for number in range(depth):
             strided = before.after(inner, 2 if stage and not number else 1)
             layers = [(strided, 3), (strided, 3)]

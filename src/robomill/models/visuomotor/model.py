@@ -19,13 +19,7 @@ from robomill.models.layers.blocks import zeroed
 from robomill.models.layers.embeddings import sinusoid
 from robomill.models.visuomotor.config import LEVEL_CHANNELS, TEXT_WIDTH, VisuomotorConfig
 from robomill.models.visuomotor.encoders import build_encoder
-from robomill.models.visuomotor.network import (
-    ChunkHead,
-    Fp32Linear,
-    SpatialPooling,
-    TextPooling,
-    with_octaves,
-)
+from robomill.models.visuomotor.network import ChunkHead, Fp32Linear, SpatialPooling, TextPooling
 from robomill.models.visuomotor.state_dict_adapter import starting_weights
 
 
@@ -48,8 +42,7 @@ class VisuomotorPolicy(Policy):
             self.images_in = Fp32Linear(features, width)
         if config.proprio:
             assert blueprint.state_channels
-            features = observed * (1 + 2 * config.octaves) * blueprint.state_channels
-            self.state_in = Fp32Linear(features, width)
+            self.state_in = Fp32Linear(observed * blueprint.state_channels, width)
         if config.text:
             assert blueprint.text_channels
             self.text = TextPooling(blueprint.text_channels)
@@ -126,7 +119,7 @@ class VisuomotorPolicy(Policy):
             if state_noise:
                 noise = draws.normal(batch["seed"], "state noise", states.shape[1:])
                 states = states + state_noise * noise
-            parts.append(self.state_in(with_octaves(states, self.config.octaves)))
+            parts.append(self.state_in(states.flatten(1)))
         if prefix and self.config.max_delay:
             held = prefix.up_to(self.config.max_delay).held.float()
             parts.append(self.prefix_in((prefix.actions * held[..., None]).flatten(1)))

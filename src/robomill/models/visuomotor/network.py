@@ -3,14 +3,16 @@
 Positions enter and actions leave in fp32, since bf16 resolves only 1 part in 256 of their range.
 """
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from robomill.models.layers.blocks import zeroed
 from robomill.models.visuomotor.config import TEXT_WIDTH
+
+# A keypoint moves little when an object does. At the scale of the mean feature it would be drowned
+# out, and the policy would locate objects less precisely.
+KEYPOINT_RANGE = 4
 
 
 class Fp32Linear(nn.Linear):
@@ -40,7 +42,7 @@ class TextPooling(nn.Module):
 class SpatialPooling(nn.Module):
     """Reduces a grid of features (N, h, w, channels) to keypoints, and to the mean feature.
 
-    A keypoint is the expected image position under a softmax over the grid, from -1 to 1.
+    A keypoint is the expected image position under a softmax over the grid, in ±`KEYPOINT_RANGE`.
     """
 
     def __init__(self, channels: int, keypoints: int) -> None:
@@ -51,19 +53,15 @@ class SpatialPooling(nn.Module):
     def forward(self, grid: Tensor) -> Tensor:
         """Returns (N, 2 x keypoints + channels)."""
         features = self.norm(grid)
-        rows, columns = (torch.linspace(-1, 1, n, device=grid.device) for n in grid.shape[1:3])
+        rows, columns = (
+            torch.linspace(-KEYPOINT_RANGE, KEYPOINT_RANGE, size, device=grid.device)
+            for size in grid.shape[1:3]
+        )
         logits = self.logits(features).float()
         shares = logits.flatten(1, 2).softmax(1).view_as(logits)
         y = (shares.sum(2) * rows[:, None]).sum(1)
         x = (shares.sum(1) * columns[:, None]).sum(1)
         return torch.cat([x, y, features.mean((1, 2), dtype=torch.float32)], dim=1)
-
-
-def with_octaves(states: Tensor, octaves: int) -> Tensor:
-    """Maps (B, T, channels) to (B, T x (1 + 2 x octaves) x channels), adding sines and cosines."""
-    rates = math.pi / 2 * 2 ** torch.arange(octaves, device=states.device)
-    angles = states[:, :, None] * rates[:, None]
-    return torch.cat([states[:, :, None], angles.sin(), angles.cos()], dim=2).flatten(1)
 
 
 class MlpBlock(nn.Module):

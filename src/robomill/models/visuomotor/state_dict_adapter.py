@@ -13,7 +13,13 @@ from robomill.config.samples import ClipConfig
 from robomill.config.step_settings import MODEL_CONFIG
 from robomill.models.base import Model, Origin, Published, as_it_is
 from robomill.models.inherited import Axis, inherit, is_trained
-from robomill.models.visuomotor.config import DinoShape, ResNetShape, VisuomotorConfig, patch_grid
+from robomill.models.visuomotor.config import (
+    RESNET_WIDTHS,
+    DinoShape,
+    ResNetShape,
+    VisuomotorConfig,
+    patch_grid,
+)
 from robomill.models.visuomotor.encoders import Dinov2
 from robomill.models.weight_files import misfits, read_weights, renamed
 from robomill.utils.errors import ConfigError, format_list
@@ -52,7 +58,8 @@ def starting_weights(folder: Path, model: Model) -> Published:
         return as_it_is(inherited, wanted, folder)
     assert isinstance(config, VisuomotorConfig) and config.backbone
     files = read_weights(folder)
-    unused = [name for name in files if any(word in name for word in UNUSED)]
+    cut_off = [f"stages.{stage}." for stage in range(config.resnet_stages, len(RESNET_WIDTHS))]
+    unused = [name for name in files if any(word in name for word in (*UNUSED, *cut_off))]
     names = renamed({n: n for n in files if n not in unused}, _renames(config.backbone))
     tensors = {name: files[source] for name, source in names.items()}
     if isinstance(model.encoder, Dinov2) and POSITIONS in tensors:
@@ -122,9 +129,8 @@ def _channel_axes(blueprint: Blueprint) -> dict[str, Axis]:
     config, steps = blueprint.model, blueprint.samples.clip.window.action_steps
     assert isinstance(config, VisuomotorConfig)
     actions = blueprint.action_channels or 0
-    repeats = (1 + config.history) * (1 + 2 * config.octaves)
     return {
-        "state_in.weight": Axis(1, blueprint.state_channels or 0, repeats=repeats),
+        "state_in.weight": Axis(1, blueprint.state_channels or 0, repeats=1 + config.history),
         "noisy_in.weight": Axis(1, actions, repeats=steps),
         "prefix_in.weight": Axis(1, actions, repeats=steps),
         "head.out.weight": Axis(0, actions, repeats=steps),
