@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import chdir
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -113,6 +114,18 @@ def test_a_batch_of_observations_leaves_the_episode_alone(probe):
     model.predict_many([seen, seen], [0, 1])
     model.predict(seen)
     assert counts() == [[0], [0, 0], [1]]
+
+
+def test_the_control_loop_keeps_the_history_and_starts_each_episode_anew(probe):
+    model = robomill.load(probe.export)
+    model.predict([model.observe(step_of(1, row)) for row in range(3)][-1])
+    expected = ASKED[-1]
+    for _ in range(2):
+        sent = []
+        observe = partial(lambda done: step_of(1, len(done)), sent)
+        robomill.control(model, observe, sent.append, tuple, steps=3, rate=200, timeout=30)
+        assert counts()[-2:] == [[0], [1]]  # asked at the steps 0 and 2
+        assert all(torch.equal(ASKED[-1][key], expected[key]) for key in ("latents", "past_states"))
 
 
 def test_each_client_of_the_server_has_its_own_episode(probe):
