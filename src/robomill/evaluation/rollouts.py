@@ -64,7 +64,7 @@ class LimitedPolicy:
     def __init__(self, policy: PolicyFunction, limits: ActionLimits, execute: int | None) -> None:
         self._policy, self._limits, self._execute = policy, limits, execute
         self._previous: dict[EpisodeKey, Values] = {}
-        self._was_limited: dict[EpisodeKey, list[bool]] = defaultdict(list)
+        self._was_limited: dict[EpisodeKey, list[np.bool_]] = defaultdict(list)
 
     def __call__(self, episodes: list[Observed], seeds: list[int]) -> Values:
         chunks = []
@@ -72,13 +72,13 @@ class LimitedPolicy:
             state, previous = episode.views[0].state, self._previous.get(episode.key)
             found = self._limits(asked[: self._execute], state, previous)
             self._previous[episode.key] = found.actions[-1]
-            self._was_limited[episode.key] += (found.range | found.speed).any(1).tolist()
+            self._was_limited[episode.key] += map(np.any, found.range | found.speed)
             chunks.append(found.actions)
         return np.stack(chunks)
 
     def counted(self, episode: RolloutEpisode) -> RolloutEpisode:
         """Adds `limited_steps` to the metrics of an episode that this policy played."""
-        count = sum(self._was_limited[episode.key][: episode.steps])
+        count = int(np.sum(self._was_limited[episode.key][: episode.steps]))
         return replace(episode, limited_steps=count)
 
 
