@@ -14,7 +14,7 @@ from transformers import AutoModel, Dinov2Config, ResNetConfig
 from robomill.config.base import plain
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.model import BLUEPRINT
-from robomill.models.base import build_model
+from robomill.models.base import build_model, origin_table
 from robomill.models.build import build_on_meta, init_weights
 from robomill.models.visuomotor import config as keys
 from robomill.utils.errors import ConfigError
@@ -102,6 +102,14 @@ def test_the_weights_of_another_encoder_are_refused(encoder, config, fault, narr
     model = build_on_meta(visuomotor_blueprint(encoder=encoder))
     with pytest.raises(ConfigError, match=f"model.encoder={encoder} .*{fault}"):
         model.published_weights(saved(config, tmp_path))
+
+
+def test_the_table_of_first_weights_has_one_row_for_all_of_a_resnets_blocks(narrow, tmp_path):
+    model = build_on_meta(visuomotor_blueprint(encoder="resnet34", resnet_stages=3))
+    table = origin_table(model.published_weights(saved(resnet(), tmp_path)).origins)
+    rows = [line.split()[:3] for line in table.splitlines()]
+    assert ["encoder.layers.*.convs.*.weight", "8", "load"] in rows
+    assert ["encoder.stages.*.layers.*.layer.*.convolution.weight", "2", "unused"] in rows
 
 
 def test_dinov2_sees_the_edge_of_an_image_that_is_no_multiple_of_its_patch(narrow):

@@ -306,7 +306,8 @@ def weights_matching(model: nn.Module, patterns: Sequence[str], key: str) -> set
 
 def origin_table(origins: Iterable[Origin]) -> str:
     """Formats a text table with a row for each tensor. Repeated blocks share their rows."""
-    counts = Counter(tuple(re.sub(r"(?<=blocks\.)\d+", "*", cell) for cell in o) for o in origins)
+    repeated = re.compile(r"(blocks|stages|layers?|convs)\.\d+")
+    counts = Counter(tuple(repeated.sub(r"\1.*", cell) for cell in each) for each in origins)
     rows = [("tensor", "count", "how", "from")]
     rows += [(name, str(count), how, source) for (name, how, source), count in counts.items()]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
