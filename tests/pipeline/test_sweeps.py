@@ -64,7 +64,7 @@ def test_a_members_name_is_one_folder_of_its_own():
         ("seed=range(2),5", "several values where one is needed"),
         ("seed=range(0,3,0)", "several values where one is needed"),
         ("results=choice(a,b)", "results cannot be swept"),
-        ("train.workers=1,2", "would give the same results"),
+        ("seed=0,1 train.workers=1,2", "^train.workers=1 and train.workers=2 would give the same"),
         ("train.lr=1e-4,0.0001", "would give the same results"),
         ("seed=0,1 export.hub=me/model", "would both be pushed"),
         ("train.lr=1e-4,-1", "In the sweep's member train.lr=-1: train.lr=-1"),
@@ -134,6 +134,14 @@ def test_seeds_share_their_split_and_are_scored_alike(project):
         first, second = (plan.specs[plan.links[f"seed={seed}/{step}"]] for seed in (0, 1))
         assert first.config == second.config
         assert [r for r in first.inputs if first.inputs[r] != second.inputs[r]] == ["train"]
+
+
+@pytest.mark.slow
+def test_a_key_may_be_idle_in_a_part_of_the_grid(project):
+    policy = ["model=flashwam", "rollouts.environment=pusht", "rollouts.execute=1"]
+    plan = sweep(project, *policy, "rollouts.delay=0,1", "rollouts.continue_chunks=false,true")
+    played = [own.links["rollouts"] for own in plan.members.values()]
+    assert played[0] == played[1] and len(set(played)) == 3
 
 
 def test_each_member_asks_for_its_own_resources(project):

@@ -1,6 +1,6 @@
 """Plans a command: one experiment, or with `KEY=A,B` one for each combination, in one graph."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from graphlib import TopologicalSorter
@@ -67,12 +67,7 @@ def plan_command(words: Sequence[str]) -> Plan:
             "shares them. Choose with results=DIR."
         )
     plans = _for_each(composed, plan_experiment)
-    made = {n: frozenset(p.links.values()) - {p.links["preflight"]} for n, p in plans.items()}
-    if twins := _twins(made):
-        raise ConfigError(
-            f"{twins} would give the same results, so there is nothing to compare. "
-            "docs/keys.md marks the keys that cannot change a result."
-        )
+    _require_differences(members, plans)
     return _join(members, plans, list(words))
 
 
@@ -110,6 +105,23 @@ def _for_each(members: Mapping[str, T], work: Callable[[T], U]) -> dict[str, U]:
         except RobomillError as error:
             raise ConfigError(f"In the sweep's member {name}: {error}") from None
     return done
+
+
+def _require_differences(members: list[Member], plans: dict[str, Plan]) -> None:
+    """Raises if two values of a key give the same results, whatever the other keys are.
+
+    A key may be idle in a part of the grid, whose members then share their artifacts.
+    """
+    made = {n: frozenset(p.links.values()) - {p.links["preflight"]} for n, p in plans.items()}
+    for key in members[0].keys:
+        by_value: dict[str, list[Hashable]] = defaultdict(list)
+        for member in members:
+            by_value[f"{key}={member.keys[key]}"].append(made[member.name])
+        if twins := _twins({word: tuple(results) for word, results in by_value.items()}):
+            raise ConfigError(
+                f"{twins} would give the same results, so there is nothing to compare. "
+                "docs/keys.md marks the keys that cannot change a result."
+            )
 
 
 def _twins(members: Mapping[str, Hashable]) -> str | None:
