@@ -249,7 +249,7 @@ def test_an_earlier_checkpoint_that_does_better_is_reported_evaluated_and_export
 
 @pytest.mark.slow
 def test_rollouts_play_with_the_limits_of_the_export(project, monkeypatch):
-    def wild(model, config, facts):
+    def wild(model, config, facts, limits):
         return lambda episodes, seeds: np.full((len(episodes), 4, facts.action_channels), 1e3)
 
     monkeypatch.setattr("robomill.evaluation.rollouts.model_policy", wild)

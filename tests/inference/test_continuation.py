@@ -11,14 +11,17 @@ from support.parity import random_model
 from robomill.config.action_layout import ActionLayout, FittedRotation
 from robomill.config.diffusion import EnsembleConfig, SamplingConfig
 from robomill.config.evaluation import LoopConfig
+from robomill.config.limits import LimitsConfig
 from robomill.config.model import ChannelStats
 from robomill.config.samples import ActionInput
 from robomill.envs.base import View
 from robomill.envs.episode import Observed
 from robomill.envs.vector import EnvSpec
-from robomill.evaluation.rollouts import model_policy
+from robomill.evaluation.rollouts import RolloutLimits, model_policy
 from robomill.inference.continuation import UnderWay, blended
 from robomill.inference.export import LoadedModel
+from robomill.inference.limits import ActionLimits
+from robomill.inference.motion import motion_in
 from robomill.inference.observations import TrustedObservation
 from robomill.inference.pipeline import InferencePipeline
 from robomill.inference.predictor import EpisodeMemory, Predictor
@@ -171,6 +174,20 @@ def test_a_delayed_rollout_acts_as_a_robot_that_moves_on_while_it_waits(execute,
     np.testing.assert_allclose(
         np.hstack(found), [on_a_robot(OLD[0]), on_a_robot(-OLD[0])], atol=0.01
     )
+
+
+def test_with_limits_a_chunk_continues_the_actions_that_are_really_executed(monkeypatch):
+    model, told = predictor_of("flow"), []
+    predict = model.predict_many
+    monkeypatch.setattr(model, "predict_many", lambda *own: told.extend(own[3]) or predict(*own))
+    motion = replace(motion_in(model.pipeline.blueprint, None), step=[0.01] * 2)
+    limits = RolloutLimits(ActionLimits(motion, LimitsConfig()), 2)
+    loop = LoopConfig(environment="toy", execute=2, delay=2)
+    policy = model_policy(model, loop, EnvSpec(2, None, None, View({}, np.zeros(2))), limits)
+    seen = [Observed(0, {0: View({}, OLD[0])})]
+    first, second = (limits.around(policy)(seen, [seed])[0] for seed in range(2))
+    np.testing.assert_allclose(np.abs(second[0] - first[1]), 0.015, atol=1e-3)
+    np.testing.assert_array_equal(told[1].actions[:2], second)
 
 
 def test_guidance_works_in_inference_mode_too():

@@ -22,7 +22,8 @@ from robomill.envs.vector import EnvSpec, PolicyFunction, VectorEnv
 from robomill.evaluation.env_adapter import EnvObservationAdapter, require_policy
 from robomill.evaluation.latency import Latency
 from robomill.evaluation.videos import video_rate, write_video
-from robomill.inference.limits import ActionLimits
+from robomill.inference.continuation import UnderWay
+from robomill.inference.limits import ActionLimits, Limited
 from robomill.inference.predictor import EpisodeMemory, Predictor
 
 Z_95 = NormalDist().inv_cdf(0.975)
@@ -30,10 +31,48 @@ LONGEST_NAME = 80  # characters of a task's name in a file's
 LEAST_SIDE = 256  # px; a browser would blur what is smaller
 
 
+class RolloutLimits:
+    """Applies a robot's limits to a set of episodes, and counts the steps that they change."""
+
+    def __init__(self, limits: ActionLimits, execute: int | None) -> None:
+        self._limits, self._execute = limits, execute
+        self._previous: dict[EpisodeKey, Values] = {}
+        self._was_limited: dict[EpisodeKey, list[np.bool_]] = defaultdict(list)
+
+    def foreseen(self, episode: Observed, actions: Values) -> Limited:
+        """Returns what the limits would make of an episode's next actions."""
+        return self._limits(actions, episode.views[0].state, self._previous.get(episode.key))
+
+    def around(self, policy: PolicyFunction) -> PolicyFunction:
+        """Wraps a policy, so that the actions that are executed are limited."""
+
+        def act(episodes: list[Observed], seeds: list[int]) -> Values:
+            return np.stack(list(map(self._executed, episodes, policy(episodes, seeds))))
+
+        return act
+
+    def counted(self, episode: RolloutEpisode) -> RolloutEpisode:
+        """Adds `limited_steps` to the metrics of an episode that was played with these limits."""
+        count = int(np.sum(self._was_limited[episode.key][: episode.steps]))
+        return replace(episode, limited_steps=count)
+
+    def _executed(self, episode: Observed, asked: Values) -> Values:
+        found = self.foreseen(episode, asked[: self._execute])
+        self._previous[episode.key] = found.actions[-1]
+        self._was_limited[episode.key] += map(np.any, found.range | found.speed)
+        return found.actions
+
+
 def model_policy(
-    model: Predictor, config: LoopConfig | DreamConfig, facts: EnvSpec
+    model: Predictor,
+    config: LoopConfig | DreamConfig,
+    facts: EnvSpec,
+    limits: RolloutLimits | None = None,
 ) -> PolicyFunction:
-    """Wraps a model as a function from observations to chunks. It serves one set of episodes."""
+    """Wraps a model as a function from observations to chunks. It serves one set of episodes.
+
+    If it will be played with `limits`, it continues the actions under way as those leave them.
+    """
     blueprint = model.pipeline.blueprint
     require_policy(model.pipeline.roles, blueprint.samples.clip.window)
     observe = EnvObservationAdapter(config, facts, blueprint, model.prompts)
@@ -47,39 +86,20 @@ def model_policy(
         latency = Latency(config.delay, config.execute, facts.action_channels)
         continues = config.continue_chunks
 
+    def running(episode: Observed) -> UnderWay:
+        assert latency
+        actions, delay = latency.under_way(episode.key)
+        return UnderWay(limits.foreseen(episode, actions).actions if limits else actions, delay)
+
     def act(episodes: list[Observed], seeds: list[int]) -> Values:
         observations = [observe(episode.views, episode.task) for episode in episodes]
         keys = [episode.key for episode in episodes]
-        under_way = list(map(latency.under_way, keys)) if latency and continues else []
+        under_way = list(map(running, episodes)) if continues else []
         answers = model.predict_many(observations, seeds, [memories[k] for k in keys], under_way)
         chunks = [answer[column] for answer in answers]
         return np.stack(list(map(latency.executed, keys, chunks)) if latency else chunks)
 
     return act
-
-
-class LimitedPolicy:
-    """Applies a robot's limits to a policy's chunks, and counts the steps that they change."""
-
-    def __init__(self, policy: PolicyFunction, limits: ActionLimits, execute: int | None) -> None:
-        self._policy, self._limits, self._execute = policy, limits, execute
-        self._previous: dict[EpisodeKey, Values] = {}
-        self._was_limited: dict[EpisodeKey, list[np.bool_]] = defaultdict(list)
-
-    def __call__(self, episodes: list[Observed], seeds: list[int]) -> Values:
-        chunks = []
-        for episode, asked in zip(episodes, self._policy(episodes, seeds), strict=True):
-            state, previous = episode.views[0].state, self._previous.get(episode.key)
-            found = self._limits(asked[: self._execute], state, previous)
-            self._previous[episode.key] = found.actions[-1]
-            self._was_limited[episode.key] += map(np.any, found.range | found.speed)
-            chunks.append(found.actions)
-        return np.stack(chunks)
-
-    def counted(self, episode: RolloutEpisode) -> RolloutEpisode:
-        """Adds `limited_steps` to the metrics of an episode that this policy played."""
-        count = int(np.sum(self._was_limited[episode.key][: episode.steps]))
-        return replace(episode, limited_steps=count)
 
 
 def summarise(episodes: Sequence[RolloutEpisode], tasks: Sequence[Task] = ()) -> dict[str, Any]:

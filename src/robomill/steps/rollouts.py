@@ -141,7 +141,7 @@ class RolloutsStep(Step):
         from robomill.evaluation.checkpoints import candidate_checkpoints, checkpoint_policy
         from robomill.evaluation.env_adapter import EnvObservationAdapter
         from robomill.evaluation.rollouts import (
-            LimitedPolicy,
+            RolloutLimits,
             film,
             model_policy,
             summarise,
@@ -165,10 +165,11 @@ class RolloutsStep(Step):
 
             def play(step: int, seeds: range) -> "list[RolloutEpisode]":
                 model = checkpoint_policy(job, checkpoints[step])
-                policy = model_policy(model, config, simulators.facts)
-                limited = LimitedPolicy(policy, limits, config.execute) if limits else None
+                limited = RolloutLimits(limits, config.execute) if limits else None
+                policy = model_policy(model, config, simulators.facts, limited)
+                policy = limited.around(policy) if limited else policy
                 episodes = simulators.play(
-                    limited or policy, seeds, blueprint.samples.clip.window.offsets.seen
+                    policy, seeds, blueprint.samples.clip.window.offsets.seen
                 )
                 episodes = list(map(limited.counted, episodes)) if limited else episodes
                 log.info(_summary(step, seeds, summarise(episodes, tasks)))
