@@ -87,6 +87,13 @@ def test_a_robot_outside_the_range_may_stay_or_come_back_and_is_not_dragged(arm)
         assert found.actions[0, 0] == pytest.approx(expected, abs=0.2)
 
 
+def test_an_arm_that_moves_only_in_the_mirror_may_lead_its_state_as_far():
+    actions, states = (wave([50] * 4, np.r_[50, 50, 50, 0.1], lead) for lead in (3, 0))
+    episodes = list(zip(actions, states, strict=True))
+    motion = measure_motion(episodes, episodes, declared=[0, 1, 2, 3], mirror=np.fliplr)
+    assert motion.lead[3] == motion.lead[0] == pytest.approx(30, abs=1)
+
+
 def test_a_faster_rate_gets_smaller_steps_and_a_slower_one_no_larger(arm):
     for speedup, expected in [(2, 35), (0.5, 40)]:
         found = limited(arm, [90, 30], previous=[30, 30], speedup=speedup)

@@ -1,6 +1,6 @@
 """Measures how far and how fast the recorded actions moved, which is what the limits allow."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
@@ -42,10 +42,12 @@ def measure_motion(
     state_names: Sequence[str] = (),
     declared: Anchors | None = None,
     known: Sequence[RotationChannels] = (),
+    mirror: Callable[[Values], Values] | None = None,
 ) -> RecordedMotion:
     """Finds what the channels mean in a `sample` of the episodes, and their extremes in all.
 
     `declared` are the anchors of relative actions, and `known` the rotations that training found.
+    `mirror` reflects actions, if training did.
     """
     actions, states = [own for own, _ in sample], [own for _, own in sample if own is not None]
     rows, width = np.concatenate(actions), actions[0].shape[1]
@@ -53,8 +55,8 @@ def measure_motion(
     anchors: Anchors = [None] * width
     if states:
         found = find_anchors(actions, states, names, state_names) or anchors
-        pairs = zip(declared or anchors, found, strict=True)
-        anchors = [theirs if ours is None else ours for ours, theirs in pairs]
+        both = zip(declared or anchors, found, strict=True)
+        anchors = [theirs if ours is None else ours for ours, theirs in both]
     kinds = [_kind(actions, states, c, names[c], anchors[c]) for c in range(width)]
     matrices = list(_matrices(rows))
     taken = {c for matrix in matrices for vector in matrix for c in vector}
@@ -83,7 +85,10 @@ def measure_motion(
         matrices=matrices,
         **dict.fromkeys(("min", "max", "peak", "step", "lead"), unknown),
     )
-    return _with_extremes(layout, episodes)
+    pairs = ((own, _followed(own, states, layout.anchors)) for own, states in episodes)
+    if mirror:
+        pairs = (own for pair in pairs for own in (pair, (mirror(pair[0]), mirror(pair[1]))))
+    return _with_extremes(layout, pairs)
 
 
 def motion_in(blueprint: Blueprint, recorded: RecordedColumn | None) -> RecordedMotion:
@@ -219,8 +224,17 @@ def _with_resting(
     return found
 
 
-def _with_extremes(layout: RecordedMotion, episodes: Iterable[Rows]) -> RecordedMotion:
-    """Fills in the ranges and the speeds of channels whose meaning is known."""
+def _followed(actions: Values, states: Values | None, anchors: Anchors) -> Values:
+    """Returns the state in the actions' channels, and the action itself where none follows it."""
+    if states is None:
+        return actions
+    return np.where([a is None for a in anchors], actions, states[:, [a or 0 for a in anchors]])
+
+
+def _with_extremes(
+    layout: RecordedMotion, episodes: Iterable[tuple[Values, Values]]
+) -> RecordedMotion:
+    """Fills in the ranges and speeds, from each episode's actions and the state that follows."""
     width, rotations = len(layout.kinds), layout.rotations
     groups = [np.array(own) for own in layout.unit_groups]
     is_anchored = np.array([anchor is not None for anchor in layout.anchors])
@@ -236,14 +250,12 @@ def _with_extremes(layout: RecordedMotion, episodes: Iterable[Rows]) -> Recorded
 
     low, high = np.full(width, np.inf), np.full(width, -np.inf)
     peak, step, lead = np.zeros((3, width))
-    for written, states in episodes:
+    for written, followed in episodes:
         actions = centered(orthonormal(written, groups), rotations)
         low, high = np.minimum(low, actions.min(0)), np.maximum(high, actions.max(0))
         peak = np.maximum(peak, np.abs(written - home).max(0))
         step = np.maximum(step, farthest(actions[1:], actions[:-1]))
-        if states is not None:
-            followed = np.where(is_anchored, states[:, [a or 0 for a in layout.anchors]], written)
-            lead = np.maximum(lead, farthest(actions, orthonormal(followed, groups)))
+        lead = np.maximum(lead, farthest(actions, orthonormal(followed, groups)))
     is_position = np.array(layout.kinds) == "position"
     step = np.maximum(step, LEAST_STEP * (high - low))
     if (moves := is_position & (high > low)).any():  # a parked joint goes as the slowest other one

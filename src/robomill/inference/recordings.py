@@ -30,7 +30,7 @@ from robomill.config.samples import SampleConfig
 from robomill.data.episode import Picture
 from robomill.data.episode_view import viewed
 from robomill.data.inputs import staged_shard
-from robomill.data.rotations import declaration
+from robomill.data.rotations import Values, declaration
 from robomill.data.store.staged import Staged
 from robomill.data.store.verdicts import episodes_of
 from robomill.data.transforms.actions import own_channels
@@ -124,11 +124,9 @@ def _limit_statistics(
             rows = slice(kept[episode].start, kept[episode].stop)
             yield actions[rows], next(states)[1][rows] if states else None
 
-    def seen_in_training() -> Iterator[Rows]:
-        for actions, states in read(episodes):
-            yield actions, states
-            if mirror and mirror.action:
-                yield reflect(actions, mirror.action, "action", config.order), None
+    def mirrored(actions: Values) -> Values:
+        assert mirror and mirror.action
+        return reflect(actions, mirror.action, "action", config.order)
 
     sample = list(read([episodes[at] for at in spread(len(episodes), MOTION_EPISODES)]))
     declared, known = None, []
@@ -137,7 +135,13 @@ def _limit_statistics(
         known = list(map(declaration, blueprint.action_stats.rotations or []))
     state_names = names.get("state", [])
     motion = measure_motion(
-        sample, seen_in_training(), names.get("action", []), state_names, declared, known
+        sample,
+        read(episodes),
+        names.get("action", []),
+        state_names,
+        declared,
+        known,
+        mirrored if mirror and mirror.action else None,
     )
     if not (state and (followed := sorted({a for a in motion.anchors if a is not None}))):
         return LimitStatistics(motion=motion)
