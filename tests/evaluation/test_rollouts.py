@@ -14,12 +14,14 @@ from support.project import blueprint_of
 from robomill.config.evaluation import Candidates
 from robomill.config.export import WEIGHTS, RecordedColumn, Recordings
 from robomill.config.language import PromptConfig
+from robomill.config.limits import DEFAULT_LIMITS, RecordedMotion
 from robomill.data.store.prompts import write_embeddings
 from robomill.envs.base import View, find_adapter
 from robomill.envs.vector import EnvSpec, VectorEnv
 from robomill.evaluation.env_adapter import EnvObservationAdapter, require_like_recordings
-from robomill.evaluation.rollouts import model_policy, summarise
+from robomill.evaluation.rollouts import RolloutLimits, model_policy, summarise
 from robomill.inference.export import open_export
+from robomill.inference.limits import ActionLimits
 from robomill.inference.prompts import EmbeddedPrompts
 from robomill.inference.recordings import CameraMeter
 from robomill.report.experiment import step_facts
@@ -245,6 +247,22 @@ def test_an_earlier_checkpoint_that_does_better_is_reported_evaluated_and_export
         project.build("export", *POLICY[:4], "train.steps=3").out / WEIGHTS
     ).read_bytes() == chosen
     assert project.read("evaluate/metrics.json") == scores
+
+
+@pytest.mark.slow
+def test_rollouts_limit_each_action_with_the_state_of_its_own_step():
+    def ramp(episodes, seeds):  # the toy moves by at most 1 a step, so its targets run ahead
+        return np.tile([100.0, 100, 0], (len(episodes), 6, 1))
+
+    known = dict.fromkeys(("min", "max", "peak"), [None] * 3)
+    known |= {"kinds": ["position"] * 3, "step": [2] * 3, "anchors": [0, 1, None]}
+    motion = RecordedMotion(lead=[2, 2, None], rotations=[], matrices=[], **known)
+    limits = RolloutLimits(ActionLimits(motion, DEFAULT_LIMITS), 6)
+    with VectorEnv(replace(LOOP, execute=6, batch_size=2), 1) as simulators:
+        episodes = simulators.play(limits.around(ramp), range(3), each_action=limits.each_action)
+    for episode in map(limits.counted, episodes):
+        assert episode.actions[-1, :2] == pytest.approx(episode.last_state - 1 + 3)
+        assert episode.limited_steps == episode.steps == 6
 
 
 @pytest.mark.slow

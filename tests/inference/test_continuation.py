@@ -185,7 +185,10 @@ def test_with_limits_a_chunk_continues_the_actions_that_are_really_executed(monk
     loop = LoopConfig(environment="toy", execute=2, delay=2)
     policy = model_policy(model, loop, EnvSpec(2, None, None, View({}, np.zeros(2))), limits)
     seen = [Observed(0, {0: View({}, OLD[0])})]
-    first, second = (limits.around(policy)(seen, [seed])[0] for seed in range(2))
+    first, second = (
+        [limits.each_action(seen[0], row) for row in limits.around(policy)(seen, [seed])[0]]
+        for seed in range(2)
+    )
     np.testing.assert_allclose(np.abs(second[0] - first[1]), 0.015, atol=1e-3)
     np.testing.assert_array_equal(told[1].actions[:2], second)
 

@@ -25,6 +25,8 @@ from robomill.utils.errors import RobomillError, format_list
 
 PolicyFunction = Callable[[list[Observed], list[int]], Values]
 """Maps B observations, each with a noise seed, to actions of shape (B, steps, channels)."""
+ActionFilter = Callable[[Observed, Values], Values]
+"""Maps the observation of a step, and the action that was planned for it, to the one to execute."""
 ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "OPENCV_FOR_THREADS_NUM")
 PATIENCE = 2  # seconds
 
@@ -182,10 +184,12 @@ class VectorEnv:
         seeds: Sequence[int],
         offsets: Sequence[int] = (0,),
         stop_after: int | None = None,
+        each_action: ActionFilter | None = None,
     ) -> list[RolloutEpisode]:
         """Runs one episode of each task for each seed, and returns them by task and then by seed.
 
         `offsets` are the steps that the policy observes. `stop_after` replaces the step limit.
+        `each_action` may change each action, which has the simulators observed at every step.
         """
         if repeated := [seed for seed, count in Counter(seeds).items() if count > 1]:
             raise RobomillError(f"The seeds {format_list(repeated)} would count more than once.")
@@ -194,10 +198,13 @@ class VectorEnv:
         waiting, replans = EpisodeQueue(keys), Counter[EpisodeKey]()
         ended: dict[EpisodeKey, RolloutEpisode] = {}
         chunks: dict[int, Values] = {}
+        views: dict[int, Observed] = {}
         while chunks or waiting:
             free = [number for number in range(self._config.batch_size) if number not in chunks]
             starts = waiting.assign(free, self._held, chunks)
-            reports = self._advance(chunks, starts, offsets, stop_after)
+            reports = self._step_by_step(chunks, views, each_action) if each_action else {}
+            reports |= self._advance({} if each_action else chunks, starts, offsets, stop_after)
+            reports = dict(sorted(reports.items()))
             ended |= {r.key: r for r in reports.values() if isinstance(r, RolloutEpisode)}
             views = {number: r for number, r in reports.items() if isinstance(r, Observed)}
             chunks = self._plan(policy, views, replans) if views else {}
@@ -257,8 +264,18 @@ class VectorEnv:
             new = {number: key for number, key in starts.items() if number % count == place}
             worker.send("advance", due, new, offsets, stop_after)
         self._held |= {number: key.task for number, key in starts.items()}
-        reports = {n: found for worker in self._workers for n, found in worker.receive().items()}
-        return dict(sorted(reports.items()))
+        return {n: found for worker in self._workers for n, found in worker.receive().items()}
+
+    def _step_by_step(
+        self, chunks: dict[int, Values], views: dict[int, Observed], each_action: ActionFilter
+    ) -> dict[int, Observed | RolloutEpisode]:
+        """Executes the chunks that were planned from `views`, one filtered action at a time."""
+        reports: dict[int, Observed | RolloutEpisode] = {}
+        for row in range(max(map(len, chunks.values()), default=0)):
+            actions = {n: each_action(view, chunks[n][row])[None] for n, view in views.items()}
+            reports |= self._advance(actions, {}, (), None)
+            views = {number: r for number, r in reports.items() if isinstance(r, Observed)}
+        return reports
 
     def _plan(
         self, policy: PolicyFunction, views: dict[int, Observed], replans: Counter[EpisodeKey]

@@ -168,9 +168,9 @@ class RolloutsStep(Step):
                 limited = RolloutLimits(limits, config.execute) if limits else None
                 policy = model_policy(model, config, simulators.facts, limited)
                 policy = limited.around(policy) if limited else policy
-                episodes = simulators.play(
-                    policy, seeds, blueprint.samples.clip.window.offsets.seen
-                )
+                seen = blueprint.samples.clip.window.offsets.seen
+                each_action = limited.each_action if limited else None
+                episodes = simulators.play(policy, seeds, seen, each_action=each_action)
                 episodes = list(map(limited.counted, episodes)) if limited else episodes
                 log.info(_summary(step, seeds, summarise(episodes, tasks)))
                 return episodes
