@@ -99,6 +99,13 @@ def test_without_recorded_names_only_a_simulator_goes_by_the_order(policy):
     assert (same.request(step)[STATE].tolist(), same.for_robot(action).tolist()) == ([1, 2], [3, 4])
 
 
+def test_a_blocked_arm_is_not_pushed_harder_in_the_middle_of_a_chunk(policy):
+    episodes = episodes_on(policy)
+    episodes.observe([STEP])  # its joints may lead the state by 1.5
+    found = episodes.limited(np.array([[-0.4, 2.5]]), np.array([[-0.5, 1.0]]))
+    np.testing.assert_allclose(found, [[-0.4, 1.75]], atol=1e-4)
+
+
 def test_a_chunk_continues_all_that_is_left_of_the_last(policy):
     episodes = episodes_on(policy)
     episodes.observe([STEP])

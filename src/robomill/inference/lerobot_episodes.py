@@ -44,7 +44,9 @@ class Episodes:
         self._histories: list[History[Request]] = []
         self._finished = self._limited = 0
         self.reset()
-        for warning in metadata["warnings"] + _limit_gaps(metadata):
+        self._limits = _limits(metadata)
+        gaps = self._limits and self._limits.gaps(metadata["action_names"])
+        for warning in metadata["warnings"] + (["The limits are off."] if gaps is None else gaps):
             log.warning(warning)
 
     @property
@@ -59,7 +61,7 @@ class Episodes:
 
     def attach(self, wiring: Wiring) -> None:
         """Sets the robot, which must be done before it is observed."""
-        self._wiring = wiring
+        self._wiring, self._limits = wiring, _limits(self.metadata, wiring.robot.fps)
 
     def reset(self) -> None:
         """Ends the episodes under way."""
@@ -78,6 +80,19 @@ class Episodes:
         rows = range(len(self._histories))
         extras = [{} if previous is None else self._after(previous[row]) for row in rows]
         return self._predict(extras, self.execute)
+
+    def limited(self, planned: Actions, previous: Actions | None) -> Actions:
+        """Limits each episode's next action anew, with the state of the present step."""
+        if not self._limits:
+            return planned
+        wiring, actions = self.wiring, []
+        for row, history in enumerate(self._histories):
+            state = history[0][wiring.state_key] if wiring.state_key else None
+            before = None if previous is None else wiring.for_policy(previous[row])
+            found = self._limits(wiring.for_policy(planned[row])[None], state, before)
+            self._report_limits(found.range | found.speed)
+            actions.append(wiring.for_robot(found.actions[0]))
+        return np.array(actions, np.float32)
 
     def next_chunks(self, left_over: Actions | None, delay: int) -> Actions:
         """Predicts whole chunks. That of a single robot continues the `left_over` actions."""
@@ -110,7 +125,8 @@ class Episodes:
         chunks = []
         for row, extra in enumerate(extras):
             reply = self._connection(row).infer(self._request(row) | extra)
-            self._report_limits(reply, steps)
+            if limited := reply.get("limited"):
+                self._report_limits((limited["range"] | limited["speed"])[:steps])
             chunks.append(self.wiring.for_robot(reply["actions"][:steps]))
         self._replans += 1
         return np.array(chunks, np.float32)
@@ -132,22 +148,18 @@ class Episodes:
             request[SEED] = noise_seed(first_seed + self._finished + row, self._replans)
         return request
 
-    def _report_limits(self, reply: Mapping[str, Any], steps: int) -> None:
-        """Logs the first chunk that was limited, the tenth, the hundredth and so on."""
-        if not (limited := reply.get("limited")):
-            return
-        channels = (limited["range"] | limited["speed"])[:steps].any(axis=0)
+    def _report_limits(self, was_limited: NDArray[np.bool_]) -> None:
+        """Logs the first time that the limits changed something, the tenth, and so on."""
+        channels = was_limited.any(axis=0)
         self._limited += bool(channels.any())
         if channels.any() and str(self._limited).rstrip("0") == "1":
             names = channel_names(self.metadata["action_names"], len(channels))[channels]
-            log.warning(
-                f"The limits changed {format_list(names)}. Chunks limited so far: {self._limited}."
-            )
+            log.warning(f"The limits changed {format_list(names)}. Times so far: {self._limited}.")
 
 
-def _limit_gaps(metadata: Mapping[str, Any]) -> list[str]:
+def _limits(metadata: Mapping[str, Any], rate: float | None = None) -> ActionLimits | None:
     if not metadata["limits"]:
-        return ["The limits are off."]
-    motion = parse(RecordedMotion, metadata["motion"])
-    limits = ActionLimits(motion, parse(LimitsConfig, metadata["limits"]))
-    return limits.gaps(metadata["action_names"])
+        return None
+    motion, fps = parse(RecordedMotion, metadata["motion"]), metadata["fps"]
+    speedup = rate / fps if rate and fps else 1
+    return ActionLimits(motion, parse(LimitsConfig, metadata["limits"]), speedup)

@@ -71,7 +71,7 @@ class Wiring:
         self.cameras = self._match_cameras()
         """The robot's camera for each of the policy's."""
         state, width = metadata["state"], metadata["action_dim"]
-        self._state_key = self._find_state_key()
+        self.state_key = self._find_state_key()
         self._state = self._match("state", options.state_names, robot.state, state) if state else {}
         every = {"names": metadata["action_names"], "width": width, "read": range(width)}
         self._actions = list(
@@ -97,7 +97,7 @@ class Wiring:
         request: dict[str, Any] = {
             self._pictures[own]: step.images[theirs] for own, theirs in self.cameras.items()
         }
-        if self._state_key:
+        if self.state_key:
             if step.state.shape != (len(self.robot.state),):
                 raise RobomillError(
                     f"The state is {step.state.shape}, and the robot has named "
@@ -105,7 +105,7 @@ class Wiring:
                 )
             state = np.zeros(self._metadata["state"]["width"], step.state.dtype)
             state[list(self._state)] = step.state[list(self._state.values())]
-            request[self._state_key] = state
+            request[self.state_key] = state
         if step.task and self._metadata["reads_prompt"]:
             request[self._metadata["prompt_key"]] = step.task
         return request | self._settings

@@ -67,10 +67,11 @@ class RobomillPolicy(PreTrainedPolicy):
     def select_action(self, batch: Batch, **_: Any) -> Tensor:
         """Returns the next action of each episode, and predicts a chunk if none is left."""
         self._observe(batch)
+        last = None if self._last_action is None else self._last_action.numpy()
         if not self._action_queue:
-            last = None if self._last_action is None else self._last_action.numpy()
             self._action_queue.extend(_as_tensor(self._episodes.next_steps(last)).unbind(1))
-        self._last_action = self._action_queue.popleft()
+        planned = self._action_queue.popleft().numpy()
+        self._last_action = _as_tensor(self._episodes.limited(planned, last))
         return self._last_action.clone()
 
     def supports_rtc(self) -> bool:
