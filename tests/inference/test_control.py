@@ -15,6 +15,8 @@ from support.worlds import ACTION, STATE, pictures, random_world
 import robomill
 from robomill.cli.serve import bound
 from robomill.config.limits import DEFAULT_LIMITS
+from robomill.inference import control, control_guard
+from robomill.inference.control_guard import StopGuard
 from robomill.inference.export import LoadedModel
 from robomill.inference.served_policy import ServedPolicy
 from robomill.utils.errors import RobomillError
@@ -190,6 +192,66 @@ def test_a_signal_stops_the_robot_and_interrupts_neither_the_driver_nor_the_stop
     assert (len(arm.actions), len(finished), signal.getsignal(number)) == (3, 1, handler)
 
 
+@pytest.mark.parametrize(("name", "paused"), [("x_vel", 0), ("x_torque", None)])
+def test_a_velocity_is_set_to_0_while_a_chunk_is_overdue(serve, name, paused):
+    class Coasting(Arm):
+        def act(self, action):
+            super().act(action)
+            if not action[0]:
+                has_paused.set()
+
+    def slow(chunk, number):
+        if number == 2:
+            has_paused.wait(0.2 if paused is None else PATIENT)
+        return np.full_like(chunk, 0.5)
+
+    has_paused, arm = threading.Event(), Coasting()
+    with robomill.connect(serve(slow)) as client:
+        client.metadata["action_names"] = [name, "grip"]
+        client.metadata["motion"] |= {"kinds": ["rate", "position"], "anchors": [None, 1]}
+        report = arm.run(client, steps=CHUNK + 1)
+    assert [own.tolist() for own in arm.actions[CHUNK:]] == [
+        [own, 0.5] for own in (paused, 0.5) if own is not None
+    ]
+    assert report.steps == CHUNK + 1 and CHUNK in report.late
+
+
+def test_a_command_that_gets_through_after_the_stop_is_stopped_again():
+    calls, stopped = [], threading.Event()
+    guard = StopGuard(lambda: (calls.append("stop"), stopped.set()))
+    with guard.armed():
+        guard.command(lambda: stopped.wait(PATIENT) and calls.append("move"), 0)
+    assert calls == ["stop", "move", "stop"]
+
+
+def test_a_stop_that_fails_in_the_watchdog_is_raised():
+    stopped = threading.Event()
+    guard = StopGuard(lambda: stopped.set() or 1 / 0)
+    with pytest.raises(ZeroDivisionError, match="may still be moving"), guard.armed():
+        guard.call("observe", lambda: stopped.wait(PATIENT), 0)
+
+
+def test_a_stop_that_hangs_is_reported_meanwhile(monkeypatch):
+    said, was_said = [], threading.Event()
+    monkeypatch.setattr(control_guard, "SLOW_STOP_SECONDS", 0)
+    monkeypatch.setattr(control_guard.log, "error", lambda m, _: (said.append(m), was_said.set()))
+    StopGuard(lambda: was_said.wait(PATIENT)).stop()
+    assert "may still be moving" in said[0]
+
+
+@pytest.mark.parametrize("is_live", [False, True])
+def test_a_camera_that_repeats_its_image_is_reported(serve, monkeypatch, caplog, is_live):
+    class Reusing(Arm):
+        def observe(self):
+            buffer[0, 0, 0] = is_live * len(self.actions)
+            return super().observe() | {"camera 0": buffer}
+
+    buffer = pictures(1)[0].copy()
+    monkeypatch.setattr(control, "FROZEN_SECONDS", 5 / RATE)
+    Reusing().run(serve(), steps=9)
+    assert caplog.text.count("camera 0 has not changed") == (not is_live)
+
+
 def test_the_users_own_error_comes_through(serve):
     with pytest.raises(ZeroDivisionError):
         Arm(at3=lambda: 1 / 0).run(serve())
@@ -211,6 +273,7 @@ def test_a_state_that_is_not_finite_stops_the_robot_between_requests_too(serve):
         ({"record": "trials"}, "record needs success"),
         ({"limits": False, "speed_factor": 2}, "speed_factor would have no effect"),
         ({"range_margin": -1}, "range_margin=-1"),
+        ({"speed_factor": 2}, "the server's is 1.5. Serve with --speed-factor 2"),
         ({"previous_action": [0]}, "must be 2 finite numbers"),
     ],
 )

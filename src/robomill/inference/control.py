@@ -6,6 +6,7 @@ With a server, it imports no torch.
 import logging
 import math
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -37,6 +38,8 @@ if TYPE_CHECKING:
 
 Observation = Mapping[str, Any]
 START_SECONDS = 60  # for the first observation and the first chunk, while the robot stands still
+FROZEN_SECONDS = 1  # for which a camera may repeat an image
+FORCE = re.compile("effort|torque|force", re.IGNORECASE)
 log = logging.getLogger(__name__)
 
 
@@ -100,8 +103,8 @@ def control(
     `policy` is a server's address, what `robomill.load` takes, or what it or `connect` returned.
     At each step, `observe()` gives one image for each camera and the state, and `act(action)` gets
     one row in the robot's units. The next chunk is computed meanwhile, from `execute` steps into
-    the last one on. `stop()` is called exactly once, however the call ends, and no action follows
-    it. A failure, or an action that is over `timeout` seconds overdue, is then raised.
+    the last one on. `stop()` is called however the call ends, and no action follows it.
+    A failure, or an action that is over `timeout` seconds overdue, is then raised.
 
     `record` names a LeRobot dataset to add the episode to, with the flag that `success()` gives
     once the robot has stopped. docs/robot.md explains the limits and the other arguments.
@@ -120,11 +123,11 @@ def control(
             rate = _checked_rate(rate, facts["fps"])
             if execute and execute > facts["chunk_steps"]:
                 raise RobomillError(f"execute={execute}: a chunk has {facts['chunk_steps']} steps.")
-            usual = parse(LimitsConfig, facts["limits"]) if facts["limits"] else DEFAULT_LIMITS
+            own_limits = _loop_limits(facts["limits"], *margins)
             extras = {facts["prompt_key"]: task, FLIP: flip, RATE: rate}
             chunks = ChunkQueue(opened, guard, rate, execute or facts["chunk_steps"] // 2, timeout)
             held.callback(chunks.close)
-            episode = _Episode(facts, guard, chunks, rate, timeout, chosen_limits(*margins, usual))
+            episode = _Episode(facts, guard, chunks, rate, timeout, own_limits)
             episode.prepare({k: v for k, v in extras.items() if v is not None}, previous_action)
             if warm_up:
                 chunks.wait(chunks.submit(warm_up), math.inf)
@@ -153,6 +156,10 @@ class _Episode:
         motion, speedup = parse(RecordedMotion, facts["motion"]), rate / (facts["fps"] or rate)
         self._limits = ActionLimits(motion, limits, speedup) if limits else None
         self._names = channel_names(facts["action_names"], facts["action_dim"])
+        # Without its torque an arm would fall, so a pause leaves forces as they are.
+        is_force = np.array([bool(FORCE.search(name)) for name in self._names])
+        self._coasts = (np.array(motion.kinds) == "rate") & ~is_force
+        self._repeats = Counter[str]()
         self._offsets = {
             key: entry["offsets"]
             for entry in facts["inputs"].values()
@@ -228,7 +235,7 @@ class _Episode:
         seconds, began = self._period + self._timeout, time.monotonic()
         observation = self._observe(observe, seconds)
         observed = time.monotonic()
-        planned = self._chunks.next(self._request, observed)
+        planned = self._chunks.next(self._request, observed, lambda: self._pause(act, seconds))
         action = self._limited(planned, observation)
         if (overdue := (sent := time.monotonic()) - planned.due) > self._timeout:
             self._guard.check()
@@ -236,7 +243,7 @@ class _Episode:
                 f"The next action is {overdue:.3g} s overdue, which is over timeout="
                 f"{self._timeout:g}. Make observe() and act() faster, or lower the rate."
             )
-        self._guard.call("act", lambda: act(action.copy()), seconds)
+        self._guard.command(lambda: act(action.copy()), seconds)
         is_late = sent - due > self._period
         if is_late:
             self._report.late[self._report.steps] = sent - due
@@ -247,13 +254,31 @@ class _Episode:
         # Lost time is not made up for, since that would move the robot faster.
         return (sent - (observed - began) if is_late else due) + self._period
 
+    def _pause(self, act: Callable[[Values], object], seconds: float) -> None:
+        """Sets the velocities to 0, since a robot would keep them while it waits for a chunk."""
+        if self._previous is not None and self._previous[self._coasts].any():
+            self._previous = at_rest = np.where(self._coasts, 0, self._previous)
+            self._guard.command(lambda: act(at_rest.copy()), seconds)
+
     def _observe(self, observe: Callable[[], Observation], seconds: float) -> Observation:
         """Returns a copy of the robot's observation, since drivers reuse their buffers."""
         given = self._guard.call("observe", observe, seconds)
         if not isinstance(given, Mapping):
             raise RobomillError(f"observe() gave {type(given).__name__}, not a dict.")
-        self._history.add({key: _copied(key, value) for key, value in given.items()})
-        return self._history[0]
+        observation = {key: _copied(key, value) for key, value in given.items()}
+        if self._report.steps:
+            self._note_frozen(observation, self._history[0])
+        self._history.add(observation)
+        return observation
+
+    def _note_frozen(self, observation: Observation, before: Observation) -> None:
+        """Warns of a camera that repeats its image. A simulator's may do so, so it is no error."""
+        for entry in self._facts["inputs"].values():
+            if entry["dtype"] == "uint8" and (key := entry["keys"][0]) in observation:
+                is_same = np.array_equal(observation[key], before.get(key, ()))
+                self._repeats[key] = self._repeats[key] + 1 if is_same else 0
+                if self._repeats[key] == math.ceil(FROZEN_SECONDS * self._report.rate):
+                    log.warning(f"{key} has not changed for {FROZEN_SECONDS} s. Is it frozen?")
 
     def _request(self) -> Request:
         request = dict(self._history[0])
@@ -333,6 +358,24 @@ def _opened(
         )
     local = LocalPolicy(policy if isinstance(policy, LoadedModel) else load(policy), limits)
     return local, local.warm_up
+
+
+def _loop_limits(
+    served: Mapping[str, float] | None,
+    are_on: bool,
+    range_margin: float | None,
+    speed_factor: float | None,
+) -> LimitsConfig | None:
+    """Returns the loop's limits, which may be narrower than those of the policy's side."""
+    usual = parse(LimitsConfig, served) if served else DEFAULT_LIMITS
+    chosen = chosen_limits(are_on, range_margin, speed_factor, usual)
+    for name, value in vars(chosen).items() if chosen and served else []:
+        if value > (theirs := getattr(usual, name)):
+            raise RobomillError(
+                f"{name}={value:g} would have no effect, since the server's is {theirs:g}. Serve "
+                f"with --{name.replace('_', '-')} {value:g}."
+            )
+    return chosen
 
 
 def _recorder(

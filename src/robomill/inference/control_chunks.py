@@ -108,15 +108,22 @@ class ChunkQueue:
             "device, or let the robot wait for it with a larger timeout."
         )
 
-    def next(self, new_request: Callable[[], Request], now: float) -> PlannedAction:
-        """Returns the action for the step observed at `now`. If there is none yet, it waits."""
+    def next(
+        self, new_request: Callable[[], Request], now: float, pause: Callable[[], None]
+    ) -> PlannedAction:
+        """Returns the action for the step observed at `now`.
+
+        If there is none yet, it waits, and calls `pause` once that has taken a whole step.
+        """
         if (call := self._call) and call.reply.done():
             self._take(call.reply.result(), call.began, call.executed)
         if not self._call and self._shape[0] - len(self._actions) >= self._asking_step:
             self._ask(new_request()).began = now
         if not self._actions and (call := self._call):
-            due = call.began + call.executed * self._period
-            if not self.wait(call.reply, due + self._timeout):
+            deadline = call.began + call.executed * self._period + self._timeout
+            if not self.wait(call.reply, min(now + self._period, deadline)):
+                pause()
+            if not self.wait(call.reply, deadline):
                 raise RobomillError(
                     f"The policy gave no chunk within timeout={self._timeout:g} s of the end of "
                     "the last one."

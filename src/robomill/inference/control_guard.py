@@ -1,4 +1,4 @@
-"""Makes sure that a robot's stop function is called once, however its control loop ends."""
+"""Makes sure that a robot's stop function is called, however its control loop ends."""
 
 import logging
 import math
@@ -13,6 +13,7 @@ from robomill.utils.errors import RobomillError
 
 T = TypeVar("T")
 POLL_SECONDS = 0.02  # how soon a signal or a stall is noticed
+SLOW_STOP_SECONDS = 2
 SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 log = logging.getLogger(__name__)
 
@@ -27,13 +28,20 @@ class StopGuard:
     def __init__(self, stop: Callable[[], object]) -> None:
         self._stop, self._lock = stop, threading.Lock()
         self._is_stopped = False
+        self._failure: BaseException | None = None
         self._signal: int | None = None
         self._deadline, self._stall = math.inf, ""
 
     def stop(self) -> None:
-        """Calls the stop function, unless that was done. It waits for a call that is under way."""
+        """Calls the stop function, unless that was done.
+
+        It waits for a call that the watchdog has under way, and raises what that raised.
+        """
         with self._lock:
             self._stop_once()
+            failure, self._failure = self._failure, None
+        if failure:
+            raise failure
 
     @contextmanager
     def armed(self) -> Iterator[None]:
@@ -64,6 +72,16 @@ class StopGuard:
         finally:
             self._deadline = math.inf
 
+    def command(self, act: Callable[[], object], seconds: float) -> None:
+        """Calls `act`. If it hangs, it may undo the watchdog's stop, which is then repeated."""
+        was_running = not self._is_stopped
+        try:
+            self.call("act", act, seconds)
+        finally:
+            with self._lock:
+                if was_running and self._is_stopped:
+                    self._call_stop()
+
     def check(self) -> None:
         """Raises if a signal has come, or if the watchdog has stopped the robot."""
         self._raise_signal()
@@ -79,7 +97,20 @@ class StopGuard:
     def _stop_once(self) -> None:
         if not self._is_stopped:
             self._is_stopped = True
+            self._call_stop()
+
+    def _call_stop(self) -> None:
+        message = "stop() has not returned within %g s. The robot may still be moving."
+        alarm = threading.Timer(SLOW_STOP_SECONDS, log.error, (message, SLOW_STOP_SECONDS))
+        alarm.daemon = True
+        alarm.start()
+        try:
             self._stop()
+        except BaseException as error:
+            error.add_note("stop() failed, so the robot may still be moving.")
+            raise
+        finally:
+            alarm.cancel()
 
     def _note(self, number: int, _: Any) -> None:
         is_repeated, self._signal = self._signal is not None, number
@@ -99,5 +130,7 @@ class StopGuard:
                 if time.monotonic() > self._deadline:
                     try:
                         self._stop_once()
-                    finally:
                         log.error("%s The loop has called stop().", self._stall)
+                    except BaseException as error:
+                        self._failure = error
+                        log.exception(self._stall)
