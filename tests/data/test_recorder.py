@@ -96,12 +96,32 @@ def test_other_datasets_are_not_written_to(tmp_path):
     write_dataset(tmp_path / "demos", [episode], features=features, fps=30, robot_type=None)
     with pytest.raises(RobomillError, match="did not write"):
         Recorder(tmp_path / "demos", TRIALS)
+    (tmp_path / "aloha").mkdir()
+    (tmp_path / "aloha/episode_0.hdf5").touch()  # meta/info.json beside it would hide it
+    with pytest.raises(RobomillError, match="did not write"):
+        Recorder(tmp_path / "aloha", TRIALS)
     with Recorder(tmp_path / "trials", TRIALS) as recorder:
         play(recorder, 2)
         recorder.end_episode(success=True)
-    for other in replace(TRIALS, fps=10.0), replace(TRIALS, names={"action": ["y", "x"]}):
+    for change in {"fps": 10.0}, {"names": {"action": ["y", "x"]}}, {"cameras": []}:
         with pytest.raises(RobomillError, match="Record into another folder"):
-            Recorder(tmp_path / "trials", other)
+            Recorder(tmp_path / "trials", replace(TRIALS, **change))
+
+
+@pytest.mark.slow
+def test_a_disk_that_refuses_an_episode_costs_only_that_one(tmp_path):
+    with Recorder(tmp_path, TRIALS) as recorder:
+        # No file at all, then no data file, and then no episode table.
+        for number, (most_bytes, steps) in enumerate([(0, 5), (8000, 400), (12000, 2)]):
+            writer = psutil.Process(recorder._process.pid)
+            writer.rlimit(psutil.RLIMIT_FSIZE, (most_bytes, psutil.RLIM_INFINITY))
+            play(recorder, steps)
+            with pytest.raises(RobomillError, match="could not be saved"):
+                recorder.end_episode(success=True)
+            writer.rlimit(psutil.RLIMIT_FSIZE, (psutil.RLIM_INFINITY,) * 2)
+            play(recorder, 3)
+            assert recorder.end_episode(success=True) == number
+    assert [len(episode) for episode in robomill.open_dataset(tmp_path).values()] == [3, 3, 3]
 
 
 @pytest.mark.slow

@@ -23,7 +23,6 @@ from robomill.data.formats.lerobot.writer import (
     Episode,
     JpegSpec,
     LabeledEpisode,
-    holds_dataset,
 )
 from robomill.utils.errors import RobomillError, format_list
 from robomill.utils.files import is_leftover, read_json
@@ -61,7 +60,7 @@ class TrialWriter:
     def __init__(self, connection: Connection, folder: Path, trials: TrialFormat) -> None:
         self._connection, self._folder, self._trials = connection, folder, trials
         self._is_under_way = False
-        self.shapes = self._recorded_shapes() if holds_dataset(folder) else {}
+        self.shapes = self._recorded_shapes() if _holds_files(folder) else {}
         self._writer: DatasetWriter | None = None
         for part in ("data", "meta"):
             for path in filter(is_leftover, (folder / part).rglob(".*")):
@@ -134,8 +133,8 @@ class TrialWriter:
             is_ours = TRIAL_MARK in attributes and ENVIRONMENT not in attributes
         if not (is_ours and info.get("codebase_version") == VERSION and SUCCESS_ROW in features):
             raise RobomillError(
-                f"{folder} holds a dataset that robomill's recorder did not write. Record into "
-                "another folder, and mix the two with dataset.others."
+                f"{folder} holds files that robomill's recorder did not write. Record into a new "
+                "folder. To train on two datasets, use dataset.others."
             )
         own = {n: f for n, f in features.items() if n not in (*INDEX_FEATURES, SUCCESS_ROW)}
         shapes = {name: tuple(feature["shape"]) for name, feature in own.items()}
@@ -145,13 +144,20 @@ class TrialWriter:
             name in own and tuple(own[name]["names"] or ()) == (wanted[name].names or ())
             for name in names
         )
-        if not is_alike or info["fps"] != trials.fps:
+        cameras = {name for name, feature in own.items() if feature["dtype"] == "image"}
+        if not is_alike or cameras != set(trials.cameras) or info["fps"] != trials.fps:
             raise RobomillError(
                 f"The recording in {folder} has {format_list(own)} at {info['fps']:g} fps. This "
                 f"policy has {format_list(names)} at {trials.fps:g} fps, or names their channels "
                 "otherwise. Record into another folder."
             )
         return shapes
+
+
+def _holds_files(folder: Path) -> bool:
+    """Returns whether `folder` has a file that is not hidden, as locks and drafts are."""
+    files = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    return any(not any(part.startswith(".") for part in file.parts) for file in files)
 
 
 def serve(connection: Connection) -> None:

@@ -155,7 +155,7 @@ def write_dataset(
 
     meta/info.json is written last, so a folder that has it is complete.
     """
-    if holds_dataset(folder):
+    if _holds_dataset(folder):
         raise FileExistsError(f"{folder} already holds a dataset: remove it or use another folder")
     writer = DatasetWriter(folder, features, fps, robot_type)
     by_file = itertools.groupby(enumerate(episodes), lambda pair: pair[0] // EPISODES_PER_FILE)
@@ -164,7 +164,7 @@ def write_dataset(
     writer.write_metadata()
 
 
-def holds_dataset(folder: Path) -> bool:
+def _holds_dataset(folder: Path) -> bool:
     """Returns whether `folder` has any data or metadata. Snakemake may have made empty folders."""
     paths = (path for part in ("data", "meta") for path in (folder / part).rglob("*"))
     return any(path.is_file() and not is_leftover(path) for path in paths)
