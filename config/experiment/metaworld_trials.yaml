@@ -5,20 +5,18 @@ defaults:
   - metaworld_mt50
   - _self_
 
-seed: 0
 dataset:
   source: demo://metaworld/3
   others:
     trials:
-      source: rollouts://metaworld_mt50
-      overrides:
-        - dataset.source=${dataset.source}
-        - seed=${seed}
-        - train.steps=${train.steps}
-        - train.schedule.length=${train.schedule.length}
-        - rollouts.episodes=${rollouts.episodes}
+      source: rollouts://self
       where: {success: true}
 
 sizes:
   tiny:
     dataset: {source: demo://metaworld/3/door-close+drawer-close}
+  small:
+    train:
+      steps: 5000
+      schedule: {length: 5000}
+      checkpoint_every: 2500

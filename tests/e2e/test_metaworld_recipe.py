@@ -112,12 +112,14 @@ def test_one_call_trains_plays_and_trains_again_on_the_successes(tmp_path):
     command = [str(PROGRAMS / "snakemake"), "--snakefile", str(CHECKOUT / "Snakefile"), "--cores=2"]
     command += ["--config", "experiment=metaworld_trials", brief]
     built = project.call(command).built_steps
-    assert (built["record"], built["train"], built["rollouts"]) == (2, 2, 2)
-    first = project.read("rollouts-dataset.others.trials/metrics.json")
-    second = project.read("rollouts/metrics.json")
-    assert (first["first_seed"], second["first_seed"]) == (1_000_000, 100_000)
+    assert (built["record"], built["train"], built["rollouts"]) == (2, 2, 3)
+    recorded, first, second = (
+        project.read(f"rollouts{link}/metrics.json")
+        for link in ("-dataset.others.trials", "-baseline-dataset.others.trials", "")
+    )
+    assert [own["first_seed"] for own in (recorded, first, second)] == [1_000_000, 100_000, 100_000]
     kept = pd.read_parquet(project.latest / "filter/episodes.parquet").groupby("dataset").kept.sum()
-    assert kept.to_dict() == {"main": 6, "trials": first["successes"]}
+    assert kept.to_dict() == {"main": 6, "trials": recorded["successes"]}
     table = (project.latest / "report/index.html").read_text().partition("was trained on</h2>")[2]
-    for name, scores in {"trials: rollouts://metaworld_mt50": first, "This one": second}.items():
+    for name, scores in {"trials: rollouts://self": first, "This one": second}.items():
         assert f"{scores['success']:.1%}" in table.partition(name)[2].partition("</tr>")[0]

@@ -58,7 +58,8 @@ class Corners(Environment):
         side = 42 if self.odd == "camera" else 21
         image = np.zeros((side, side, 3), np.uint8)
         image[tuple(self.position.astype(int) % side)] = 255
-        return View({"front": image[::-1]}, self.position)
+        state = np.array([self.position[0], np.nan]) if self.fault == "hide" else self.position
+        return View({"front": image[::-1]}, state)
 
 
 class PinnedCorners(Corners):

@@ -37,6 +37,8 @@ DATASET = "dataset"
 SPLIT = "split"
 ROLLOUTS = "rollouts://"
 """The prefix of a source that is another experiment's rollouts."""
+OWN_ROLLOUTS = f"{ROLLOUTS}self"
+"""The source that is the rollouts of this very experiment, as trained without that source."""
 BOOLEANS = {"true": "1", "yes": "1", "on": "1", "false": "0", "no": "0", "off": "0"}
 
 
@@ -115,7 +117,8 @@ class SourceConfig:
     source: Name
     """A folder or file, `hf://`, `s3://`, `demo://pusht/N` for N scripted Push-T episodes,
     `demo://metaworld/N` for N of each Meta-World task, or `rollouts://EXPERIMENT` for the episodes
-    that its policy plays. Ids depend on its content, not on its path."""
+    that its policy plays. In a mixture, `rollouts://self` is this experiment without that source.
+    Ids depend on its content, not on its path."""
     overrides: list[str] = added([])
     """`KEY=VALUE` overrides for the experiment of `rollouts://`: one quoted string, or a list in a
     recipe."""

@@ -16,6 +16,7 @@ import numpy as np
 from robomill.envs.base import Environment, Outcome, Picture, Values, View
 from robomill.envs.episode import EpisodeKey, copied_view
 from robomill.envs.messages import PROTOCOL
+from robomill.utils.errors import ConfigError
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PNG_FILTER_UP = 2  # a row is stored as its difference from the row above
@@ -85,6 +86,21 @@ class Tape(Environment):
         histograms = {name: counts.tolist() for name, counts in self._counts.items()}
         fields: tuple[Any, ...] = tuple(self._steps._replace(histograms=histograms))
         self._path.write_bytes(pickle.dumps(fields, PROTOCOL))
+
+
+def revealed_channels(view: View) -> list[bool]:
+    """Returns for each channel of a view's state whether the simulator gives its value."""
+    return list(map(bool, np.isfinite(view.state)))
+
+
+def require_recordable(environment: str, column: str, revealed: list[bool]) -> None:
+    """Raises unless a simulator gives a state with no hidden channels, to record as `column`."""
+    if not (revealed and all(revealed)):
+        raise ConfigError(
+            f"{environment} gives {sum(revealed)} of its state's {len(revealed)} channels, so "
+            f"{column} cannot be recorded. Have the adapter give them all, or set "
+            "dataset.state=null."
+        )
 
 
 def png(image: Picture) -> bytes:

@@ -21,10 +21,9 @@ from robomill.data.episode_view import FLIPPED_AXES
 from robomill.data.formats.lerobot.trial_writer import SUCCESS_ROW, trial_features
 from robomill.data.formats.lerobot.writer import ColumnSpec, LabeledEpisode, Pngs, write_dataset
 from robomill.envs.episode import RolloutEpisode
-from robomill.envs.tape import TapedEpisode, Taping
+from robomill.envs.tape import TapedEpisode, Taping, require_recordable, revealed_channels
 from robomill.envs.vector import VectorEnv
 from robomill.evaluation.env_adapter import EnvObservationAdapter
-from robomill.utils.errors import ConfigError
 
 REWARD_ROW = "next.reward"
 
@@ -40,12 +39,8 @@ class RolloutRecorder:
         simulators: VectorEnv,
         adapter: EnvObservationAdapter,
     ) -> None:
-        state = simulators.facts.view.state
-        if trials.state and not (state.size and np.isfinite(state).all()):
-            raise ConfigError(
-                f"{config.name} gives the state {state}, which cannot be recorded as "
-                f"{trials.state}. Have the adapter give every channel, or set dataset.state=null."
-            )
+        if trials.state:
+            require_recordable(config.name, trials.state, revealed_channels(simulators.facts.view))
         self._folder, self._trials, self._config = folder, trials, config
         self._simulators, self._cameras = simulators, adapter.cameras
         stated = {task.name: task.text for task in simulators.facts.tasks}

@@ -311,14 +311,22 @@ def _orders_to_owners(
         ours, theirs = (_channels(dataset.sources[own], sources[own]) for own in (name, owner))
         roles, key = _ordered_roles(samples, name, owner), sources[name].key
         found[name] = _orders(theirs, ours, roles)
+        one, other = ours["state"], theirs["state"]
+        # The normalizer step would tell only after the policy that plays them has been trained.
+        if sources[name].holds_trials and one and other and len(one) != len(other):
+            raise ConfigError(
+                f"{key}.source records a state of {len(one)} channels, and shares its statistics "
+                f"with {owner}, whose state has {len(other)}. Have the adapter give all channels, "
+                f"or set {key}.normalizer={name}."
+            )
         for role in roles:
             one, other = ours[role], theirs[role]
             if role not in found[name] and len(one) == len(other) and not is_in_order(one, other):
                 raise ConfigError(
                     f"{key}.normalizer={owner} pools the {role} channels {format_list(one, 24)} "
                     f"with {format_list(other, 24)}, which are not plainly the same. Set "
-                    f"{key}.{role}_names to what {owner} calls each of them, or unset "
-                    f"{key}.normalizer."
+                    f"{key}.{role}_names to what {owner} calls each of them, or set "
+                    f"{key}.normalizer={name}."
                 )
     return found
 

@@ -14,7 +14,7 @@ from typing import Any
 from robomill.artifacts.results import Results
 from robomill.config.base import spelled
 from robomill.config.compose import Composed
-from robomill.config.data import AUTO, MAIN
+from robomill.config.data import AUTO, MAIN, SourceConfig
 from robomill.config.experiment import Experiment
 from robomill.config.filter import USUAL_VAL_FRACTION
 from robomill.config.from_data import FromDataConfig
@@ -72,15 +72,24 @@ class _Dataset:
     @cached_property
     def surveys(self) -> dict[str, Survey]:
         configs = self._composed.experiment.dataset.sources
-        return {
-            name: survey(self._results, source, source_names(configs[name], source))
-            for name, source in self.sources.items()
-        }
+        return {name: self._survey(configs[name], own) for name, own in self.sources.items()}
+
+    def _survey(self, config: SourceConfig, source: Source) -> Survey:
+        """Rollouts are yet to be played, so their policy's own data stands in for them."""
+        if player := source.origin.player:
+            return self._survey(player.config.dataset, player.sources[MAIN])
+        return survey(self._results, source, source_names(config, source))
 
     @cached_property
     def rows(self) -> float:
         """The rows of all sources. An episode that declares no length counts as a usual one."""
-        return sum(
+        unplayed = sum(
+            self.surveys[name].mean_rows * len(shard.episodes)
+            for name, source in self.sources.items()
+            if source.origin.player
+            for shard in source.shards.values()
+        )
+        return unplayed + sum(
             len(shard.reading.rows(entry.declared_length))
             if entry.declared_length
             else self.surveys[name].mean_rows
@@ -119,11 +128,17 @@ def _text(composed: Composed, data: _Dataset) -> Values:
 
 
 def _actions(composed: Composed, data: _Dataset) -> Values:
-    """One source's values cannot speak for a mixture, nor for a layout's common format."""
-    config = composed.experiment
-    is_plain = not (config.dataset.others or config.dataset.layout)
+    """The first source speaks for trials that share its statistics, but for no other mixture.
+
+    Nor does it speak for a layout's common format.
+    """
+    config, dataset = composed.experiment, composed.experiment.dataset
     is_absolute = composed.is_users("actions.mode") and config.actions.mode == "absolute"
-    if not (config.from_data.actions and is_plain):
+    if not config.from_data.actions or dataset.layout:
+        return {}
+    if any(
+        dataset.normalizers[n] != MAIN or not data.sources[n].holds_trials for n in dataset.others
+    ):
         return {}
     if not (found := data.surveys[MAIN]).anchors:
         return {"actions.mode": "absolute"}

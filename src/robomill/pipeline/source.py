@@ -73,6 +73,11 @@ class Source:
         """The source's episodes, cameras and columns, as its reader lists them."""
         return self.origin.listing
 
+    @property
+    def holds_trials(self) -> bool:
+        """Whether it is a recording of a policy's trials."""
+        return TRIAL_MARK in self.listing.attributes
+
 
 Resolver = Callable[[Listing, list[str]], tuple[SourceConfig, Needs]]
 """Given the first source's listing and the notes, returns its keys and what the model reads."""

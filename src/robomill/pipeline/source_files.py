@@ -285,11 +285,15 @@ class _Rollouts(SourceLocation):
         trials, self._rollouts = settings.trials, plan.targets
         assert trials and trials.fps
         columns = {trials.action: "action"} | ({trials.state: "state"} if trials.state else {})
+        channels = {n: trials.names[role] for n, role in columns.items() if role in trials.names}
+        width = settings.recorded_state_width
+        if trials.state and width and len(channels.get(trials.state, [])) != width:
+            channels[trials.state] = [""] * width
         self.reader = LeRobotReader
         self.listing = replace(
             _future_listing(trials.fps, trials.cameras, list(columns), settings.recorded_episodes),
             attributes=[ENVIRONMENT, POLICY, SEED, SUCCESS, TASK_NAME, TRIAL_MARK],
-            channels={n: trials.names[role] for n, role in columns.items() if role in trials.names},
+            channels=channels,
         )
 
     def supply(self, shards: dict[str, Shard], link: str) -> SuppliedShards:

@@ -7,18 +7,28 @@ from typing import TYPE_CHECKING
 from robomill.artifacts.gc_roots import Lineage
 from robomill.artifacts.memos import remembered
 from robomill.artifacts.spec import Spec, digest, reachable
-from robomill.config.base import parse, plain
-from robomill.config.data import MAIN
+from robomill.config.base import parse, plain, section
+from robomill.config.data import MAIN, OWN_ROLLOUTS
 from robomill.config.evaluation import RECORDING_SEED, RolloutsConfig
 from robomill.config.export import ENVIRONMENT, SEED, TrialFormat
+from robomill.data.channels import column_channels
 from robomill.data.reader import SHARED
 from robomill.envs.base import Environment, find_adapter
 from robomill.envs.suite import chosen_tasks
+from robomill.envs.tape import require_recordable, revealed_channels
 from robomill.envs.vector import VectorEnv
-from robomill.utils.errors import ConfigError
+from robomill.utils.errors import ConfigError, RobomillError
 
 if TYPE_CHECKING:
     from robomill.pipeline.graph import Graph
+
+
+@section
+class _Simulator:
+    """Holds what only opening a simulator tells."""
+
+    tasks: int
+    revealed: list[bool]
 
 
 class TrialPlanner:
@@ -29,14 +39,29 @@ class TrialPlanner:
 
     def format(self) -> TrialFormat:
         """Returns the names and the rate of the main source, for a recording that mixes with it."""
-        if not self._graph.source.fps:
+        graph = self._graph
+        if not graph.source.fps:
             raise ConfigError("Recording rollouts needs the dataset's frame rate. Set dataset.fps.")
-        own = TrialFormat.of(
-            self._graph.samples, policy="", fps=self._graph.source.fps
-        )  # the job knows the policy
-        return replace(
-            own, state=self._graph.source.streams.state, names=self._graph.channel_names(MAIN)
-        )
+        own = TrialFormat.of(graph.samples, policy="", fps=graph.source.fps)  # the job names it
+        return replace(own, state=graph.source.streams.state, names=graph.channel_names(MAIN))
+
+    def state_width(self) -> int:
+        """Returns the width of the recorded state, or 0 if there is none or it cannot be known.
+
+        Raises if the simulator's state cannot be recorded.
+        """
+        graph, source = self._graph, self._graph.source
+        if not (column := source.streams.state):
+            return 0
+        if graph.samples.state and not graph.samples.state.channels:  # preflight requires all
+            parts = source.reading.joined.get(column)
+            return len(column_channels(source.listing.channels, column, parts))
+        try:
+            revealed = self._simulator().revealed
+        except RobomillError:  # it may open only on a compute node, where the job checks it
+            return 0
+        require_recordable(graph.config.rollouts.name, column, revealed)
+        return len(revealed)
 
     def count_episodes(self) -> int:
         """Returns how many episodes are reported. A suite may have to be opened, once, to tell."""
@@ -45,20 +70,35 @@ class TrialPlanner:
         adapter = find_adapter(name, config.options)
         if adapter.tasks or adapter.select_task is Environment.select_task:
             return config.episodes * max(len(chosen_tasks(name, adapter.tasks, config.tasks)), 1)
+        return config.episodes * max(self._simulator().tasks, 1)
 
-        def count_tasks() -> int:
+    def _simulator(self) -> _Simulator:
+        graph, config = self._graph, self._graph.config.rollouts
+
+        def look() -> _Simulator:
             with VectorEnv(config, workers=1) as simulators:
-                return len(simulators.facts.tasks)
+                facts = simulators.facts
+            return _Simulator(tasks=len(facts.tasks), revealed=revealed_channels(facts.view))
 
-        question = [
-            name,
-            config.options,
-            config.tasks,
-            adapter.version,
-            self._graph.simulator_packages,
-        ]
-        memo = self._graph.results.planner_file(f"tasks/{digest(plain(question))}.json")
-        return config.episodes * max(remembered(memo, int, count_tasks), 1)
+        versions = [graph.adapter_version, graph.simulator_packages]
+        question = [config.environment, config.options, config.tasks, versions]
+        memo = graph.results.planner_file(f"simulators/{digest(plain(question))}.json")
+        return remembered(memo, _Simulator, look)
+
+    def player_scores(self) -> list[str]:
+        """Returns, for each `rollouts://` source, the rollouts with its policy's score.
+
+        The policy of `rollouts://self` also plays our episodes, so that the two can be compared.
+        """
+        graph, scores = self._graph, []
+        for name, config in graph.config.dataset.sources.items():
+            source = graph.sources[name]
+            player = source.origin.player
+            if config.source == OWN_ROLLOUTS and graph["rollouts"]:
+                ours = graph.steps.specs[graph["rollouts"][0]].config["rollouts"]
+                player = graph.finder.baseline(source.key, config, ours["first_seed"])
+            scores += player.targets if player else []
+        return scores
 
     def unseen_seed(self, first: int, *, is_users: bool) -> int:
         """Returns `first`, or a later seed if the policy learns from rollouts with those seeds.

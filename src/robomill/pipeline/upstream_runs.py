@@ -1,10 +1,11 @@
 """Finds a model that robomill has trained, or is to train first, and chooses its files."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -15,7 +16,7 @@ from robomill.artifacts.spec import Spec, is_untrained, own_folder
 from robomill.artifacts.tags import tagged
 from robomill.config.base import parse
 from robomill.config.compose import Composed, compose_experiment, recipe_names
-from robomill.config.data import ROLLOUTS, SourceConfig
+from robomill.config.data import MAIN, OWN_ROLLOUTS, ROLLOUTS, SourceConfig, source_key
 from robomill.config.encoders import Pretrained
 from robomill.config.export import LOADED, SETTINGS, TRAINED_ON, WEIGHTS
 from robomill.config.finetuning import Averaging, TrainedSource
@@ -43,8 +44,12 @@ from robomill.utils.files import CHECKSUMS
 
 ARTIFACTS = ("train/", "export/")
 SHARED_KEY = re.compile(r"\+*(results=|site[.=])")
+SCORING_KEY = re.compile(
+    r"\+*rollouts\.(episodes|first_seed|videos|record|delay|continue_chunks|limits|margins)[.=]"
+)
+"""These keys do not reach the recording of `rollouts://self`, or a new score would train again."""
 REMOTE = re.compile(r"s3://.+|(hf://)?\w[\w.-]*/[\w.-]+")
-UpstreamStep = Literal["train", "export", "rollouts-recorded"]
+UpstreamStep = Literal["train", "export", "rollouts", "rollouts-recorded"]
 Planner = Callable[[Composed, UpstreamStep], Plan]
 """Plans an experiment, with this step as its one target."""
 TOP = PurePosixPath()
@@ -142,14 +147,47 @@ class UpstreamFinder:
     def rollouts(self, key: str, config: SourceConfig) -> Plan:
         """Plans the experiment of a `rollouts://` source, up to the recording of its episodes."""
         name, typed = config.source.removeprefix(ROLLOUTS), f"{key}.source={config.source}"
-        if name not in recipe_names():
+        inherited: list[str] = []
+        if config.source == OWN_ROLLOUTS:
+            if key == source_key(MAIN):
+                raise ConfigError(
+                    f"{typed}: its first policy would have no data. Name demonstrations here, and "
+                    f"set dataset.others.NAME.source={OWN_ROLLOUTS}."
+                )
+            name = self._composed.name
+            inherited = list(filterfalse(SCORING_KEY.match, self._without_own_rollouts()))
+        elif name not in recipe_names():
             raise ConfigError(f"{typed}: {name} is no experiment. {suggest(name, recipe_names())}")
-        return self._adopt(key, typed, name, config.overrides, "rollouts-recorded")
+        return self._adopt(key, typed, name, config.overrides, "rollouts-recorded", inherited)
+
+    def baseline(self, key: str, config: SourceConfig, first_seed: int) -> Plan:
+        """Plans the rollouts that score the policy of `rollouts://self` as ours is scored."""
+        own = [word for word in config.overrides if not re.match(r"\+*rollouts[.=]", word)]
+        own += [f"rollouts.first_seed={first_seed}", "rollouts.record=false"]
+        typed, name = f"{key}.source={config.source}", self._composed.name
+        inherited, link = self._without_own_rollouts(), f"baseline-{key}"
+        return self._adopt(key, typed, name, own, "rollouts", inherited, link)
+
+    def _without_own_rollouts(self) -> list[str]:
+        """Returns this experiment's overrides, and those that remove its `rollouts://self`."""
+        others = self._composed.experiment.dataset.others
+        own = (name for name, other in others.items() if other.source == OWN_ROLLOUTS)
+        return [*self._composed.overrides, *(f"{source_key(name)}=null" for name in own)]
 
     def _adopt(
-        self, key: str, typed: str, name: str, overrides: list[str], step: UpstreamStep
+        self,
+        key: str,
+        typed: str,
+        name: str,
+        overrides: list[str],
+        step: UpstreamStep,
+        inherited: Sequence[str] = (),
+        link: str | None = None,
     ) -> Plan:
-        """Plans the experiment `name` up to `step`. `typed` is the key and value that name it."""
+        """Plans the experiment `name` up to `step`. `typed` is the key and value that name it.
+
+        `overrides` come after the `inherited` ones. `link` tells apart two uses of one key.
+        """
         ours = self._composed.experiment
         if shared := list(filter(SHARED_KEY.match, overrides)):
             raise ConfigError(
@@ -158,7 +196,7 @@ class UpstreamFinder:
             )
         size = [f"size={ours.size}"] if "size" in self._composed.typed else []
         try:
-            other = compose_experiment([f"experiment={name}", *size, *overrides])
+            other = compose_experiment([f"experiment={name}", *size, *inherited, *overrides])
             edits = [*other.experiment.accept_edits, *ours.accept_edits]
             keys = replace(
                 other.experiment, results=ours.results, site=ours.site, accept_edits=edits
@@ -168,8 +206,8 @@ class UpstreamFinder:
             raise ConfigError(
                 f"In {typed}, whose keys are set by {key}.overrides: {error}"
             ) from None
-        self.steps.adopt(f"{step.partition('-')[0]}-{key}", plan.targets[0], plan.specs)
-        notes = [f"In {typed}: {note}" for note in plan.notes]
+        self.steps.adopt(f"{step.partition('-')[0]}-{link or key}", plan.targets[0], plan.specs)
+        notes = [] if link else [f"In {typed}: {note}" for note in plan.notes]
         self.plans += [replace(plan, notes=notes), *(replace(p, notes=[]) for p in plan.earlier)]
         return plan
 

@@ -60,8 +60,7 @@ class ReportStep(Step):
         inputs = graph.inputs(
             "stage", "filter", "captions", "train", "evaluate", "rollouts", "horizon", "dream"
         )
-        players = (source.origin.player for source in graph.sources.values())
-        inputs["trials"] = [plan.targets[0] for plan in players if plan]
+        inputs["trials"] = graph.trials.player_scores()
         return graph.add("report", graph.run_label, settings, inputs)
 
     def run(self, job: Job) -> None:

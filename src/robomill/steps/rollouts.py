@@ -55,6 +55,8 @@ class Settings:
     )
     recorded_episodes: Annotated[int, REPEATED] = shown(0)
     """How many episodes another experiment's plan counts on."""
+    recorded_state_width: Annotated[int, REPEATED] = shown(0)
+    """How many channels the recording's state will have, if planning can tell."""
 
 
 class RolloutsStep(Step):
@@ -124,6 +126,7 @@ class RolloutsStep(Step):
             packages=graph.simulator_packages,
             trials=graph.trials.format() if rollouts.record else None,
             recorded_episodes=episodes,
+            recorded_state_width=graph.trials.state_width() if rollouts.record else 0,
         )
         # Wait for preflight, which tests the environment. A finished training would not.
         inputs, gate = graph.inference_inputs, graph["preflight"]

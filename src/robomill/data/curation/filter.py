@@ -9,7 +9,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from robomill.config.data import DATASET, SPLIT, accepted, canonical, source_key
+from robomill.config.data import DATASET, SPLIT, Where, accepted, canonical, source_key
+from robomill.config.export import SUCCESS, TRIAL_MARK
 from robomill.config.filter import FilterRules, SplitConfig
 from robomill.config.samples import Streams
 from robomill.data.curation.drop_limit import Drop, SourceLosses, count_losses
@@ -39,7 +40,7 @@ from robomill.data.episode import Finding
 from robomill.data.reader import Entry
 from robomill.data.store.staged import Staged
 from robomill.data.store.verdicts import Split, Verdict
-from robomill.utils.errors import RobomillError
+from robomill.utils.errors import ConfigError, RobomillError
 
 log = logging.getLogger(__name__)
 
@@ -77,6 +78,7 @@ def judge(
 
     for source, episodes in staged.by_source(left()).items():
         key, where = f"{source_key(source)}.where", rules.source_where.get(source, {})
+        _require_a_success(source, where, left(episodes))
         drops |= _for(key, mismatches(key, where, left(episodes)))
     if left():
         drops |= _for("filter.where", mismatches("filter.where", rules.where, left()))
@@ -265,6 +267,18 @@ def _copies(
 def _loss(episode: int, finding: Finding) -> Drop:
     message = finding.message.removeprefix(f"Episode {episode}: ")
     return Drop(finding.code, f"{finding.code}: {message}")
+
+
+def _require_a_success(source: str, where: Where, episodes: Attributes) -> None:
+    """Raises, with the ways out, if a policy's successes are wanted and all its trials failed."""
+    flags = {canonical(own.get(SUCCESS, "")) for own in episodes.values() if TRIAL_MARK in own}
+    if flags == {"0"} and accepted(where.get(SUCCESS, [])) == ["1"]:
+        raise ConfigError(
+            f"{source_key(source)}.where keeps a policy's successes, and it failed in all "
+            f"{len(episodes)} usable trials. Train it longer or on more demonstrations, or record "
+            f"more trials: for rollouts://, with {source_key(source)}.overrides="
+            "rollouts.episodes=N."
+        )
 
 
 def _require_each_source(staged: Staged, rules: FilterRules, drops: Mapping[int, Drop]) -> None:
