@@ -82,6 +82,8 @@ class Capabilities:
     """Whether it samples with a solver, so that `sampling.steps` has an effect."""
     guides_prefix: bool = False
     """Whether `sampling.prefix_guidance` acts on it."""
+    only_acts: bool = False
+    """Whether actions are all that it generates, so that no frame is decoded."""
 
 
 @section

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Annotated, Literal
 
 from robomill.config.action_layout import ActionLayout, RotationChannels
-from robomill.config.base import added, derived, section, shown, user_key
+from robomill.config.base import added, code_version, derived, section, shown, user_key
 from robomill.config.data import (
     JOINED_COLUMNS,
     MAIN,
@@ -55,6 +55,9 @@ class Streams:
         return self.columns + self.calibrations
 
 
+DecoderVersion = Annotated[int, code_version("the version of the codec's decoder")]
+
+
 @section
 class CodecShape:
     """Describes a causal codec, which encodes frame 0 alone and then `time_stride` at a time."""
@@ -63,6 +66,11 @@ class CodecShape:
     channels: int
     time_stride: int
     space_stride: int
+
+    @property
+    def decoder_version(self) -> int:
+        """Raised by hand whenever the same latents would decode to other frames."""
+        return 2 if self.kind == "wan_vae" else 1  # 2 follows autocast
 
     def latent_frames(self, frames: int) -> int:
         """Returns the number of latent frames that encode `frames` frames."""

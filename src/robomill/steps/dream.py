@@ -11,13 +11,13 @@ import numpy as np
 
 from robomill.artifacts.job import Job
 from robomill.artifacts.run import CHECKPOINT
-from robomill.config.base import Fps, Place, code_version, section
+from robomill.config.base import Fps, Place, added, code_version, section
 from robomill.config.data import MAIN
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.evaluation import DreamConfig, PlayedCheckpoints
 from robomill.config.finetuning import TrainedSource
 from robomill.config.language import PromptConfig
-from robomill.config.samples import ClipConfig, SampleConfig
+from robomill.config.samples import ClipConfig, DecoderVersion, SampleConfig
 from robomill.steps import Step, Summary, flattened
 from robomill.utils.errors import ConfigError, RobomillError, format_list
 from robomill.utils.files import read_json, write_json
@@ -44,12 +44,13 @@ class Settings:
     captions: PromptConfig
     fps: Fps
     source: Place
+    decoder_version: DecoderVersion = added(1)
 
 
 class DreamStep(Step):
     """Runs the policy in a world model, from the first frames of the dataset's episodes."""
 
-    version = 3
+    version = 2
     settings = Settings
     is_target = True
     runs_on = "gpu"
@@ -96,6 +97,7 @@ class DreamStep(Step):
             captions=config.captions.prompts,
             fps=graph.source.fps,
             source=graph.place,
+            decoder_version=world.samples.clip.codec.decoder_version,
         )
         inputs = graph.inference_inputs | graph.data_inputs | graph.pixels | {"world": world.ids}
         plugins = [type(config.model), type(world.model), judge]

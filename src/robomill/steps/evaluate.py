@@ -14,6 +14,7 @@ from robomill.config.base import Fps, Place, added, code_version, section, user_
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.evaluation import MetricsConfig, PlayedCheckpoints, ScoredModel, ValidationSet
 from robomill.config.model import Blueprint
+from robomill.config.samples import DecoderVersion
 from robomill.config.training import EvaluateConfig
 from robomill.evaluation.custom_metrics import find_metric, require_generated
 from robomill.evaluation.labels import custom_metrics
@@ -49,6 +50,7 @@ class Settings:
     candidates: PlayedCheckpoints = added(None)
     scored: ScoredModel | None = added(None)
     """Set by `robomill eval`, whose model is the input `model`, in place of a training."""
+    decoder_version: DecoderVersion = added(1)
 
 
 class EvaluateStep(Step):
@@ -58,7 +60,7 @@ class EvaluateStep(Step):
     `robomill eval`, it scores all episodes and stores the predictions.
     """
 
-    version = 6
+    version = 5
     settings = Settings
     is_target = True
     runs_on = "gpu"
@@ -223,6 +225,8 @@ class EvaluateStep(Step):
 def settings_of(graph: "Graph") -> Settings:
     """Returns the step's settings for an experiment's keys."""
     config = graph.config
+    ways = [own.sampling(config.sampling) for own in graph.validation.sets.values()]
+    decodes = not all(config.model.capabilities(way).only_acts for way in ways)
     return Settings(
         evaluate=replace(config.evaluate, select=config.selects_offline),
         sampling=replace(config.sampling, ensemble=None),  # it scores single chunks
@@ -232,6 +236,7 @@ def settings_of(graph: "Graph") -> Settings:
         source=graph.place,
         metric_versions={name: find_metric(name).version for name in config.evaluate.metrics},
         candidates=graph.kept_checkpoints if config.selects_offline else None,
+        decoder_version=graph.clip.codec.decoder_version if decodes else 1,
     )
 
 

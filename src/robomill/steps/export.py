@@ -50,12 +50,13 @@ class Settings:
     recorded: RecordedSources
     tolerance: Tolerance
     lerobot: Annotated[bool, user_key("export.lerobot")] = added(False)
+    has_limits: Annotated[bool, derived("whether it holds a policy's limits")] = added(False)
 
 
 class ExportStep(Step):
     """Writes the trained model as a self-contained folder."""
 
-    version = 4
+    version = 3
     settings = Settings
     is_target = True
     runs_on = "model"
@@ -78,6 +79,8 @@ class ExportStep(Step):
             recorded=graph.recorded,
             tolerance=config.normalizer.tolerance,
             lerobot=config.export.lerobot,
+            has_limits=bool(graph.samples.actions)
+            and config.model.capabilities(config.sampling).acts,
         )
         inputs = graph.inference_inputs | scores | graph.inputs("captions")
         inputs["validation_prompts"] = graph["text_embeddings-validation"]
@@ -127,7 +130,7 @@ class ExportStep(Step):
             tasks=tasks,
             step=read_progress(checkpoint).step,
             limits=measure_limits(job.inputs("stage"), job.input("filter"), blueprint, mirror)
-            if samples.actions and blueprint.model.capabilities(settings.sampling).acts
+            if settings.has_limits
             else {},
             action_errors=errors,
         )

@@ -11,6 +11,7 @@ from robomill.config.base import Fps, Place, added, section
 from robomill.config.diffusion import SamplingConfig
 from robomill.config.evaluation import HorizonConfig
 from robomill.config.filter import TrimsPadding
+from robomill.config.samples import DecoderVersion
 from robomill.steps import Step, Summary
 from robomill.utils.errors import ConfigError
 from robomill.utils.files import read_json, write_json
@@ -31,12 +32,13 @@ class Settings:
     fps: Fps
     source: Place
     trims_padding: TrimsPadding = added(False)
+    decoder_version: DecoderVersion = added(1)
 
 
 class HorizonStep(Step):
     """Rolls a world model out autoregressively along recorded clips, and scores each frame."""
 
-    version = 3
+    version = 2
     settings = Settings
     is_target = True
     runs_on = "gpu"
@@ -72,6 +74,7 @@ class HorizonStep(Step):
             fps=graph.source.fps,
             source=graph.place,
             trims_padding=config.filter.trim_idle,
+            decoder_version=graph.clip.codec.decoder_version,
         )
         inputs = graph.inference_inputs | graph.data_inputs | graph.pixels
         return graph.add("horizon", graph.run_label, settings, inputs, plugins=[type(config.model)])

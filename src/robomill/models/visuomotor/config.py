@@ -184,7 +184,10 @@ class VisuomotorConfig(ModelConfig):
     def capabilities(self, sampling: SamplingConfig) -> Capabilities:
         is_flow = self.head == "flow"
         return Capabilities(
-            acts=True, denoises=is_flow, guides_prefix=is_flow and not self.max_delay
+            acts=True,
+            denoises=is_flow,
+            guides_prefix=is_flow and not self.max_delay,
+            only_acts=True,
         )
 
     def idle_keys(self, has_first_weights: bool) -> dict[str, str]:

@@ -122,7 +122,7 @@ class VlaConfig(ModelConfig):
         )
 
     def capabilities(self, sampling: SamplingConfig) -> Capabilities:
-        return Capabilities(acts=True, guides_prefix=True)
+        return Capabilities(acts=True, only_acts=True, guides_prefix=True)
 
     def footprint(self, sizes: InputSizes) -> Footprint:
         from robomill.models.vla.footprint import vla_footprint  # which imports this module

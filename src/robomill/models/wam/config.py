@@ -161,7 +161,8 @@ class WamConfig(ModelConfig):
         return Widths(self.expert.width, self.heads, self.expert.ffn_width)
 
     def capabilities(self, sampling: SamplingConfig) -> Capabilities:
-        return Capabilities(acts=True, guides_prefix=not self.max_delay)
+        only_acts = "forecast" not in (sampling.tasks or [])
+        return Capabilities(acts=True, guides_prefix=not self.max_delay, only_acts=only_acts)
 
     def footprint(self, sizes: InputSizes) -> Footprint:
         from robomill.models.wam.footprint import wam_footprint  # which imports this module

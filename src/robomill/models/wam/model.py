@@ -85,14 +85,15 @@ class WorldActionModel(Policy):
         noise = draws.normal(seeds, "actions noise", (1, *batch["actions"].shape[1:]))
         actions = sample_stream(act, noise, self.config.expert.flow.whole, sampling, prefix)
         found = {"actions": actions[:, 0]}
-        if _forecasts(sampling):
+        if not self.config.capabilities(sampling).only_acts:
             noise = draws.normal(seeds, "video noise", batch["latents"][:, :, :, 1:].shape[1:])
             future = sample_stream(imagine, noise, self.config.flow.whole, sampling)
             found["latents"] = torch.cat([first, future], dim=3)
         return found
 
     def question(self, sampling: SamplingConfig) -> Question:
-        return Question(self._roles(self.clip.latent_shape[1] if _forecasts(sampling) else 1), [])
+        only_acts = self.config.capabilities(sampling).only_acts
+        return Question(self._roles(1 if only_acts else self.clip.latent_shape[1]), [])
 
     def _context(self, batch: Batch) -> Tensor | None:
         tokens = [batch["text"].float()] if self.config.text else []
@@ -137,7 +138,3 @@ class WorldActionModel(Policy):
         output = self.expert(noisy, levels, memories, context)
         errors = flow_errors(output, clean, noise, spread, flow).mean((1, 3))
         return mean_within(errors * ~prefix.held if prefix else errors, batch.get("length"))
-
-
-def _forecasts(sampling: SamplingConfig) -> bool:
-    return "forecast" in (sampling.tasks or [])
