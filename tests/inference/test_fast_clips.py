@@ -6,12 +6,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support import judges
 from support.families import COSMOS, Family, random_batch, video_blueprint
 from support.parity import random_model
 from support.worlds import pictures, random_world
 
 from robomill.config.diffusion import SamplingConfig
-from robomill.inference import input_checks
+from robomill.config.evaluation import DreamConfig
+from robomill.evaluation.dreams import DreamEnv, DreamStart
+from robomill.inference import compiling, input_checks
 from robomill.inference import pipeline as pipelines
 from robomill.models.base import build_model
 from robomill.models.video import model as video
@@ -79,6 +82,16 @@ def test_all_blocks_steps_and_prompts_share_one_compiled_graph(keys):
     assert len(graphs) == 1
 
 
+@pytest.fixture
+def compiled_functions(monkeypatch):
+    """Lists what pipelines compile from now on, on a machine that has Triton and a C compiler."""
+    functions = []
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setattr(compiling, "has_triton", lambda: True)
+    monkeypatch.setattr(pipelines, "compiled", functions.append)
+    return functions
+
+
 @pytest.mark.parametrize(
     ("device", "steps", "samples", "compiles"),
     [
@@ -89,15 +102,41 @@ def test_all_blocks_steps_and_prompts_share_one_compiled_graph(keys):
         ("cpu", 35, 32, False),
     ],
 )
-def test_only_much_work_on_a_gpu_is_compiled(device, steps, samples, compiles, monkeypatch):
-    pipeline, functions = random_world().pipeline, []
+def test_only_much_work_on_a_gpu_is_compiled(device, steps, samples, compiles, compiled_functions):
+    pipeline = random_world().pipeline
     droid = {"width": 2048, "layers": 28, "views": 3, "frames": 41, "size": (192, 320)}
     with torch.device("meta"):
         pipeline._model = build_model(video_blueprint(**COSMOS, **droid))
     pipeline.device, pipeline.sampling = torch.device(device), SamplingConfig(steps=steps)
-    monkeypatch.setattr(pipelines, "compiled", functions.append)
     pipeline.expect(samples)
-    assert len(functions) == (28 if compiles else 0)
+    assert len(compiled_functions) == (28 if compiles else 0)
+
+
+@pytest.mark.parametrize(("batch_size", "compiles"), [(1, True), (256, False)])
+def test_a_dream_counts_a_compilation_for_each_size_of_batch(
+    batch_size, compiles, compiled_functions, monkeypatch
+):
+    world = random_world()
+    world.pipeline.device = torch.device("cuda")
+    monkeypatch.setattr(video.WorldModel, "seconds_saved_by_compiling", lambda *_: 2)
+    config = DreamConfig(judge="mine", max_steps=14, batch_size=batch_size)
+    start = DreamStart({"camera 0": pictures(1)}, np.zeros((0, 2)))
+    DreamEnv(world, judges.Brightness(), config, [start] * 50)
+    assert bool(compiled_functions) == compiles
+
+
+@pytest.mark.parametrize("lacks", ["Triton", "a C compiler"])
+def test_a_machine_that_cannot_compile_runs_uncompiled(lacks, compiled_functions, monkeypatch):
+    if lacks == "Triton":
+        monkeypatch.setattr(compiling, "has_triton", lambda: False)
+    else:
+        monkeypatch.delenv("CC")
+        monkeypatch.setenv("PATH", "")
+    pipeline, calls = random_world().pipeline, []
+    pipeline.device = torch.device("cuda")
+    pipeline.expect(10**12)
+    pipeline.warm_up(lambda: calls.append("predict"))
+    assert calls and not compiled_functions
 
 
 def test_large_images_are_checked_in_threads_with_the_same_results(monkeypatch):

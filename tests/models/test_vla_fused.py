@@ -6,9 +6,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.fused import distance, inferring, plain_and_fused, prompted, speaking_pipeline
+from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from robomill.config.diffusion import SamplingConfig
+from robomill.models.vla.fused import _fp32_product
 
 SAMPLING = SamplingConfig(steps=3)
 
@@ -48,6 +50,21 @@ def test_the_weights_keep_their_values_and_are_held_once():
     torch.testing.assert_close(fused.state_dict(), plain.state_dict(), atol=0, rtol=0)
     block, layer = fused.expert.blocks[0], fused._fused._expert_layers[0]
     assert block.up_proj.weight.untyped_storage().data_ptr() == layer.gate_up.data_ptr()
+
+
+@pytest.mark.parametrize(
+    ("capability", "operands"), [((7, 5), torch.float32), ((8, 0), torch.bfloat16)]
+)
+def test_a_gpu_is_asked_only_for_a_product_that_it_has(capability, operands, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    bmm, dtypes = torch.bmm, []
+    monkeypatch.setattr(
+        torch, "bmm", lambda a, b, **keys: dtypes.append(a.dtype) or bmm(a, b, **keys)
+    )
+    with FakeTensorMode():
+        matrices = torch.empty(1, 8, 8, dtype=torch.bfloat16, device="cuda")
+        assert _fp32_product(matrices, matrices).dtype == torch.float32
+    assert dtypes[0] == operands
 
 
 class Traces:

@@ -103,7 +103,9 @@ class DreamEnv:
         )
         self._require_anchors(len(blueprint.action_stats.mean))
         steps = self._autoregressive.new_frames * self._clip.window.frame_step
-        model.pipeline.expect(len(starts) * math.ceil((config.max_steps or 1) / steps))
+        clips = len(starts) * math.ceil((config.max_steps or 1) / steps)
+        # A batch shrinks as its episodes succeed.
+        model.pipeline.expect(clips, batch_sizes=min(config.batch_size, len(starts)))
 
     def play(
         self,

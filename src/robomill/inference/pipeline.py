@@ -19,7 +19,7 @@ from robomill.config.model import Blueprint
 from robomill.data.language.prompt_builder import PromptBuilder, PromptFields
 from robomill.data.store.prompts import Embeddings
 from robomill.data.transforms.sample import TRAINING_ONLY
-from robomill.inference.compiling import compiled
+from robomill.inference.compiling import can_compile_for_gpu, compiled
 from robomill.inference.cuda_graphs import CudaGraphCache
 from robomill.models.base import Batch, Model, Policy, Role, linear_weights, require_fit
 from robomill.models.build import build_on_meta
@@ -97,22 +97,22 @@ class InferencePipeline:
         if self._replays:  # old graphs hold the old kernels, and nothing compiles in a recording
             self._start_graphs()
 
-    def expect(self, samples: int) -> None:
+    def expect(self, samples: int, *, batch_sizes: int = 1) -> None:
         """Compiles if that pays on a GPU over this many samples. One sample is never compiled.
 
-        The choice follows from sizes and not from a clock, so that a job's result is reproducible.
+        `batch_sizes` is how many different ones there may be, since each is compiled anew. The
+        choice follows from sizes and not from a clock, so that a job's result is reproducible.
         """
         saved = samples * self._model.seconds_saved_by_compiling(self.sampling)
-        if self.device.type == "cuda" and samples > 1 and saved > COMPILE_SECONDS:
-            self.compile()
+        if samples > 1 and saved > batch_sizes * COMPILE_SECONDS:
+            self._compile_if_able()
 
     def warm_up(self, predict: Callable[[], None]) -> None:
         """Calls `predict`, so that later predictions wait for no compiler and no new CUDA graph.
 
         On a GPU it compiles, and repeats the call for each length that a prompt may be padded to.
         """
-        if self.device.type == "cuda":
-            self.compile()
+        self._compile_if_able()
         if self._replays and self.prompt_builder:
             self.prompt_builder.at_each_length(predict)
         else:
@@ -173,6 +173,11 @@ class InferencePipeline:
             {SUBTASK: text, **prompt_fields}
             for text, prompt_fields in zip(written, cues, strict=True)
         ]
+
+    def _compile_if_able(self) -> None:
+        """Compiles on a GPU. Nobody has asked for it, so a missing compiler is no error."""
+        if self.device.type == "cuda" and can_compile_for_gpu():
+            self.compile()
 
     def _start_graphs(self) -> None:
         self._replays = CudaGraphCache()

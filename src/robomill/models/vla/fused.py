@@ -229,14 +229,17 @@ class FusedPi05:
             queries = self._rotate(F.linear(normed, layer.qkv), cos, sin, own, places.slots)
             if dtype is None and layer is layers[-1]:
                 return normed
-            keys, values = own.chunk(2, dim=-1)
-            logits = _fp32_product(queries.flatten(1, 2), keys.mT).unflatten(1, queries.shape[1:3])
-            shares = self._softmax(logits, places.sees, keys.shape[-1], self._dtype)
-            found = torch.bmm(shares.flatten(1, 2), values).view(*x.shape[:2], -1)
-            branch = F.linear(found, layer.out)
+            branch = F.linear(self._attend(queries, own, places.sees), layer.out)
             x, normed = self._add_rms_norm(x, branch, table[2 * depth + 1], self._dtype)
             branch = F.linear(self._gated(F.linear(normed, layer.gate_up)), layer.down)
         return self._add_rms_norm(x, branch, table[-1], dtype or self._dtype)[1]
+
+    def _attend(self, queries: Tensor, cache: Tensor, sees: Tensor) -> Tensor:
+        """Attends from `queries` (B, N, H, d) to one layer's cache, and returns (B, N, H d)."""
+        keys, values = cache.chunk(2, dim=-1)
+        logits = _fp32_product(queries.flatten(1, 2), keys.mT).unflatten(1, queries.shape[1:3])
+        shares = self._softmax(logits, sees, keys.shape[-1], self._dtype)
+        return torch.bmm(shares.flatten(1, 2), values).view(*queries.shape[:2], -1)
 
 
 def _add_layer_norm(
@@ -269,13 +272,15 @@ def _softmax(logits: Tensor, sees: Tensor, head_size: int, dtype: torch.dtype) -
 
 def _gated(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, dim=-1)
-    return F.gelu(gate, approximate="tanh") * up
+    return F.gelu(gate, approximate="tanh").mul_(up)
 
 
 def _fp32_product(left: Tensor, right: Tensor) -> Tensor:
     """Multiplies batches of matrices without rounding the result, as a fused attention does."""
+    # Before Ampere, cuBLAS has no product of bf16 matrices with a result in fp32.
+    can_widen = left.is_cuda and torch.cuda.get_device_capability(left.device) >= (8, 0)
     with torch.autocast(left.device.type, enabled=False):
-        if left.is_cuda and left.dtype != torch.float32:
+        if can_widen and left.dtype != torch.float32:
             return torch.bmm(left, right, out_dtype=torch.float32)
         return torch.bmm(left.float(), right.float())
 
