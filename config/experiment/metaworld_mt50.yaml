@@ -10,9 +10,7 @@ size: small
 dataset: {source: demo://metaworld/50}
 split: {val_fraction: 0} # the simulator judges it
 text: {length: 24}
-train:
-  resident_frames: true
-  augment: {shift: 3}
+train: {resident_frames: true} # the shift is in each model's file, since a key here would win
 rollouts:
   environment: metaworld
   episodes: 20

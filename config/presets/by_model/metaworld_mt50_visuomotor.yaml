@@ -3,6 +3,7 @@
 model: {text: true, state_noise: 0.003}
 frames: &recorded {height: 128, width: 128}
 window: {chunk: 16}
+train: {augment: {shift: 3}}
 
 sizes:
   small:

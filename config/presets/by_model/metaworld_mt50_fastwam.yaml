@@ -1,0 +1,3 @@
+# @package _global_
+defaults:
+  - metaworld_mt50_flashwam
