@@ -62,6 +62,14 @@ def test_the_manuals_example_moves_within_the_limits_and_records_it(project, exp
     assert (np.abs(actions - states) <= 1.501 * np.abs(ACTIONS - STATES).max((0, 1))).all()
 
 
+def test_trials_get_the_dataset_s_only_text_though_the_model_reads_none(tmp_path):
+    project = Project(tmp_path)
+    datasets.write_v2(project.data, images=True, tasks=["stack the cups"] * 2)
+    assert (
+        open_export(project.build("export", *KEYS).out).trial_format.only_task == "stack the cups"
+    )
+
+
 def test_a_state_that_only_the_limits_read_is_checked_and_needed(export):
     policy, request = ServedPolicy(open_export(export)), {datasets.CAMERA: IMAGE, "seed": 0}
     for corner in ([61, -69], [119, -11]):

@@ -84,6 +84,7 @@ def test_an_experiment_s_own_rollouts_follow_its_keys_and_both_policies_play_ali
     rescored = plan(*own, "train.batch_size=5", *scoring)
     first, second = rescored.trainings
     assert [first, second] == usual.trainings
+    assert usual.earlier_name(first) == "the earlier pusht_human"
     assert first == plan(f"{OWN}=null", "train.batch_size=5").links["train"]
     recording, before, after = (
         rescored.specs[rescored.links[link]]

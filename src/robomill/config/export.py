@@ -240,6 +240,8 @@ class ExportSettings:
     recordings: dict[str, Recordings] = field(default_factory=dict)
     """A summary of each source's training data, by name. Older exports have none."""
     tasks: RecordedTasks | None = None
+    unread_task: str | None = added(None)
+    """The dataset's only text, if the model reads none. Its trials are recorded with it."""
     step: int | None = None
     """The training step of the weights."""
     limits: dict[str, LimitStatistics] = added({})

@@ -235,7 +235,7 @@ class ExportedModel(Predictor):
     @property
     def trial_format(self) -> TrialFormat:
         """Tells a `Recorder` the names and the rate of this policy's training data."""
-        only_task = self.settings.tasks.only if self.settings.tasks else None
+        only_task = self.settings.tasks.only if self.settings.tasks else self.settings.unread_task
         return TrialFormat.of(self.processor.samples, self.id, self.fps, only_task)
 
 

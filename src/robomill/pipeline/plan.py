@@ -90,6 +90,11 @@ class Plan:
         """Returns the plan whose config decides how this artifact's job is run."""
         return self._owners.get(artifact, self)
 
+    def earlier_name(self, artifact: str) -> str:
+        """Returns the name of the upstream experiment of an artifact, told apart from ours."""
+        name = self.owner(artifact).name
+        return f"the earlier {name}" if name == self.name else name
+
     @cached_property
     def _owners(self) -> dict[str, "Plan"]:
         plans = [*self.earlier, *reversed(self.experiments)]  # the last one wins

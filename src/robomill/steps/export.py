@@ -103,6 +103,7 @@ class ExportStep(Step):
         from robomill.data.inputs import PreparedInputs
         from robomill.data.store.packed import PackedArray
         from robomill.data.store.prompts import Captions
+        from robomill.data.store.staged import Staged
         from robomill.evaluation.checkpoints import chosen_checkpoint
         from robomill.inference.export import open_export, write_export
         from robomill.inference.lerobot_export import write_lerobot, write_plugin_config
@@ -128,6 +129,7 @@ class ExportStep(Step):
             text=settings.text,
             recordings=measure_recordings(job, samples, mirrored=bool(mirror)),
             tasks=tasks,
+            unread_task=None if tasks else Staged(job.inputs("stage")).only_text(),
             step=read_progress(checkpoint).step,
             limits=measure_limits(job.inputs("stage"), job.input("filter"), blueprint, mirror)
             if settings.has_limits

@@ -139,6 +139,7 @@ class RolloutsStep(Step):
 
     def run(self, job: Job) -> None:
         from robomill.checkpoint.blueprint import read_blueprint
+        from robomill.data.store.staged import Staged
         from robomill.envs.interpreter import Interpreter
         from robomill.envs.vector import VectorEnv
         from robomill.evaluation.checkpoints import candidate_checkpoints, checkpoint_policy
@@ -183,7 +184,8 @@ class RolloutsStep(Step):
             chosen = max(selection, key=_merit)["step"] if selection else last
             if settings.trials:
                 policy, folder = model_id(checkpoints[chosen]), job.out / DATASET
-                own = replace(settings.trials, policy=policy, only_task=_only_task(job))
+                text = Staged(job.inputs("stage")).only_text() if job.has("stage") else None
+                own = replace(settings.trials, policy=policy, only_task=text)
                 with RolloutRecorder(folder, own, config, simulators, env_adapter) as recorder:
                     recorder.write(episodes := play(chosen, config.seeds))
             else:
@@ -262,16 +264,6 @@ def _require_planned_episodes(settings: Settings, tasks: int) -> None:
             "adapter's tasks have changed, raise its version. If they depend on its options, set "
             "`tasks` in its constructor alone."
         )
-
-
-def _only_task(job: Job) -> str | None:
-    """Returns the text of a staged dataset, if it has only one."""
-    from robomill.data.store.staged import Staged
-
-    if not job.has("stage"):
-        return None
-    texts = {text for own in Staged(job.inputs("stage")).texts().values() for text in own}
-    return texts.pop() if len(texts) == 1 else None
 
 
 def _limits(job: Job, config: RolloutsConfig, checkpoint: Path) -> "ActionLimits":

@@ -233,6 +233,11 @@ class Staged:
             texts.setdefault(run["episode"], []).append(run["text"])
         return texts
 
+    def only_text(self) -> str | None:
+        """Returns the text of all episodes, if they have the same one."""
+        texts = {text for own in self.texts().values() for text in own}
+        return texts.pop() if len(texts) == 1 else None
+
     def videos(self, shard: int, root: Path) -> dict[tuple[int, str], VideoFrames]:
         """Returns a shard's video index by episode and camera, with paths under `root`."""
         table = read_table(self.shards[shard] / "videos.parquet")

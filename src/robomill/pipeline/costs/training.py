@@ -35,7 +35,7 @@ class TrainingJob:
         members = [name for name, own in plan.members.items() if own is self._experiment]
         self.name = f"The training of {members[0]}" if members else "Training"
         if self._experiment not in plan.experiments:
-            self.name = f"The training of {self._experiment.name}"
+            self.name = f"The training of {plan.earlier_name(artifact)}"
 
     @property
     def uses_gpus(self) -> bool:

@@ -209,7 +209,7 @@ def _members_by_artifact(plan: Plan) -> dict[str, str]:
     for name, member in plan.members.items():
         for artifact in member.specs.keys() - member.borrowed:
             users.setdefault(artifact, []).append(name)
-    labels = {artifact: plan.owner(artifact).name for artifact in plan.borrowed}
+    labels = {artifact: plan.earlier_name(artifact) for artifact in plan.borrowed}
     for artifact, (first, *others) in users.items():
         common = set(first.split(",")).intersection(*(name.split(",") for name in others))
         is_shared = len(others) + 1 == len(plan.members)
