@@ -1,5 +1,7 @@
 """Frozen weights are held in bf16 if asked, and are stored once a run."""
 
+import os
+import shlex
 import shutil
 from dataclasses import replace
 
@@ -116,3 +118,32 @@ def test_a_run_keeps_them_through_a_resume_pruning_an_export_and_init(finished):
     finished.build("init", f"init={run.checkpoint(6)}")
     taken = load_file(finished.latest / "init/model.safetensors")
     torch.testing.assert_close(taken, exported, rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_advised_command_mends_all_checkpoints_and_loses_no_step(ranks, finished):
+    words = ["train.lora.rank=2", "train.precision=bf16", "train.frozen_precision=bf16"]
+    words += [f"init={finished.run.checkpoint(6)}"] * (ranks == 1)
+    words += [f"parallel.ranks={ranks}", f"parallel.shard_size={ranks}"]
+    finished.build("train", *words)
+    run, unbroken = finished.run, finished.weights()
+    *others, file = sorted(run.checkpoint(6).glob("frozen*"))
+    with file.open("r+b") as damaged:
+        damaged.seek(-4, os.SEEK_END)
+        damaged.write(b"oops")
+    with pytest.raises(DamagedError) as error:
+        finished.build("export", *words)
+    for other in others:
+        other.unlink()
+    finished.robomill(*shlex.split(str(error.value).splitlines()[-1])[1:])
+    assert run.saved_steps() == [3, 6] and finished.weights() == unbroken
+    assert file.samefile(run.checkpoint(3) / file.name)
+    assert not list(run.checkpoints.glob(".*"))
+    finished.build("export", *words)
+
+    save_file({name: own + 1 for name, own in load_file(file).items()}, file)
+    write_checksums(file.parent)  # as if the model had changed a weight without a gradient
+    file.unlink()
+    output = finished.robomill("mend", str(file.parent), succeeds=False).output
+    assert "not those that the run began with" in output and not file.exists()

@@ -43,6 +43,20 @@ def test_a_run_resumes_from_its_mirror_when_its_folder_is_gone(original, finishe
     assert len(finished.metrics()) == 4
 
 
+def test_frozen_weights_come_back_from_the_mirror_and_are_shared_again(finished, bucket):
+    words = ["train.lora.rank=2", f"checkpoints.mirror=s3://{bucket.name}"]
+    finished.build("train", *words)
+    unbroken = finished.weights()
+    bucket.objects.filter(
+        Prefix=f"{finished.run.folder.name}/{finished.run.origin}/step-00000006"
+    ).delete()
+    shutil.rmtree(finished.results / "train")
+    assert "Restoring step 3" in finished.call(finished.prepare(*words)).output
+    assert finished.weights() == unbroken
+    restored, saved = (finished.run.checkpoint(step) / "frozen.safetensors" for step in (3, 6))
+    assert saved.samefile(restored)
+
+
 def test_a_forced_run_starts_anew_beside_the_old_one(finished, bucket):
     mirror = f"checkpoints.mirror=s3://{bucket.name}"
     shutil.rmtree(finished.results / "train")

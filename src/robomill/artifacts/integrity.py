@@ -82,17 +82,22 @@ def write_checksums(folder: Path, known: Mapping[str, str] | None = None) -> Non
     write_json(folder / CHECKSUMS, plain(_ChecksumFile(crc32c=dict(sorted(listed.items())))))
 
 
+def read_checksums(folder: Path) -> dict[str, str]:
+    """Returns the checksums in `checksums.json` by file, or none if the folder lacks it."""
+    try:
+        return parse(_ChecksumFile, read_json(folder / CHECKSUMS)).crc32c
+    except FileNotFoundError:
+        return {}
+    except (BrokenJsonError, ConfigError) as error:
+        raise damaged(folder / CHECKSUMS, error) from None
+
+
 def verify_checksums(folder: Path, wanted: Callable[[str], bool] = lambda name: True) -> None:
     """Checks the files in `checksums.json` whose names `wanted` accepts.
 
     A missing file is left for its reader to report, since a copy may hold only some of them.
     """
-    try:
-        listed = parse(_ChecksumFile, read_json(folder / CHECKSUMS)).crc32c
-    except FileNotFoundError:
-        return
-    except (BrokenJsonError, ConfigError) as error:
-        raise damaged(folder / CHECKSUMS, error) from None
+    listed = read_checksums(folder)
     for name in filter(wanted, listed):
         if name.startswith("/") or ".." in name.split("/"):
             raise DamagedError(f"{folder / CHECKSUMS} names {name}, outside its folder.", folder)
@@ -121,8 +126,11 @@ class DamagedError(RobomillError):
         for spelling in (_past_its_target(self.path).absolute(), self.path.resolve()):
             found = _IN_RESULTS.fullmatch(str(spelling))
             if found and Path(found["root"], "specs").is_dir():
-                words = [found["id"], *self.others, f"results={found['root']}"]
-                return f"{self.finding}\n{mended_by('robomill', 'rm', *words)}"
+                words = ["rm", found["id"], *self.others]
+                if "/checkpoints/" in found["id"] and self.path.name.startswith("frozen"):
+                    words = ["mend", found["id"]]  # since the earlier checkpoints share the file
+                command = mended_by("robomill", *words, f"results={found['root']}")
+                return f"{self.finding}\n{command}"
         return self._outside_results()
 
     def _outside_results(self) -> str:

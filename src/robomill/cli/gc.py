@@ -119,6 +119,18 @@ def remove_named(words: list[str], *, as_json: bool) -> None:
         print("It is built again when a step needs it. To redo these too, use --forcerun.")
 
 
+def mend_named(results: Results, word: str) -> None:
+    """Runs `robomill mend`: rebuilds the damaged frozen weights of the named checkpoint."""
+    if not is_checkpoint(name := _find(results, word)):
+        raise RobomillError(f"{name} is no checkpoint. Name a folder in a run's {CHECKPOINTS}/.")
+    from robomill.training.mending import mend_frozen  # which loads torch
+
+    if mended := mend_frozen(results, results.folder(name)):
+        print("Rebuilt:", *mended, sep="\n  ")
+    else:
+        print(f"{name} has no damaged frozen weights.")
+
+
 def _find(results: Results, word: str) -> str:
     """Resolves a name to an id. A run or a checkpoint must be named in full."""
     word = tagged(results, word) or word

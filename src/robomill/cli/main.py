@@ -426,6 +426,20 @@ def rm(
     remove_named(words, as_json=as_json)
 
 
+@app.command()
+def mend(
+    checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT")], where: Where = ""
+) -> None:
+    """Rebuild a checkpoint's damaged frozen weights from those that its run began with.
+
+    CHECKPOINT is an id or a path. The run's other checkpoints share them, and are mended too.
+    """
+    from robomill.cli.catalog import open_results
+    from robomill.cli.gc import mend_named
+
+    mend_named(open_results(where), checkpoint)
+
+
 def main() -> None:
     """Runs the `robomill` command."""
     log_to("stderr")

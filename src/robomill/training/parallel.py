@@ -41,7 +41,7 @@ class Parallel:
             model.split_tokens(world.group_among(ranks.view(-1, layout.context)))
         whole = set(model.parameters())
         if layout.shard_size > 1:
-            whole = _kept_whole(model, unsharded)
+            whole = kept_whole(model, unsharded)
         for weight in whole:  # in place, so that tied weights stay tied
             room = torch.empty_like(weight, device=world.device)
             torch.utils.swap_tensors(weight, nn.Parameter(room, weight.requires_grad))
@@ -163,7 +163,7 @@ class Parallel:
             weight.grad = part.view_as(weight)
 
 
-def _kept_whole(model: Model, patterns: Sequence[str]) -> set[nn.Parameter]:
+def kept_whole(model: Model, patterns: Sequence[str]) -> set[nn.Parameter]:
     """Returns the weights that are not sharded.
 
     A block's small weights, such as norms, would be rounded to bf16 when gathered, which autocast
