@@ -1,9 +1,10 @@
 """Loads a trained model together with its codec, so that it takes and returns images."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +31,9 @@ from robomill.utils.errors import RobomillError
 if TYPE_CHECKING:
     from robomill.data.inputs import PreparedInputs
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 COMPILE_SECONDS = 30  # what compiling must save, to be worth its own time with an empty cache
 
 
@@ -72,6 +76,7 @@ class InferencePipeline:
         self.continues_prefix = model.continues_prefix
         self._model = model
         self._bf16 = bf16
+        self._most_samples: int | None = None
         self._seen = {key: self._encoded_part(key).to(device) for key in self.roles}
         can_replay = model.can_replay and device.type == "cuda" and self.generates == ["actions"]
         self._replays: CudaGraphCache | None = None
@@ -123,14 +128,46 @@ class InferencePipeline:
         with self._autocast():
             return self.codec.decode(self.codec.encode(video.to(self.device)))
 
-    @torch.inference_mode(False)  # in which prefix guidance could take no gradient
-    @torch.no_grad()
     def __call__(self, batch: Batch, cues: Sequence[PromptFields] = ()) -> Batch:
         """Returns the generated streams. Conditioning frames come back unchanged.
 
         A model that reads tokens needs `cues`: the prompt fields of each sample. A policy with a
         memory also returns its next `memory`. Without one in the batch, its episodes start here.
         """
+        first, *others = self._in_parts(self._predict, batch, cues)
+        if not others:
+            return first
+        return {key: torch.cat([part[key] for part in (first, *others)]) for key in first}
+
+    def _in_parts(
+        self,
+        function: Callable[[Batch, Sequence[PromptFields]], T],
+        batch: Batch,
+        cues: Sequence[PromptFields],
+    ) -> list[T]:
+        """Calls `function` on the batch, or on parts of it once the GPU's memory has run out.
+
+        The ranks of a training never split a batch, since they must all make the same calls.
+        """
+        size = len(next(iter(batch.values())))
+        while True:
+            most = min(size, self._most_samples or size)
+            try:
+                if most == size:
+                    return [function(batch, cues)]
+                parts = (slice(start, start + most) for start in range(0, size, most))
+                return [function({k: v[own] for k, v in batch.items()}, cues[own]) for own in parts]
+            except torch.OutOfMemoryError:
+                if most == 1 or torch.distributed.is_initialized():
+                    raise
+            self._most_samples = half = -(-most // 2)
+            log.info(f"{most} samples do not fit the GPU at once. Going on with {half} at a time.")
+            if self._replays:  # old graphs hold their memory
+                self._start_graphs()
+
+    @torch.inference_mode(False)  # in which prefix guidance could take no gradient
+    @torch.no_grad()
+    def _predict(self, batch: Batch, cues: Sequence[PromptFields]) -> Batch:
         if (first := self.first_memory) is not None and "memory" not in batch:
             batch = batch | {"memory": first.expand(len(batch["seed"]), *first.shape).clone()}
         if self.prompt_builder:
@@ -152,9 +189,13 @@ class InferencePipeline:
             found[key] = values
         return found | ({} if first is None else {"memory": outputs["memory"]})
 
-    @torch.no_grad()
     def write(self, batch: Batch, cues: Sequence[PromptFields], branch: str) -> list[str]:
         """Generates, for each sample, the first target text of a branch of the language recipe."""
+        parts = self._in_parts(partial(self._write, branch=branch), batch, cues)
+        return [text for part in parts for text in part]
+
+    @torch.no_grad()
+    def _write(self, batch: Batch, cues: Sequence[PromptFields], branch: str) -> list[str]:
         if not self.prompt_builder:
             raise RobomillError("This model writes no text.")
         words = self.prompt_builder.vocabulary
