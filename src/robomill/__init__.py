@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from robomill.utils.errors import RobomillError
+from robomill.utils.log import silence_torchao
 
 if TYPE_CHECKING:
     from robomill.config.compose import SNAKEFILE
@@ -26,6 +27,8 @@ __all__ = [
     "open_dataset",
     "training_dataset",
 ]
+
+silence_torchao()  # here, so that it also holds in a user's program that loads a model
 
 # Imported on first use, since every job imports this package and few need torch or a reader.
 _HOMES = {

@@ -1,5 +1,8 @@
 """8-bit moments, the offloaded EMA and FP8, which a CPU emulates. tests/gpu has them on a GPU."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -153,3 +156,9 @@ def test_a_run_with_both_trains_validates_and_exports(finished):
     assert '"precision": "bf16"' in (finished.latest / "export/export.json").read_text()
     moments = load_file(finished.latest / "train/checkpoint/optimizer.safetensors")
     assert any(name.endswith("_scale") for name in moments)
+
+
+@pytest.mark.slow
+def test_a_users_program_that_loads_a_vae_hears_nothing_of_torchao():
+    command = [sys.executable, "-c", "import robomill.models.encoders.wan_vae"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stderr == ""

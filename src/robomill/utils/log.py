@@ -33,6 +33,10 @@ def log_to(stream: Literal["stdout", "stderr"], *, with_time: bool = False) -> N
     logger = logging.getLogger("robomill")
     logger.handlers, logger.propagate = [_Console(stream, with_time)], False
     logger.setLevel(logging.INFO)
+
+
+def silence_torchao() -> None:
+    """Drops the warnings that merely importing torchao logs, and no others."""
     for name in TORCHAO_NOISE:
         logging.getLogger(name).addFilter(_is_worth_showing)
 
