@@ -81,7 +81,7 @@ def test_flashwam_would_not_fit_unsharded():
         ("pusht_flashwam parallel.shard_size=1", 80, ["parallel.shard_size=4"]),
         (f"{PI05} train.batch_size=32", 24, ["resources.gpus=", "train.lora.rank=16"]),
         (f"{PI05} train.batch_size=36", 60, ["train.offload_ema=true"]),
-        (f"{PI05} train.batch_size=36", 44, ["resources.gpus=", "adamw_8bit", "ema=null", "lora"]),
+        (f"{PI05} train.batch_size=36", 44, ["resources.gpus=", "adamw_8bit", "lora"]),
         ("demo size=full", 22, ["resources.gpus=", "adamw_8bit", "train.lora.rank=16"]),
         ("pusht_flashwam resources.gpus=1", 22, ["resources.gpus=", "frozen_precision=bf16"]),
     ],

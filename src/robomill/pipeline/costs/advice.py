@@ -45,7 +45,9 @@ def memory_advice(training: Training, card: Card, *, has_first_weights: bool) ->
     config, compact = training.config, _compact(training)
     can_adapt = has_first_weights and not config.lora and config.precision != "fp8"
     lora: Changes = {"train.lora.rank": LORA_RANK} if can_adapt else {}
-    no_ema: Changes = {} if config.ema is None else {"train.ema": None}
+    is_offloaded = _changed(training, savings).config.offload_ema
+    keeps_ema = config.ema is None or (is_offloaded and fits(savings | compact))
+    no_ema: Changes = {} if keeps_ema else {"train.ema": None}
     cuts = [own for own in (no_ema, lora) if own and fits(savings | own | compact)]
     options = [more_gpus, compact, *(own | compact for own in cuts or [no_ema | lora])]
     found: list[Changes] = []

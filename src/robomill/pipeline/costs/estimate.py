@@ -332,8 +332,9 @@ def _assumptions(job: TrainingJob, peak: Peak, card: Card | None) -> str:
         f"peaks at {peak.bytes / GIB:.1f} GiB on each GPU, with micro-batches of "
         f"{peak.micro_batch} and train.recompute={levels if len(counts) > 1 else peak.levels[0]}."
     )
-    if "auto" in (train.recompute, train.micro_batch) and not train.cuda_graph:
-        text += " That is what `auto` would choose." if card else " That is the least for `auto`."
+    tuned = [f"train.{k}=auto" for k in ("micro_batch", "recompute") if getattr(train, k) == "auto"]
+    if tuned and not train.cuda_graph:
+        text += f" That is the {'choice' if card else 'least'} of {' and '.join(tuned)}."
     if job.resident_bytes is None:
         text += " The frames of train.resident_frames come on top, and their size is not known yet."
     return text
