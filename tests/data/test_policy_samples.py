@@ -237,5 +237,5 @@ def test_an_export_gives_a_constant_channel_back_and_reads_only_its_channels(pro
     assert np.array_equal(act([np.nan, 1]), chunks[0])
     with pytest.raises(RobomillError, match="not all values are finite"):
         act([0.5, np.nan])
-    with pytest.raises(RobomillError, match="has 1 channels, and the model reads 2"):
+    with pytest.raises(RobomillError, match=r"has 1 channels, and the model reads 2.*with 0 in"):
         act([1])

@@ -251,9 +251,10 @@ class ObservationProcessor:
         actions = self.samples.actions
         may_be_wider = actions and actions.anchors and not self.samples.state
         if rows.shape[1] < width or (rows.shape[1] > width and not may_be_wider):
-            raise RobomillError(
-                f"{column} has {rows.shape[1]} channels, and the model reads {width}."
-            )
+            found = f"{column} has {rows.shape[1]} channels, and the model reads {width}."
+            if self.samples.state and self.samples.state.channels:
+                found += " It uses only `state.channels`: give the whole row, with 0 in the others."
+            raise RobomillError(found)
         return rows
 
     def _parts(self, observation: Observation, column: str) -> dict[str, Values]:
