@@ -7,15 +7,17 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from robomill.config.parallel import Layout
 from robomill.utils.errors import ConfigError
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 T = TypeVar("T")
 MARGIN = 60  # seconds for the launcher's watchdog to act first, since it can name the rank
@@ -102,24 +104,27 @@ def join_world(kind: str, layout: Layout, timeout_seconds: int) -> Iterator[Dist
         dist.destroy_process_group()
 
 
-def is_sharded(tensor: Tensor) -> bool:
-    """Returns whether FSDP has split this tensor among the ranks."""
-    return isinstance(tensor, DTensor)
+def is_sharded(tensor: Tensor) -> "TypeGuard[DTensor]":
+    """Returns whether FSDP has split this tensor among the ranks.
+
+    It does not import DTensor, which brings SymPy with it and would slow down every `load`.
+    """
+    return hasattr(tensor, "device_mesh")
 
 
 def local(tensor: Tensor) -> Tensor:
     """Returns this rank's rows, detached and sharing their memory."""
     tensor = tensor.detach() if tensor.requires_grad else tensor
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def zero_rows(like: Tensor, row: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     """Returns zeros with as many rows as `like`, sharded as its are, each of the shape `row`."""
     own = local(like).new_zeros(len(local(like)), *row, dtype=dtype)
-    if not isinstance(like, DTensor):
+    if not is_sharded(like):
         return own
     whole = torch.empty(len(like), *row, device="meta")
-    return DTensor.from_local(
+    return like.from_local(
         own, like.device_mesh, like.placements, shape=whole.shape, stride=whole.stride()
     )
 
@@ -141,7 +146,7 @@ def fill(tensor: Tensor, pieces: Pieces) -> None:
     if own.ndim == 0:
         own.copy_(pieces[0])
         return
-    if isinstance(tensor, DTensor):
+    if is_sharded(tensor):
         mesh = tensor.device_mesh
         start = mesh.get_local_rank("shard") * -(-len(tensor) // mesh.shape[-1])
     for piece in pieces:

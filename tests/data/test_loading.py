@@ -1,3 +1,5 @@
+from threading import Event
+
 import numpy as np
 import pytest
 from support import datasets
@@ -7,6 +9,7 @@ from support.project import blueprint_of
 from robomill.config.training import TrainLength
 from robomill.data.dataset import WindowDataset
 from robomill.data.inputs import PreparedInputs
+from robomill.data.loader import read_ahead
 from robomill.data.sampler import SampleIndex, StepSampler
 from robomill.data.store.prompts import Embeddings
 from robomill.data.transforms.actions import Normalizer
@@ -81,3 +84,20 @@ def test_source_videos_that_changed_are_not_trained_on(finished):
     datasets.write_video(datasets.video_file(finished.data, 2), datasets.pictures_of(9, 16))
     with pytest.raises(RobomillError, match="changed after this job was planned"):
         WindowDataset(PreparedInputs.of(job), blueprint_of(job), "train")
+
+
+def test_the_next_item_is_read_while_one_is_in_use_and_errors_keep_their_place():
+    begun = [Event() for _ in range(4)]
+
+    def read(number):
+        begun[number].set()
+        return 6 // (2 - number)
+
+    items = read_ahead(read, range(4))
+    assert next(items) == 3
+    assert begun[1].wait(60) and not begun[2].is_set()
+    assert next(items) == 6
+    with pytest.raises(ZeroDivisionError):
+        next(items)
+    assert list(read_ahead(read, [1])) == [6]
+    assert list(read_ahead(read, [])) == []

@@ -3,6 +3,7 @@
 import inspect
 import json
 import shutil
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -430,3 +431,11 @@ def test_a_datasets_text_keeps_its_template_beside_a_sets_equal_prompt(tmp_path)
         write_embeddings(tmp_path / name, {prompt: 1}, iter([np.full((1, 1), value, np.float16)]))
     config = PromptConfig(template="Do {task}")
     assert EmbeddedPrompts(config, tmp_path / "dataset", tmp_path / "sets")["pick"] == 1
+
+
+@pytest.mark.slow
+def test_loading_imports_nothing_that_only_training_needs():
+    modules = "robomill.inference.export, robomill.models.wam.model, robomill.models.video.model"
+    program = f"import sys, {modules}; print(*sys.modules)"
+    imported = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert not {"sympy", "torch.distributed.tensor"} & set(imported)

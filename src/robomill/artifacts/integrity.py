@@ -24,7 +24,7 @@ from robomill.utils.errors import (
 )
 from robomill.utils.files import CHECKSUMS, BrokenJsonError, read_json, write_json
 
-BLOCK_BYTES = 2**22
+BLOCK_BYTES = 2**20  # a larger block leaves the processor's cache before it is summed
 UNREADABLE = (RobomillError, OSError, ValueError)
 """What reading a damaged artifact may raise."""
 _NAME = rf"[^/]+-[0-9a-f]{{{HASH_DIGITS}}}"

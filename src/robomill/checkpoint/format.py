@@ -61,7 +61,7 @@ def inference_weights(checkpoint: Path) -> dict[str, Tensor]:
 def whole_weights(checkpoint: Path, kind: str) -> dict[str, Tensor]:
     """Returns the MODEL or EMA weights with shards joined and adapters merged. NaN is an error."""
     weights = {name: joined(pieces) for name, pieces in read_weights(checkpoint, kind).items()}
-    if diverged := [name for name, weight in weights.items() if weight.isnan().any()]:
+    if diverged := [name for name, weight in weights.items() if _has_nan(weight)]:
         raise RobomillError(
             f"{checkpoint} is of a training that diverged: {format_list(diverged, 3)} hold NaN. "
             "Train again with a lower train.lr."
@@ -71,6 +71,11 @@ def whole_weights(checkpoint: Path, kind: str) -> dict[str, Tensor]:
     if config.frozen_precision == "bf16":
         weights |= {name: w.float() for name, w in weights.items() if w.dtype == torch.bfloat16}
     return weights
+
+
+def _has_nan(weight: Tensor) -> bool:
+    """Finds NaN as the maximum, which is several times as fast as a mask of every value."""
+    return weight.is_floating_point() and weight.numel() > 0 and bool(weight.max().isnan())
 
 
 def read_config(checkpoint: Path) -> TrainConfig:

@@ -10,6 +10,7 @@ import typer
 from robomill.config.data import Flip
 from robomill.utils.errors import exiting_on_errors
 from robomill.utils.log import log_to
+from robomill.utils.startup import collect_garbage_rarely
 
 app = typer.Typer(
     help="From raw robot recordings to a trained, evaluated world model or policy.",
@@ -143,6 +144,7 @@ def check(
     files = None if caption_files is None else list(filter(None, caption_files.split(",")))
     keys = FolderKeys(videos.split(",") if videos else None, files, caption_column)
     choice = CheckOptions(format_name, episodes, cameras, action, state, keys, html)
+    collect_garbage_rarely()
     raise typer.Exit(check_source(source, choice, as_json=as_json))
 
 

@@ -186,6 +186,12 @@ class WindowDataset:
         part._motions = {name: own for name, own in self._motions.items() if name == source}
         return part
 
+    def without_pictures(self) -> "WindowDataset":
+        """Returns a shallow copy whose batches have neither frames nor latents."""
+        part = copy(self)
+        part._frames, part._latents, part._numbers = {}, {}, None
+        return part
+
     def prompt(self, episode: int, start: int) -> str | None:
         """Returns a window's prompt, or None if the model takes no text."""
         if self._captions and self._prompt is None:

@@ -1,7 +1,8 @@
 """The dataloader, which feeds one rank its share of each step's samples."""
 
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from torch import Tensor
@@ -12,12 +13,26 @@ from robomill.data.sampler import StepSampler
 from robomill.utils.errors import SourceError
 
 T = TypeVar("T")
+R = TypeVar("R")
 MicroBatches = list[dict[str, Tensor]]
 
 
 def batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
     """Splits `items` into consecutive chunks of `size`. The last may be shorter."""
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def read_ahead(read: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Works like `map`, but reads the next item in a thread, so that a GPU does not wait for it."""
+    with ThreadPoolExecutor(1) as thread:
+        current = None
+        for item in items:
+            following = thread.submit(read, item)
+            if current:
+                yield current.result()
+            current = following
+        if current:
+            yield current.result()
 
 
 def training_batches(

@@ -18,6 +18,7 @@ from robomill.models.encoders.codec import PICTURES
 
 Distance = Callable[[Tensor, Tensor], Tensor]
 PIXELS_AT_ONCE = 2**22
+PIXELS_IN_CACHE = 2**15  # a CPU takes several times as long a pixel for SSIM's larger arrays
 SSIM_WINDOW = 11
 SSIM_SIGMA = 1.5
 Within = dict[str, Tensor]
@@ -99,6 +100,11 @@ def psnr(error: float) -> float | None:
 
 def ssim(a: Tensor, b: Tensor) -> Tensor:
     """Returns Wang et al.'s SSIM, with a Gaussian window, for N x H x W x 3 images in [0, 1]."""
+    lot = max(PIXELS_IN_CACHE // a.shape[1:3].numel(), 1) if a.is_cpu else len(a)
+    return torch.cat(list(map(_ssim_by_pixel, a.split(lot), b.split(lot)))).mean((1, 2, 3))
+
+
+def _ssim_by_pixel(a: Tensor, b: Tensor) -> Tensor:
     size = min(SSIM_WINDOW, *a.shape[1:3])
     weights = torch.signal.windows.gaussian(size, std=SSIM_SIGMA, device=a.device).double()
     weights /= weights.sum()
@@ -113,8 +119,7 @@ def ssim(a: Tensor, b: Tensor) -> Tensor:
     covariance = local_mean(a * b) - product
     variances = local_mean(a**2 + b**2) - squares
     c1, c2 = 0.01**2, 0.03**2
-    index = (2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))
-    return index.mean((1, 2, 3))
+    return (2 * product + c1) * (2 * covariance + c2) / ((squares + c1) * (variances + c2))
 
 
 def within_episodes(batch: Batch, clip: ClipConfig) -> Within:

@@ -57,7 +57,8 @@ def score(
     namings: list[SubtaskPrediction] = []
     by_episode = EpisodeScores()
     for own, others in lots:
-        batch, other = samples.batch(own), samples.batch(others) if needs_other else None
+        batch = samples.batch(own)
+        other = samples.without_pictures().batch(others) if needs_other else None
         streams, written = eval_set.ask(own, batch)
         namings += written
         guesses = {"model": streams} | controls(pipeline, batch, other)

@@ -107,7 +107,6 @@ class EvaluateStep(Step):
         from robomill.evaluation.videos import write_grid
         from robomill.inference.pipeline import checkpoint_pipeline
         from robomill.launch.device import best_device
-        from robomill.report.policy_plots import write_plots
 
         settings, inputs = job.settings(Settings), PreparedInputs.of(job)
         config, choice = settings.evaluate, _choose(job, settings, inputs)
@@ -170,6 +169,8 @@ class EvaluateStep(Step):
                 sets[name]["best_of"] = len(choice.selection)
             log.info(_summary(name, sets[name]))
             if errors:
+                from robomill.report.policy_plots import write_plots  # matplotlib is slow to import
+
                 action_errors += [{"set": name} | cell for cell in errors.cells()]
                 videos += write_plots(job.out, eval_set, errors, config.batch_size)
         require_generated(

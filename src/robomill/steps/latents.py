@@ -53,6 +53,7 @@ class LatentsStep(Step):
         import torch
 
         from robomill.data.inputs import PreparedInputs
+        from robomill.data.loader import read_ahead
         from robomill.data.store.frames import DTYPE, write_latents
         from robomill.data.store.staged import Staged
         from robomill.data.store.verdicts import read_verdicts
@@ -82,12 +83,12 @@ class LatentsStep(Step):
         frames, device = PreparedInputs.of(job).open_frames(staged, clip), best_device()
         codec = clip_codec(clip, job.input("codec")).to(device)
 
-        def encode(episode: int, start: int) -> NDArray[np.float32]:
-            rows = clip.window.frame_rows(start, ends[episode])
-            video = torch.from_numpy(frames.read(episode, rows))
-            return codec.encode(video.to(device)).cpu().numpy()
+        def read(window: tuple[int, int]) -> NDArray[np.uint8]:
+            episode, start = window
+            return frames.read(episode, clip.window.frame_rows(start, ends[episode]))
 
-        write_latents(job.out, windows, encode, shape)
+        videos = (torch.from_numpy(video).to(device) for video in read_ahead(read, windows))
+        write_latents(job.out, windows, (codec.encode(v).cpu().numpy() for v in videos), shape)
 
     def preview(self, job: Job, preview: "Preview") -> None:
         from robomill.data.inputs import PreparedInputs

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from itertools import combinations
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -161,8 +162,9 @@ def _stalls(
         # What leaves the view or slows down fades out and in. A stalled camera stops dead.
         if after < max(LEAST_JOLT, usual / 2):
             continue
-        abrupt = max(4 * np.median(changes[first:last]), LEAST_JOLT)
-        speed = np.median(pace[first:last])
+        # NumPy's median takes ten times as long for the few values that most stretches have.
+        abrupt = max(4 * median(changes[first:last].tolist()), LEAST_JOLT)
+        speed = median(pace[first:last].tolist())
         if speed < brisk or speed < 1e-3 or after < abrupt:
             continue
         rows = range(first, last + 1)

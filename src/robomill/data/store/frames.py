@@ -137,14 +137,13 @@ def _blank(*shape: int) -> NDArray[np.uint8]:
 def write_latents(
     folder: Path,
     windows: Sequence[tuple[int, int]],
-    encode: Callable[[int, int], NDArray[np.float32]],
+    latents: Iterable[NDArray[np.float32]],
     shape: tuple[int, ...],
 ) -> None:
-    """Encodes and stores each (episode, start) in order. `encode` returns (views, C, T, H, W)."""
+    """Stores the latents (views, C, T, H, W) of each (episode, start), in order."""
     records = [{"episode": episode, "start": start} for episode, start in windows]
     pq.write_table(pa.Table.from_pylist(records, WINDOWS), folder / "windows.parquet")
-    latents = (encode(*window).astype(DTYPE) for window in windows)
-    write_packed(folder / "latents.zarr", latents, shape, DTYPE)
+    write_packed(folder / "latents.zarr", (own.astype(DTYPE) for own in latents), shape, DTYPE)
 
 
 class StoredLatents:

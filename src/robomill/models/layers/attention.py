@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
 from robomill.models.layers.embeddings import Rotation
 
@@ -73,8 +72,10 @@ class TokenSplit:
         )
 
     def _exchange(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        return wait_tensor(
-            all_to_all_single_autograd(rows.contiguous(), received, sent, self.ranks)
+        from torch.distributed import _functional_collectives as collectives  # slow to import
+
+        return collectives.wait_tensor(
+            collectives.all_to_all_single_autograd(rows.contiguous(), received, sent, self.ranks)
         )
 
 
