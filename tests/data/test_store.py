@@ -41,6 +41,20 @@ def test_jpeg_arrays_read_back_here_and_in_zarr(tmp_path):
     assert np.array_equal([simplejpeg.decode_jpeg(file) for file in files], ours)
 
 
+def test_prefetching_asks_the_kernel_for_the_items_own_bytes(tmp_path, monkeypatch):
+    write_packed(tmp_path / "a.zarr", np.arange(27, dtype="uint8").reshape(3, 9), (9,), "uint8")
+    array, asked, read, pread = PackedArray(tmp_path / "a.zarr"), [], [], os.pread
+    monkeypatch.setattr(os, "posix_fadvise", lambda _, at, size, how: asked.append((size, at)))
+    array.prefetch([2, 0])
+    monkeypatch.setattr(os, "pread", lambda file, *span: read.append(span) or pread(file, *span))
+    array.read([2, 0])
+    assert asked == read[1::2]  # each follows a read of the index
+    os.truncate(tmp_path / "a.zarr/c.0.0", 5)
+    array.prefetch([1])
+    with pytest.raises(RobomillError, match=r"Item 1 .* is damaged"):
+        array.read([1])
+
+
 def test_a_damaged_item_is_an_error(tmp_path):
     write_packed(tmp_path / "a.zarr", np.ones((2, 9), "uint8"), (9,), "uint8")
     with (tmp_path / "a.zarr/c.0.0").open("r+b") as file:

@@ -7,6 +7,7 @@ to a window and not to a frame.
 import math
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -72,9 +73,17 @@ class StoredFrames(FrameStore):
     def batch(self, clips: Sequence[Clip]) -> NDArray[np.uint8]:
         first, *_ = self._arrays[self._places[clips[0][0]].shard].values()
         batch = _blank(len(clips), self._views, len(clips[0][1]), *first.item_shape)
-        for views, (episode, rows) in zip(batch, clips, strict=True):
+        located = []
+        wanted: dict[int, list[int]] = defaultdict(list)
+        for episode, rows in clips:
             place = self._places[episode]
-            items, arrays = [place.first_row + row for row in rows], self._arrays[place.shard]
+            items = [place.first_row + row for row in rows]
+            located.append((items, self._arrays[place.shard]))
+            wanted[place.shard] += items
+        for shard, items in wanted.items():  # so that a cold disk works while the first are decoded
+            for array in self._arrays[shard].values():
+                array.prefetch(items)
+        for views, (items, arrays) in zip(batch, located, strict=True):
             for number, view in enumerate(views):
                 if number in arrays:
                     arrays[number].read_into(view, items)

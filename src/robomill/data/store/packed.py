@@ -9,7 +9,8 @@ have none.
 import os
 import shutil
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -119,16 +120,29 @@ class PackedArray:
         self.read_into(items, wanted)
         return items
 
+    def prefetch(self, indices: Iterable[int]) -> None:
+        """Has the kernel start to read these items, all at once. Their read reports any damage."""
+        if hasattr(os, "posix_fadvise"):  # macOS has none
+            with suppress(OSError, ValueError, struct.error), self._opened() as (file, end):
+                for index in indices:
+                    size, offset = self._locate(file, end, index)
+                    os.posix_fadvise(file, offset, size, os.POSIX_FADV_WILLNEED)
+
     def read_into(self, items: NDArray[Any], indices: Sequence[int]) -> None:
         """Decodes the items at `indices` into `items`, which must be contiguous."""
-        file = os.open(self._path, os.O_RDONLY)
-        try:
-            end = os.fstat(file).st_size - self._has_crc * _CRC.size  # where the index ends
+        with self._opened() as (file, end):
             for place, index in enumerate(indices):
                 if place and index == indices[place - 1]:  # as in a padded window
                     items[place] = items[place - 1]
                 else:
                     self._read_item(file, end, index, items[place])
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[int, int]]:
+        """Yields the file's descriptor, and where its index ends."""
+        file = os.open(self._path, os.O_RDONLY)
+        try:
+            yield file, os.fstat(file).st_size - self._has_crc * _CRC.size
         finally:
             os.close(file)
 
