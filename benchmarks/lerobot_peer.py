@@ -27,6 +27,14 @@ def upgrade(root: str) -> str:
     return ", ".join(f"{name} {version(name)}" for name in ("lerobot", "torchcodec", "torch"))
 
 
+def to_lance(root: str, out: str) -> str:
+    """Copies a dataset into the tables of the Lance back end. The videos stay as they are."""
+    from lerobot_lancedb.convert import convert
+
+    convert(Path(out), root=Path(root))
+    return f"lancedb {version('lancedb')}"
+
+
 @cache
 def dataset(
     root: str, rows: tuple[int, ...], actions: int, size: tuple[int, int]
@@ -68,5 +76,6 @@ if __name__ == "__main__":
     for line in sys.stdin:
         request = json.loads(line)
         with redirect_stdout(sys.stderr):
-            answer = {"upgrade": upgrade, "read": read}[request.pop("do")](**request)
+            works = {"upgrade": upgrade, "to_lance": to_lance, "read": read}
+            answer = works[request.pop("do")](**request)
         print(json.dumps(answer), flush=True)

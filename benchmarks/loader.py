@@ -1,11 +1,11 @@
-"""Samples a CPU second of the training loader, beside LeRobot's with torchcodec.
+"""Samples a CPU second of the training loader, beside LeRobot's from files and from Lance.
 
     python benchmarks/loader.py PEER_PYTHON DATA [CASE ...] [--rounds N]
 
 DATA is the folder of public datasets that the tests read. LeRobot's pins exclude ours, so:
 
     micromamba create -p ../peer -c conda-forge python=3.12 ffmpeg uv
-    ../peer/bin/uv pip install --python ../peer/bin/python 'lerobot[dataset]==0.7.1' \\
+    ../peer/bin/uv pip install --python ../peer/bin/python 'lerobot[lancedb-convert]==0.7.1' \\
         'torch<=2.14.1' 'torchvision<=0.29.1'
 
 All readers take turns on one core, with no workers and a warm cache. They read the same batches
@@ -158,6 +158,8 @@ def measure(case: Case, data: Path, scratch: Path, peer: Peer, rounds: int) -> N
     roots = {PEER: copy(source, scratch / "theirs")} if case.has_peer else {}
     if roots:
         print(" ", peer.ask("upgrade", root=roots[PEER]))
+        roots[f"{PEER}, Lance"] = lance = scratch / "lance"
+        print(" ", peer.ask("to_lance", root=roots[PEER], out=lance))
     if roots and case.is_resized:
         roots[f"{PEER}, resized before"] = resized = copy(roots[PEER], scratch / "resized")
         reencode(resized, *case.size)
