@@ -101,8 +101,9 @@ def test_earlier_jobs_tell_the_time_and_finished_ones_cost_nothing(original, pla
 def test_it_says_what_does_not_fit_and_its_advice_does(project, planned):
     assert planned(project, *ON_A_GPU, gib=80)["fits"] is True
     assert planned(project, *ON_A_GPU, gib=17)["fits"] is False
-    assert "\n  train.ema=null  (" in planned(project, *ON_A_GPU, gib=18, as_json=False)
-    assert planned(project, *ON_A_GPU, "train.ema=null", gib=18)["fits"] is True
+    offload = "train.offload_ema=true"
+    assert f"the same:\n  {offload}  (" in planned(project, *ON_A_GPU, gib=18, as_json=False)
+    assert planned(project, *ON_A_GPU, offload, gib=18)["fits"] is True
     advice = planned(project, *NO_DISK_HAS, as_json=False).split("any of these:\n")[1].split()[0]
     assert advice.startswith("checkpoints.keep_last=")
     assert planned(project, *NO_DISK_HAS, advice)["fits"] is True
