@@ -73,6 +73,9 @@ class Offset:
         self.roles = {"video": Role(yes, ~yes), "actions": Role(~yes, yes)}
         self.shift = 2 / ((stats.max[1] - stats.min[1]) / 2)
 
+    def expect(self, samples):
+        """Has nothing to compile."""
+
     def __call__(self, batch):
         is_padding = torch.arange(STEPS) >= batch["length"][:, None]
         actions = batch["actions"] + torch.tensor([0, self.shift, 0])
