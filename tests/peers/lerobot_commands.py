@@ -247,6 +247,7 @@ def main():
     options = parser.parse_args()
     export = options.export.resolve()
     execute = json.loads((export / "config.json").read_text())["n_action_steps"]
+    execute = execute or LocalPolicy(robomill.load(export)).metadata["action_horizon"]
     os.environ["HF_HUB_OFFLINE"] = "1"
     with tempfile.TemporaryDirectory() as scratch:
         if options.only != "rollout":

@@ -150,7 +150,7 @@ class Episodes:
 
     def _report_limits(self, was_limited: NDArray[np.bool_]) -> None:
         """Logs the first time that the limits changed something, the tenth, and so on."""
-        channels = was_limited.any(axis=0)
+        channels = np.asarray(was_limited.any(axis=0))
         self._limited += bool(channels.any())
         if channels.any() and str(self._limited).rstrip("0") == "1":
             names = channel_names(self.metadata["action_names"], len(channels))[channels]
