@@ -1,6 +1,9 @@
 """A new chunk continues the actions under way, in any units and any form of rotation."""
 
+from contextlib import closing
 from dataclasses import replace
+from threading import Semaphore
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +22,8 @@ from robomill.envs.episode import Observed
 from robomill.envs.vector import EnvSpec
 from robomill.evaluation.rollouts import RolloutLimits, model_policy
 from robomill.inference.continuation import UnderWay, blended
+from robomill.inference.control_chunks import ChunkQueue
+from robomill.inference.control_guard import StopGuard
 from robomill.inference.export import LoadedModel
 from robomill.inference.limits import ActionLimits
 from robomill.inference.motion import motion_in
@@ -28,7 +33,7 @@ from robomill.inference.predictor import EpisodeMemory, Predictor
 from robomill.models.encoders.codec import Pixels
 from robomill.utils.errors import RobomillError
 
-STEPS = 6
+STEPS, PATIENT = 6, 30
 SEEN = TrustedObservation(state=np.array([40.0, -30.0]))
 OLD = np.array([[50.0, -20], [52, -21], [54, -22], [56, -23]])
 
@@ -145,25 +150,36 @@ def test_a_prefix_is_given_to_the_model_relative_to_the_new_state(monkeypatch):
 
 
 @pytest.mark.parametrize("continues", [False, True])
-@pytest.mark.parametrize(("execute", "delay"), [(2, 2), (3, 1), (4, 2)])
-def test_a_delayed_rollout_acts_as_a_robot_that_moves_on_while_it_waits(execute, delay, continues):
+@pytest.mark.parametrize(("execute", "delay"), [(2, 2), (3, 1), (3, 2), (3, 3)])
+def test_a_delayed_rollout_executes_the_actions_that_the_control_loop_would(
+    execute, delay, continues
+):
     model = predictor_of("flow", state="state")
     loop = LoopConfig(environment="toy", execute=execute, delay=delay, continue_chunks=continues)
     facts = EnvSpec(2, None, None, View({}, np.zeros(2)))
 
     def on_a_robot(state):
-        queue, coming, done = [], None, []
-        for step in range(3 * execute):
-            if coming and step == coming[0]:
-                queue = coming[1]
-            if step % execute == 0:
-                running = UnderWay(queue, delay) if continues else None
-                chunk = model.predict(
-                    TrustedObservation(state=state), seed=step, under_way=running
-                )["action"]
-                coming = (step + delay, [*chunk[delay:]]) if step else None
-                queue = queue if step else [*chunk]
-            done.append(state := queue.pop(0))
+        """Plays the control loop's queue, and lets each reply through after `delay` steps."""
+        replies, done = Semaphore(), []
+
+        def infer(request):
+            assert replies.acquire(timeout=PATIENT)
+            running = UnderWay(request["under_way"], delay) if continues else None
+            seen = TrustedObservation(state=request["state"])
+            return {"actions": model.predict(seen, seed=request["at"], under_way=running)["action"]}
+
+        def request():
+            return {"state": done[-1] if done else state, "at": len(done)}
+
+        served = SimpleNamespace(infer=infer, metadata={"chunk_steps": STEPS, "action_dim": 2})
+        with closing(ChunkQueue(served, StopGuard(list), 1e-3, execute, PATIENT)) as queue:
+            queue.start(request, PATIENT)
+            for step in range(3 * execute):
+                if step > execute and (step - delay) % execute == 0:
+                    replies.release()
+                    queue.submit(list).result(PATIENT)  # which runs after the reply
+                done.append(queue.next(request, 0).values)
+            replies.release()
         return done
 
     policy, states, found = model_policy(model, loop, facts), [OLD[0], -OLD[0]], []
