@@ -62,7 +62,7 @@ def test_an_adapters_missing_library_is_named(tmp_path, monkeypatch):
         ("rollouts.environment=gymnasium", "rollouts.options={}: missing a required.*'id'"),
         ("dataset.flip=vertical", "as they were recorded, set rollouts.flip=vertical"),
         ("rollouts.execute=5", "rollouts.execute=5: a chunk has only 4"),
-        ("sampling.prefix_guidance=5", "is for pi0.5, and for a world-action model"),
+        ("sampling.prefix_guidance=5", "is for pi0.5, and for model.head=flow"),
         ("rollouts.delay=3", "a chunk of 4 actions would end before the next.*Use 2 or fewer"),
         ("rollouts={delay:2,execute:1}", "needs rollouts.execute from 2 to 2, and it is 1"),
         ("rollouts={delay:1,execute:null}", "needs rollouts.execute from 1 to 3, and it is null"),

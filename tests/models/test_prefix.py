@@ -49,9 +49,9 @@ def test_a_flow_policy_begins_with_the_prefix_and_fits_the_rest_to_it(name):
     torch.testing.assert_close(predicted(model, batch, 0), plain)
 
 
-@pytest.mark.parametrize("name", ["Fast-WAM", "pi0.5, plain"])
-def test_guidance_draws_a_transformers_chunk_to_the_prefix_and_leaves_no_gradients(name):
-    model, batch = random_model(FAMILIES[name]), FAMILIES[name].batch
+def test_guidance_draws_a_transformers_chunk_to_the_prefix_and_leaves_no_gradients():
+    family = FAMILIES["pi0.5, plain"]
+    model, batch = random_model(family), family.batch
     model.finalize()
     plain, guided = (predicted(model, batch, delay, steps=5, guidance=1) for delay in (0, 2))
     torch.testing.assert_close(plain, predicted(model, batch, 0, steps=5))
@@ -77,6 +77,19 @@ def test_a_policy_with_two_ways_keeps_to_the_one_that_is_under_way(guidance):
     assert share_of_right(None) == pytest.approx(0.5, abs=0.05)
     right = Prefix(torch.ones(500, 8, 1), (torch.arange(8) < 4).expand(500, -1))
     assert share_of_right(right) > (0.95 if guidance else 0.7)
+
+
+def test_without_training_a_world_action_model_reads_a_prefix_of_up_to_a_quarter_chunk():
+    blueprint = wam_blueprint()
+    model, batch = random_model(Family(blueprint, {}, [])), random_batch(blueprint)
+    actions = batch["actions"]
+    quarter = actions.shape[1] // 4
+    usual, within, beyond = (
+        predicted(model, batch, quarter + 1, prefix, steps=1)[:, quarter + 1 :]
+        for prefix in (actions, with_change(actions, quarter - 1), with_change(actions, quarter))
+    )
+    assert ((usual - within).abs().amax((1, 2)) > 1e-6).all()
+    assert torch.equal(usual, beyond)
 
 
 @pytest.mark.parametrize("name", TRAINED)

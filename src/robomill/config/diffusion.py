@@ -95,8 +95,9 @@ class SamplingConfig:
     ensemble: EnsembleConfig | None = added(None)
     """Temporal ensembling, for a policy in rollouts, in dreams and in an export."""
     prefix_guidance: NonNegativeFloat = added(0.0)
-    """The largest weight with which a flow policy is guided to continue the actions under way,
-    such as 5. That adds a backward pass to each solver step. With 0 they are inpainted."""
+    """The largest weight with which pi0.5 or `model.head=flow` is guided to continue the actions
+    under way, such as 5. That adds a backward pass to each solver step. With 0 they are
+    inpainted."""
 
     # Training draws these at random, so sampling must choose them.
     tasks: Tasks | None = None

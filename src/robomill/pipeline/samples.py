@@ -208,8 +208,8 @@ def _check_prefix_guidance(config: Experiment) -> None:
     weight = config.sampling.prefix_guidance
     if weight and not config.model.capabilities(config.sampling).guides_prefix:
         raise ConfigError(
-            f"sampling.prefix_guidance={weight:g} is for pi0.5, and for a world-action model or "
-            "model.head=flow without model.max_delay. Set it to 0."
+            f"sampling.prefix_guidance={weight:g} is for pi0.5, and for model.head=flow without "
+            "model.max_delay. Set it to 0."
         )
 
 

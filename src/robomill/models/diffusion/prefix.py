@@ -1,6 +1,7 @@
 """Implements real-time chunking: a chunk begins with the actions that run while it is computed.
 
-Any flow policy can be steered to that prefix. One trained with `model.max_delay` also reads it.
+Any flow policy can be steered to that prefix. A world-action model also reads it, as steps without
+noise, and `model.max_delay` trains a policy to read it.
 
 Shapes: B samples, and N noisy chunks of S steps and C channels.
 """
@@ -47,10 +48,10 @@ class Prefix(NamedTuple):
         drift = DRIFT * draws.normal(seeds, "prefix drift", actions.shape[1:]).cumsum(1)
         return cls(actions + drift, torch.arange(actions.shape[1], device=seeds.device) < delays)
 
-    def up_to(self, max_delay: int) -> Self:
-        """Returns as much of the prefix as a model with this `max_delay` has learned to read."""
+    def up_to(self, count: int) -> Self:
+        """Returns the prefix, cut to at most `count` steps."""
         steps = torch.arange(self.held.shape[1], device=self.held.device)
-        return self._replace(held=self.held & (steps < max_delay))
+        return self._replace(held=self.held & (steps < count))
 
     def over(self, chunks: Tensor) -> Tensor:
         """Writes the prefix over the leading steps of chunks (B, N, S, C)."""

@@ -162,7 +162,7 @@ class WamConfig(ModelConfig):
 
     def capabilities(self, sampling: SamplingConfig) -> Capabilities:
         only_acts = "forecast" not in (sampling.tasks or [])
-        return Capabilities(acts=True, guides_prefix=not self.max_delay, only_acts=only_acts)
+        return Capabilities(acts=True, only_acts=only_acts)
 
     def footprint(self, sizes: InputSizes) -> Footprint:
         from robomill.models.wam.footprint import wam_footprint  # which imports this module

@@ -72,11 +72,13 @@ class WorldActionModel(Policy):
         zeros = torch.zeros(len(seeds), 1, device=seeds.device)
         memories = self.expert.read(self.video(first, zeros, context)[1])
         prefix = Prefix.given(batch)
+        # An expert that was trained without prefixes gains by a short one, and loses by a long one.
+        longest_prefix = self.config.max_delay or batch["actions"].shape[1] // 4
 
         def act(noisy: Tensor, level: float) -> Tensor:
             levels = zeros + level
-            if prefix and self.config.max_delay:
-                noisy, levels = prefix.up_to(self.config.max_delay).as_clean(noisy, levels)
+            if prefix:
+                noisy, levels = prefix.up_to(longest_prefix).as_clean(noisy, levels)
             return self.expert(noisy, levels, memories, context)
 
         def imagine(noisy: Tensor, level: float) -> Tensor:
