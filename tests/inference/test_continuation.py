@@ -178,7 +178,7 @@ def test_a_delayed_rollout_executes_the_actions_that_the_control_loop_would(
                 if step > execute and (step - delay) % execute == 0:
                     replies.release()
                     queue.submit(list).result(PATIENT)  # which runs after the reply
-                done.append(queue.next(request, 0).values)
+                done.append(queue.next(request, 0, pytest.fail).values)
             replies.release()
         return done
 
