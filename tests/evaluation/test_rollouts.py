@@ -207,7 +207,7 @@ def test_the_task_is_the_datasets_only_one_or_must_be_named(blueprint, tmp_path)
 
 
 def section(rollouts):
-    return render("rollouts.html", rollouts=rollouts)
+    return render("rollouts.html", rollouts=rollouts, trials=[])
 
 
 def test_the_report_says_which_checkpoint_was_chosen():

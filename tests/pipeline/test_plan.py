@@ -149,7 +149,8 @@ def test_every_recipe_composes_at_every_size(recipe, size):
     experiment = compose_experiment(
         [f"experiment={recipe.stem}", f"size={size}", "dataset.source=data"]
     ).experiment
-    assert (experiment.model.published is not None) == (size == "full")
+    pretrained_sizes = ["small", "full"] if recipe.stem.startswith("metaworld") else ["full"]
+    assert (experiment.model.published is not None) == (size in pretrained_sizes)
     is_large = size == "full" and experiment.model.type != "visuomotor"
     assert (experiment.text.encoder.source == "google-t5/t5-small") != is_large
 

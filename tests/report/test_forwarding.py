@@ -127,9 +127,8 @@ def test_the_page_follows_from_its_spec_and_its_command_asks_for_it(original, tm
 def test_no_text_of_a_page_keeps_an_address_credentials():
     played = {"environment": "ws://me:hunter2@host", "step": 1, "selection": [], "videos": []}
     played |= dict.fromkeys(["success", "successes", "episodes", "first_seed", "max_steps"], 1)
-    page = render(
-        "rollouts.html", rollouts=played | {"execute": 1, "interval": [0, 1], "means": {}}
-    )
+    played |= {"execute": 1, "interval": [0, 1], "means": {}}
+    page = render("rollouts.html", rollouts=played, trials=[])
     assert "Closed loop: ws://***@host" in page
 
 

@@ -66,11 +66,10 @@ def test_each_level_gives_the_same_gradients_and_redoes_less_than_the_one_before
         kept[level], flops[level] = sum(sizes), counter.get_total_flops() - attentions[level]
         gradients[level] = [weight.grad for weight in model.parameters()]
     assert max(kept["full"], kept["attention"], kept["selective"]) < kept["none"] / 2
-    assert flops["none"] == flops["selective"] < flops["attention"]
+    assert flops["none"] == flops["selective"] < flops["attention"] < flops["full"]
     if FAMILIES[family].blueprint.model.type == "visuomotor":  # it has no attention to keep
-        assert flops["attention"] == flops["full"] and not any(attentions.values())
+        assert not any(attentions.values())
     else:
-        assert flops["attention"] < flops["full"]
         assert [level for level in LEVELS if attentions[level]] == ["full"]
     torch.testing.assert_close(list(gradients.values()), [gradients["none"]] * len(LEVELS))
 

@@ -432,9 +432,10 @@ def rm(
 def mend(
     checkpoint: Annotated[str, typer.Argument(metavar="CHECKPOINT")], where: Where = ""
 ) -> None:
-    """Rebuild a checkpoint's damaged frozen weights from those that its run began with.
+    """Rebuild a checkpoint's damaged frozen weights.
 
-    CHECKPOINT is an id or a path. The run's other checkpoints share them, and are mended too.
+    They are taken from those that its run began with. CHECKPOINT is an id or a path. The run's
+    other checkpoints share them, and are mended too.
     """
     from robomill.cli.catalog import open_results
     from robomill.cli.gc import mend_named

@@ -239,11 +239,13 @@ def describe_unknown(key: str, known: Iterable[str], value: Any = None) -> str:
     """Returns the error for an unknown key, with the nearest key or else its section's keys."""
     typed = [KNOWN_AS.get(name, name) for name in key.split(".")]
     choices = [_filled(name.split("."), typed) for name in dict.fromkeys(known)]
-    if nearest := _nearest(typed, choices):
+    nearest = _nearest(typed, choices)
+    if isinstance(value, Mapping) and not any(choice[:-1] == nearest for choice in choices):
+        for name in value:  # the right key in a made-up section
+            if inner := _nearest([*typed, str(name)], choices):
+                return f"{key}.{name} is not a config key. Did you mean {'.'.join(inner)}?"
+    if nearest:
         return f"{key} is not a config key. Did you mean {'.'.join(nearest)}?"
-    for name in value if isinstance(value, Mapping) else ():  # the right key in a made-up section
-        if nearest := _nearest([*typed, str(name)], choices):
-            return f"{key}.{name} is not a config key. Did you mean {'.'.join(nearest)}?"
     beside: list[str] = []
     while typed and not beside:
         typed.pop()
