@@ -82,6 +82,9 @@ BASES = {
         train.augment.mirror={axis:vertical,action:[[1,0]],state:[[1,0]]}""",
     r"model|sampling.ensemble": """
         model=visuomotor model.head=flow model.history=1 init=random sampling.ensemble.every=2""",
+    r"rollouts.(delay|continue_chunks|margins)|sampling.prefix_guidance": """
+        model=visuomotor model.head=flow rollouts.environment=pusht rollouts.execute=4
+        rollouts.delay=1 rollouts.limits=true""",
     r"model|language|export|dataset|window|evaluate|train.(fp8|frozen)": """
         model=pi05 language.tokenizer={source:files,files:[]} language.fast.published.source=files
         export.hub=maker/model actions.mode=relative dataset.layout.rotation=axis_angle

@@ -198,10 +198,10 @@ def test_videos_are_spread_over_the_tasks_that_fail_most(tmp_path):
 def test_the_step_plays_a_suite_with_each_tasks_text(project, monkeypatch, tmp_path):
     texts, predict = Counter(), Predictor.predict_many
 
-    def spy(self, observations, seeds, memories=()):
+    def spy(self, observations, seeds, memories=(), under_way=()):
         texts.update(observation["task"] for observation in observations)
         assert len(set(map(id, memories))) == len(memories)
-        return predict(self, observations, seeds, memories)
+        return predict(self, observations, seeds, memories, under_way)
 
     monkeypatch.setattr(Predictor, "predict_many", spy)
     words = [*POLICY, "rollouts.select.episodes=1", "rollouts.videos=2"]
