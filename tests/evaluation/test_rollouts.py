@@ -19,7 +19,8 @@ from robomill.data.store.prompts import write_embeddings
 from robomill.envs.base import View, find_adapter
 from robomill.envs.vector import EnvSpec, VectorEnv
 from robomill.evaluation.env_adapter import EnvObservationAdapter, require_like_recordings
-from robomill.evaluation.rollouts import RolloutLimits, model_policy, summarise
+from robomill.evaluation.robot_conditions import RolloutLimits
+from robomill.evaluation.rollouts import model_policy, summarise
 from robomill.inference.export import open_export
 from robomill.inference.limits import ActionLimits
 from robomill.inference.prompts import EmbeddedPrompts

@@ -20,7 +20,8 @@ from robomill.config.samples import ActionInput
 from robomill.envs.base import View
 from robomill.envs.episode import Observed
 from robomill.envs.vector import EnvSpec
-from robomill.evaluation.rollouts import RolloutLimits, model_policy
+from robomill.evaluation.robot_conditions import RolloutLimits
+from robomill.evaluation.rollouts import model_policy
 from robomill.inference.continuation import UnderWay, blended
 from robomill.inference.control_chunks import ChunkQueue
 from robomill.inference.control_guard import StopGuard

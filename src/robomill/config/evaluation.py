@@ -159,8 +159,8 @@ class LoopConfig:
     """The policy's latency, in steps. The robot executes that many more actions of the old chunk
     after an observation, and the new chunk's first ones come too late. It needs `execute`."""
     continue_chunks: bool = added(True)
-    """With a delay, whether each chunk continues the actions under way, by real-time chunking or
-    by blending. False switches to a chunk that was predicted without them."""
+    """Have each delayed chunk continue the actions under way, by real-time chunking or by
+    blending. False switches to a chunk that was predicted without them."""
     max_steps: PositiveInt | None = None
     """The step limit of an episode; by default the environment's, or the task's."""
     batch_size: PositiveInt = unhashed(128)

@@ -245,7 +245,7 @@ class ExportSettings:
     step: int | None = None
     """The training step of the weights."""
     limits: dict[str, LimitStatistics] = added({})
-    """By source, for a policy. Older exports have none."""
+    """Holds the statistics for a policy's limits, by source. Older exports have none."""
     action_errors: dict[str, float] = added({})
     """The `actions_mse` of the model and its baselines on the first validation set, if known."""
 

@@ -62,8 +62,8 @@ class RecordedMotion:
     within a whole chunk."""
     rotations: list[FittedRotation]
     matrices: list[list[list[NonNegativeInt]]]
-    """For each 6D rotation or rotation matrix, the channels of its two or three unit vectors. They
-    share one `step` and one `lead`, as a quaternion's channels do: Euclidean distances."""
+    """Lists the channels of the two or three unit vectors of each 6D rotation or rotation matrix.
+    They share one `step` and one `lead`, as a quaternion's channels do: Euclidean distances."""
 
     def __post_init__(self) -> None:
         lists = (self.min, self.max, self.peak, self.step, self.anchors, self.lead)

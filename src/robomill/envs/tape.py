@@ -39,7 +39,7 @@ class TapedEpisode(NamedTuple):
 
     pngs: dict[str, list[bytes]]
     histograms: dict[str, list[list[int]]]
-    """For each camera, how often each level occurs in each color, as (3, 256)."""
+    """Counts how often each level occurs in each color, as (3, 256) for each camera."""
     states: list[list[float]]
     actions: list[list[float]]
     rewards: list[float]

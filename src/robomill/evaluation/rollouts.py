@@ -2,9 +2,8 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from statistics import NormalDist, fmean
@@ -20,53 +19,14 @@ from robomill.envs.base import Picture, Task, Values
 from robomill.envs.episode import EpisodeKey, Observed, RolloutEpisode, require_same_measures
 from robomill.envs.vector import EnvSpec, PolicyFunction, VectorEnv
 from robomill.evaluation.env_adapter import EnvObservationAdapter, require_policy
-from robomill.evaluation.latency import Latency
+from robomill.evaluation.robot_conditions import Latency, RolloutLimits
 from robomill.evaluation.videos import video_rate, write_video
 from robomill.inference.continuation import UnderWay
-from robomill.inference.limits import ActionLimits, Limited
 from robomill.inference.predictor import EpisodeMemory, Predictor
 
 Z_95 = NormalDist().inv_cdf(0.975)
 LONGEST_NAME = 80  # characters of a task's name in a file's
 LEAST_SIDE = 256  # px; a browser would blur what is smaller
-
-
-class RolloutLimits:
-    """Limits each chunk as a server does, and each action as the control loop does."""
-
-    def __init__(self, limits: ActionLimits, execute: int | None) -> None:
-        self._limits, self._execute = limits, execute
-        self._previous: dict[EpisodeKey, Values] = {}
-        self._was_limited: dict[EpisodeKey, Iterator[np.bool_]] = {}
-        self._counts = Counter[EpisodeKey]()
-
-    def foreseen(self, episode: Observed, actions: Values) -> Limited:
-        """Returns what the limits would make of an episode's next actions."""
-        return self._limits(actions, episode.views[0].state, self._previous.get(episode.key))
-
-    def around(self, policy: PolicyFunction) -> PolicyFunction:
-        """Wraps a policy, so that its chunks are limited. Play it with `each_action`."""
-
-        def act(episodes: list[Observed], seeds: list[int]) -> Values:
-            return np.stack(list(map(self._executed, episodes, policy(episodes, seeds))))
-
-        return act
-
-    def each_action(self, episode: Observed, planned: Values) -> Values:
-        """Limits the next action of the episode's chunk anew, with the state of its own step."""
-        key, found = episode.key, self.foreseen(episode, planned[None])
-        self._counts[key] += bool(next(self._was_limited[key]) or (found.range | found.speed).any())
-        self._previous[key] = found.actions[0]
-        return self._previous[key]
-
-    def counted(self, episode: RolloutEpisode) -> RolloutEpisode:
-        """Adds `limited_steps` to the metrics of an episode that was played with these limits."""
-        return replace(episode, limited_steps=self._counts[episode.key])
-
-    def _executed(self, episode: Observed, asked: Values) -> Values:
-        found = self.foreseen(episode, asked[: self._execute])
-        self._was_limited[episode.key] = map(np.any, found.range | found.speed)
-        return found.actions
 
 
 def model_policy(

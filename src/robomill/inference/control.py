@@ -27,7 +27,7 @@ from robomill.data.rotations import Values
 from robomill.inference.client import PolicyClient, connect, is_url
 from robomill.inference.control_chunks import ChunkQueue, PlannedAction, Request, RobotPolicy
 from robomill.inference.control_guard import StopGuard
-from robomill.inference.limits import ActionLimits, channel_names, checked_action
+from robomill.inference.limits import ActionLimits, channel_names, checked_action, speedup_of
 from robomill.inference.protocol import FLIP, PREVIOUS_ACTION, RATE, read_column
 from robomill.utils.errors import RobomillError, format_list
 from robomill.utils.history import History
@@ -56,7 +56,7 @@ class ControlReport:
     limited: dict[str, Counter[str]] = field(
         default_factory=lambda: {"range": Counter(), "speed": Counter()}
     )
-    """For `range` and for `speed`, the number of steps that it limited, by channel."""
+    """Counts the steps that `range` and `speed` each limited, by channel."""
     latencies: list[float] = field(default_factory=list)
     """The seconds that each of the policy's replies took."""
     success: bool | None = None
@@ -153,7 +153,7 @@ class _Episode:
         """`facts` is the policy's metadata."""
         self._facts, self._guard, self._chunks = facts, guard, chunks
         self._period, self._timeout = 1 / rate, timeout
-        motion, speedup = parse(RecordedMotion, facts["motion"]), rate / (facts["fps"] or rate)
+        motion, speedup = parse(RecordedMotion, facts["motion"]), speedup_of(rate, facts["fps"])
         self._limits = ActionLimits(motion, limits, speedup) if limits else None
         self._names = channel_names(facts["action_names"], facts["action_dim"])
         # Without its torque an arm would fall, so a pause leaves forces as they are.

@@ -12,7 +12,7 @@ from robomill.config.limits import LimitsConfig, RecordedMotion
 from robomill.envs.vector import noise_seed
 from robomill.inference.control_chunks import Request, RobotPolicy
 from robomill.inference.lerobot_wiring import RobotStep, Wiring
-from robomill.inference.limits import ActionLimits, channel_names
+from robomill.inference.limits import ActionLimits, channel_names, speedup_of
 from robomill.inference.protocol import DELAY, PREVIOUS_ACTION, RESET, SEED, UNDER_WAY
 from robomill.utils.errors import RobomillError, format_list
 from robomill.utils.history import History
@@ -90,7 +90,7 @@ class Episodes:
             state = history[0][wiring.state_key] if wiring.state_key else None
             before = None if previous is None else wiring.for_policy(previous[row])
             found = self._limits(wiring.for_policy(planned[row])[None], state, before)
-            self._report_limits(found.range | found.speed)
+            self._report_limits(found.changed)
             actions.append(wiring.for_robot(found.actions[0]))
         return np.array(actions, np.float32)
 
@@ -160,6 +160,5 @@ class Episodes:
 def _limits(metadata: Mapping[str, Any], rate: float | None = None) -> ActionLimits | None:
     if not metadata["limits"]:
         return None
-    motion, fps = parse(RecordedMotion, metadata["motion"]), metadata["fps"]
-    speedup = rate / fps if rate and fps else 1
+    motion, speedup = parse(RecordedMotion, metadata["motion"]), speedup_of(rate, metadata["fps"])
     return ActionLimits(motion, parse(LimitsConfig, metadata["limits"]), speedup)

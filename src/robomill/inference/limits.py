@@ -28,6 +28,11 @@ class Limited(NamedTuple):
     speed: NDArray[np.bool_]
     """Where it asked for one too far from the action before, or from the state."""
 
+    @property
+    def changed(self) -> NDArray[np.bool_]:
+        """Marks where either limit acted."""
+        return self.range | self.speed
+
 
 class ActionLimits:
     """Limits chunks of actions in the robot's units. What is within the limits is not touched.
@@ -160,6 +165,11 @@ class ActionLimits:
         distances = np.abs(asked[own] - rotation.home)
         is_beyond = distances > np.maximum(self._peak[own], rotation.turn / 2)
         return rotation.kind != "quaternion" and bool(is_beyond.any())
+
+
+def speedup_of(rate: float | None, fps: float | None) -> float:
+    """Returns the rate of execution over the recorded one, or 1 if either is unknown."""
+    return rate / fps if rate and fps else 1
 
 
 def checked_action(previous: ArrayLike, width: int) -> Values:

@@ -21,10 +21,8 @@ class LocalPolicy:
     def __init__(self, model: LoadedModel, limits: LimitsConfig | None = DEFAULT_LIMITS) -> None:
         self._predictor = predictor = model._predictor
         fps = predictor.fps if isinstance(predictor, ExportedModel) else None
-        self._served, self._memory = (
-            ServedPolicy(predictor, fps=fps, limits=limits),
-            EpisodeMemory(),
-        )
+        self._served = ServedPolicy(predictor, fps=fps, limits=limits)
+        self._memory = EpisodeMemory()
         self.metadata = self._served.metadata
 
     def warm_up(self) -> None:

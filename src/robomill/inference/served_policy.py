@@ -20,7 +20,7 @@ from robomill.data.transforms.actions import own_channels
 from robomill.inference.continuation import UnderWay
 from robomill.inference.export import ExportedModel
 from robomill.inference.input_checks import require_in_range, rotations_of
-from robomill.inference.limits import ActionLimits
+from robomill.inference.limits import ActionLimits, speedup_of
 from robomill.inference.motion import motion_in
 from robomill.inference.observations import Input, TrustedObservation
 from robomill.inference.predictor import EpisodeMemory, Predictor
@@ -238,8 +238,7 @@ class ServedPolicy:
         rate = _scalar(request.get(RATE))
         if rate is not None and not (type(rate) in (int, float) and 0 < rate < math.inf):
             raise RobomillError(f"The rate {rate!r:.40} is no number of steps a second above 0.")
-        speedup = rate / self._fps if rate and self._fps else 1
-        limits = ActionLimits(self._statistics.motion, self._limits, speedup)
+        limits = ActionLimits(self._statistics.motion, self._limits, speedup_of(rate, self._fps))
         found = limits(asked, self._state(request), request.get(PREVIOUS_ACTION))
         limited = {"range": found.range, "speed": found.speed, "asked": asked}
         return {"actions": found.actions, "limited": limited}

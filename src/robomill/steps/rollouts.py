@@ -107,9 +107,9 @@ class RolloutsStep(Step):
 
         config = graph.config
         is_users = not first_seed and graph.composed.is_users("rollouts.first_seed")
-        flip = None if config.rollouts.flip == "none" else config.rollouts.flip  # the same result
+        flip = None if rollouts.flip == "none" else rollouts.flip  # the same result
         adapter = find_adapter(str(rollouts.environment), rollouts.options)
-        batch_size = config.rollouts.batch_size
+        batch_size = rollouts.batch_size
         if adapter.usual_batch_size and not graph.composed.is_users("rollouts.batch_size"):
             batch_size = adapter.usual_batch_size
         if not rollouts.delay:  # then nothing is under way, and the result is the same
@@ -121,7 +121,7 @@ class RolloutsStep(Step):
             sampling=config.sampling,
             captions=config.captions.prompts,
             rollouts=replace(rollouts, flip=flip, batch_size=batch_size, first_seed=first_seed),
-            candidates=graph.kept_checkpoints if config.rollouts.select.episodes else None,
+            candidates=graph.kept_checkpoints if rollouts.select.episodes else None,
             fps=graph.source.fps,
             packages=graph.simulator_packages,
             trials=graph.trials.format() if rollouts.record else None,
@@ -144,13 +144,8 @@ class RolloutsStep(Step):
         from robomill.envs.vector import VectorEnv
         from robomill.evaluation.checkpoints import candidate_checkpoints, checkpoint_policy
         from robomill.evaluation.env_adapter import EnvObservationAdapter
-        from robomill.evaluation.rollouts import (
-            RolloutLimits,
-            film,
-            model_policy,
-            summarise,
-            write_episodes,
-        )
+        from robomill.evaluation.robot_conditions import RolloutLimits
+        from robomill.evaluation.rollouts import film, model_policy, summarise, write_episodes
         from robomill.evaluation.trials import RolloutRecorder
         from robomill.inference.prompts import open_prompts
 
@@ -171,11 +166,14 @@ class RolloutsStep(Step):
                 model = checkpoint_policy(job, checkpoints[step])
                 limited = RolloutLimits(limits, config.execute) if limits else None
                 policy = model_policy(model, config, simulators.facts, limited)
-                policy = limited.around(policy) if limited else policy
                 seen = blueprint.samples.clip.window.offsets.seen
-                each_action = limited.each_action if limited else None
-                episodes = simulators.play(policy, seeds, seen, each_action=each_action)
-                episodes = list(map(limited.counted, episodes)) if limited else episodes
+                if limited:
+                    played = simulators.play(
+                        limited.around(policy), seeds, seen, each_action=limited.each_action
+                    )
+                    episodes = list(map(limited.counted, played))
+                else:
+                    episodes = simulators.play(policy, seeds, seen)
                 log.info(_summary(step, seeds, summarise(episodes, tasks)))
                 return episodes
 

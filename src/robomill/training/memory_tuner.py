@@ -93,7 +93,7 @@ class RememberedFit:
     """
 
     def __init__(self, folder: Path, world: DistributedContext, conditions: object) -> None:
-        """It serves only an attempt on the same kind of node, with the same `conditions`."""
+        """Names the file after the kind of node and the `conditions`, which must both match."""
         self._file = folder / f"fit-{digest([node_kind(world.device), conditions])}.json"
         self._world = world
 

@@ -28,7 +28,6 @@ from robomill.data.store.staged import Staged
 
 DUPLICATE_CODES = ("duplicate_episode", "duplicate_video", "duplicate_rows", "duplicate_actions")
 SEARCHED_CELLS = 12
-FEW_VIDEOS = 500  # comparing all their pairs is quicker than importing SciPy
 SEARCH_RADIUS = 48  # gray levels
 APART = 4  # any other recording must be this many times farther from a copy than its original
 NEIGHBOURS = 8
@@ -230,16 +229,12 @@ def _encoded_anew(
     """
     if len(signatures) < 2:
         return
+    from scipy.spatial import KDTree
+
     cells = np.frombuffer(b"".join(signatures), np.uint8).reshape(len(signatures), -1)
     cells = cells[:, DIGEST_BYTES:]
     spread = cells[:: max(1, len(cells) // 1000)].std(axis=0)
     points = cells[:, np.argsort(spread)[-SEARCHED_CELLS:]]
-    if len(points) <= FEW_VIDEOS:
-        apart = difference(points[:, None], points).max(axis=2) > ALIKE_WITHIN
-        if apart[np.triu_indices(len(points), 1)].all():
-            return
-    from scipy.spatial import KDTree
-
     search = partial(KDTree(points).query, p=np.inf)
     # A wide search visits much of the tree, so it is made only where a narrow one finds another.
     gaps, _ = search(points, 2, distance_upper_bound=ALIKE_WITHIN)
